@@ -1,0 +1,1 @@
+"""The private engine behind `collectives`. Nothing here is a public interface."""
