@@ -1,0 +1,1 @@
+"""A small compiler for the communication part of a model: HLO text or Python in, thunks out."""

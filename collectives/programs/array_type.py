@@ -1,0 +1,48 @@
+"""Element types and shapes, under the names that HLO gives them."""
+
+import math
+from typing import NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+_FLOAT8_FORMATS = ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz")
+DTYPES: dict[str, np.dtype] = {
+    "pred": np.dtype(bool),
+    **{f"s{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"u{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"f{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    **{f"c{bits}": np.dtype(f"complex{bits}") for bits in (64, 128)},
+    **{f"f8{name}": np.dtype(getattr(ml_dtypes, f"float8_{name}")) for name in _FLOAT8_FORMATS},
+    "bf16": np.dtype(ml_dtypes.bfloat16),
+}
+HLO_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+PRED, S32, U32, F32, BF16 = (DTYPES[name] for name in ("pred", "s32", "u32", "f32", "bf16"))
+
+
+def kind_of(dtype: np.dtype) -> str:
+    """NumPy's kind letter (b, i, u, f or c), with bfloat16 and fp8 counted as floats."""
+    return dtype.kind if dtype.kind in "biuc" else "f"
+
+
+def arithmetic_dtype(dtype: np.dtype) -> np.dtype:
+    """The type that arithmetic runs in: narrow floats go through float32."""
+    return F32 if kind_of(dtype) == "f" and dtype.itemsize < 4 else dtype
+
+
+class ArrayType(NamedTuple):
+    """The type of a value. Every array is dense and row-major."""
+
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{HLO_NAMES.get(self.dtype, self.dtype)}[{','.join(map(str, self.shape))}]"

@@ -1,0 +1,225 @@
+"""What each pointwise opcode means, over NumPy or CuPy (`xp`).
+
+Corner cases follow XLA. Narrow floats are computed in float32 and rounded after every op.
+Nothing here reads a value on the host, so all of it can be captured in a CUDA graph.
+"""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collectives.programs.array_type import F32, arithmetic_dtype, kind_of
+
+Array = Any
+COMPARISONS = {
+    "EQ": "equal",
+    "NE": "not_equal",
+    "LT": "less",
+    "LE": "less_equal",
+    "GT": "greater",
+    "GE": "greater_equal",
+}
+
+
+class Pointwise(NamedTuple):
+    arity: int
+    kinds: str  # the element kinds that it takes, as kind_of gives them
+    compute: str | Callable[..., Array]  # a ufunc's name, or f(xp, *operands)
+
+
+def _unsigned(x: Array) -> Array:
+    return x.view(f"u{x.dtype.itemsize}")
+
+
+def _safe_divisor(xp: Any, b: Array) -> Array:
+    return xp.where(b == 0, b.dtype.type(1), b)
+
+
+def _remainder(xp: Any, a: Array, b: Array) -> Array:
+    if a.dtype.kind == "f":
+        return xp.fmod(a, b)
+    divisor = _safe_divisor(xp, b)
+    if a.dtype.kind == "i":  # the smallest integer over -1 would trap
+        divisor = xp.where(b == -1, b.dtype.type(1), divisor)
+    # CuPy's integer fmod goes through doubles, so build on the floored remainder.
+    floored = a % divisor
+    truncated = xp.where((floored != 0) & ((a < 0) != (divisor < 0)), floored - divisor, floored)
+    return xp.where(b == 0, a, truncated)
+
+
+def _divide(xp: Any, a: Array, b: Array) -> Array:
+    if a.dtype.kind in "fc":
+        return a / b
+    quotient = (a - _remainder(xp, a, b)) // _safe_divisor(xp, b)
+    return xp.where(b == 0, ~b.dtype.type(0), quotient)
+
+
+def _power(xp: Any, base: Array, exponent: Array) -> Array:
+    if base.dtype.kind in "fc":
+        return xp.power(base, exponent)
+    result = xp.power(base, xp.where(exponent < 0, exponent & 1, exponent))
+    return xp.where((exponent < 0) & (abs(base) != 1), base.dtype.type(0), result)
+
+
+def _maximum(xp: Any, a: Array, b: Array) -> Array:
+    if a.dtype.kind != "f":
+        return xp.maximum(a, b)
+    # Equal floats differ at most in the sign of zero, and +0 is the larger.
+    return xp.where(a == b, (_unsigned(a) & _unsigned(b)).view(a.dtype), xp.maximum(a, b))
+
+
+def _minimum(xp: Any, a: Array, b: Array) -> Array:
+    if a.dtype.kind != "f":
+        return xp.minimum(a, b)
+    return xp.where(a == b, (_unsigned(a) | _unsigned(b)).view(a.dtype), xp.minimum(a, b))
+
+
+def _sign(xp: Any, x: Array) -> Array:
+    return xp.where((x == 0) | (x != x), x, xp.sign(x))
+
+
+def _round_away_from_zero(xp: Any, x: Array) -> Array:
+    whole = xp.trunc(x)
+    return xp.where(abs(x - whole) >= 0.5, whole + xp.sign(x), whole)
+
+
+def _erf(xp: Any, x: Array) -> Array:
+    if xp is np:
+        return np.vectorize(math.erf, otypes=[x.dtype])(x)
+    from cupyx.scipy.special import erf
+
+    return erf(x)
+
+
+def _logical_shift(ufunc: str) -> Callable[..., Array]:
+    def shift(xp: Any, x: Array, count: Array) -> Array:
+        bits, steps = 8 * x.dtype.itemsize, _unsigned(count)
+        shifted = getattr(xp, ufunc)(_unsigned(x), steps & (bits - 1))
+        return xp.where(steps < bits, shifted, steps.dtype.type(0)).view(x.dtype)
+
+    return shift
+
+
+def _shift_right_arithmetic(xp: Any, x: Array, count: Array) -> Array:
+    signed = f"i{x.dtype.itemsize}"
+    steps = xp.minimum(_unsigned(count), 8 * x.dtype.itemsize - 1)
+    return (x.view(signed) >> steps.view(signed)).view(x.dtype)
+
+
+def _count_ones(xp: Any, x: Array) -> Array:
+    return sum((x >> bit) & 1 for bit in range(8 * x.dtype.itemsize))
+
+
+def _count_leading_zeros(xp: Any, x: Array) -> Array:
+    bits = 8 * x.dtype.itemsize
+    return sum(((_unsigned(x) >> bit) == 0).astype(x.dtype) for bit in range(bits))
+
+
+def _complex(xp: Any, real: Array, imaginary: Array) -> Array:
+    result = (real + imaginary).astype(f"c{2 * real.dtype.itemsize}")
+    result = xp.asarray(result)
+    result.real, result.imag = real, imaginary
+    return result
+
+
+_ANY = "biufc"
+POINTWISE: dict[str, Pointwise] = {
+    "add": Pointwise(2, _ANY, "add"),
+    "subtract": Pointwise(2, "iufc", "subtract"),
+    "multiply": Pointwise(2, _ANY, "multiply"),
+    "divide": Pointwise(2, "iufc", _divide),
+    "remainder": Pointwise(2, "iuf", _remainder),
+    "power": Pointwise(2, "iufc", _power),
+    "maximum": Pointwise(2, "biuf", _maximum),
+    "minimum": Pointwise(2, "biuf", _minimum),
+    "clamp": Pointwise(3, "biuf", lambda xp, lo, x, hi: _minimum(xp, _maximum(xp, lo, x), hi)),
+    "negate": Pointwise(1, "iufc", "negative"),
+    "abs": Pointwise(1, "iufc", "absolute"),
+    "sign": Pointwise(1, "iufc", _sign),
+    "and": Pointwise(2, "biu", "bitwise_and"),
+    "or": Pointwise(2, "biu", "bitwise_or"),
+    "xor": Pointwise(2, "biu", "bitwise_xor"),
+    "not": Pointwise(1, "biu", "invert"),
+    "shift-left": Pointwise(2, "iu", _logical_shift("left_shift")),
+    "shift-right-logical": Pointwise(2, "iu", _logical_shift("right_shift")),
+    "shift-right-arithmetic": Pointwise(2, "iu", _shift_right_arithmetic),
+    "popcnt": Pointwise(1, "iu", _count_ones),
+    "count-leading-zeros": Pointwise(1, "iu", _count_leading_zeros),
+    "floor": Pointwise(1, "f", "floor"),
+    "ceil": Pointwise(1, "f", "ceil"),
+    "round-nearest-even": Pointwise(1, "f", "rint"),
+    "round-nearest-afz": Pointwise(1, "f", _round_away_from_zero),
+    "is-finite": Pointwise(1, "f", "isfinite"),
+    "exponential": Pointwise(1, "fc", "exp"),
+    "exponential-minus-one": Pointwise(1, "fc", "expm1"),
+    "log": Pointwise(1, "fc", "log"),
+    "log-plus-one": Pointwise(1, "fc", "log1p"),
+    "logistic": Pointwise(1, "fc", lambda xp, x: 1 / (1 + xp.exp(-x))),
+    "sqrt": Pointwise(1, "fc", "sqrt"),
+    "rsqrt": Pointwise(1, "fc", lambda xp, x: 1 / xp.sqrt(x)),
+    "cbrt": Pointwise(1, "f", "cbrt"),
+    "erf": Pointwise(1, "f", _erf),
+    "sine": Pointwise(1, "fc", "sin"),
+    "cosine": Pointwise(1, "fc", "cos"),
+    "atan2": Pointwise(2, "f", "arctan2"),
+    **{name: Pointwise(1, "fc", name) for name in ("tan", "sinh", "cosh", "tanh")},
+    **{
+        f"a{name}": Pointwise(1, "fc", f"arc{name}")
+        for name in ("sin", "cos", "sinh", "cosh", "tanh")
+    },
+    "real": Pointwise(1, "fc", "real"),
+    "imag": Pointwise(1, "fc", "imag"),
+    "complex": Pointwise(2, "f", _complex),
+    # These take attributes or mixed types, so apply_pointwise has a case for each.
+    "compare": Pointwise(2, _ANY, ""),
+    "select": Pointwise(3, _ANY, ""),
+    "convert": Pointwise(1, _ANY, ""),
+    "bitcast-convert": Pointwise(1, "iuf", ""),
+}
+
+
+def convert(xp: Any, x: Array, dtype: np.dtype) -> Array:
+    """Change the element type. Floats saturate as integers, and NaN becomes 0."""
+    if x.dtype == dtype:
+        return x
+    if x.dtype != arithmetic_dtype(x.dtype):
+        return convert(xp, x.astype(F32), dtype)
+    if dtype.kind == "b":
+        return x != 0
+    if x.dtype.kind == "c" and dtype.kind != "c":
+        return convert(xp, x.real, dtype)
+    if x.dtype.kind == "f" and dtype.kind in "iu":
+        limits = np.iinfo(dtype)
+        too_large = x >= float(limits.max + 1)
+        inside = xp.where(too_large | (x != x), x.dtype.type(0), xp.maximum(x, float(limits.min)))
+        return xp.where(too_large, dtype.type(limits.max), inside.astype(dtype))
+    if kind_of(dtype) == "f" and dtype.type not in (np.float16, np.float32, np.float64):
+        x = x.astype(F32, copy=False)
+    return x.astype(dtype)
+
+
+def apply_pointwise(
+    xp: Any, opcode: str, operands: Sequence[Array], attributes: Mapping[str, Any], dtype: np.dtype
+) -> Array:
+    """The value, of type `dtype`, of a pointwise op. Operands may broadcast against each other.
+
+    NumPy warns of overflow and NaN unless the caller is under `np.errstate(all="ignore")`.
+    """
+    match opcode:
+        case "convert":
+            return convert(xp, operands[0], dtype)
+        case "bitcast-convert":
+            return operands[0].view(dtype)
+        case "select" if dtype != arithmetic_dtype(dtype):
+            return xp.where(operands[0], *map(_unsigned, operands[1:])).view(dtype)
+        case "select":
+            return xp.where(*operands)
+        case "compare":
+            compute: str | Callable[..., Array] = COMPARISONS[attributes["direction"]]
+        case _:
+            compute = POINTWISE[opcode].compute
+    wide = [convert(xp, x, arithmetic_dtype(x.dtype)) for x in operands]
+    result = getattr(xp, compute)(*wide) if isinstance(compute, str) else compute(xp, *wide)
+    return convert(xp, result, dtype)

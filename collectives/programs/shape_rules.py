@@ -1,0 +1,350 @@
+"""Each opcode's signature: its operands, its attributes, and the type that it gives."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from collectives.programs.array_type import HLO_NAMES, PRED, S32, U32, ArrayType, kind_of
+from collectives.programs.pointwise import COMPARISONS, POINTWISE
+from collectives_runtime.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from collectives.programs.ir import Computation
+
+Ints = tuple[int, ...]
+Groups = tuple[Ints, ...]  # of flattened ids; () stands for all ranks, however many
+Types = tuple[ArrayType, ...]
+
+
+class _Broken(Exception):
+    """An operation breaks its shape rule."""
+
+
+def _need(holds: bool, requirement: str) -> None:
+    if not holds:
+        raise _Broken(requirement)
+
+
+def _need_axes(axes: Sequence[int], x: ArrayType) -> None:
+    valid = len(set(axes)) == len(axes) and all(0 <= axis < len(x.shape) for axis in axes)
+    _need(valid, f"{list(axes)} must be distinct dimensions of {x}")
+
+
+def _need_starts(starts: Types, x: ArrayType, sizes: Ints) -> None:
+    _need(len(starts) == len(x.shape), f"it needs one start for each dimension of {x}")
+    _need(all(not s.shape and s.dtype.kind in "iu" for s in starts), "starts are integer scalars")
+    _need_fit(sizes, x)
+
+
+def _need_fit(sizes: Ints, x: ArrayType) -> None:
+    fits = len(sizes) == len(x.shape) and all(map(int.__le__, sizes, x.shape))
+    _need(fits, f"a slice of sizes {list(sizes)} does not fit in {x}")
+
+
+def _resized(x: ArrayType, dimension: int, length: int) -> ArrayType:
+    return ArrayType(x.dtype, (*x.shape[:dimension], length, *x.shape[dimension + 1 :]))
+
+
+def without(shape: Sequence[int], dimensions: Sequence[int]) -> Ints:
+    return tuple(n for axis, n in enumerate(shape) if axis not in dimensions)
+
+
+def _pointwise(opcode: str, operands: Sequence[ArrayType], given: Mapping[str, Any]) -> ArrayType:
+    arity, kinds, _ = POINTWISE[opcode]
+    _need(len(operands) == arity, f"it takes {arity} operands")
+    x = operands[-1]
+    if opcode == "select":
+        _need(operands[0] == (PRED, x.shape), "the first operand must be pred, of the same shape")
+        operands = operands[1:]
+    _need(operands.count(x) == len(operands), "the operands must have one shape and type")
+    _need(kind_of(x.dtype) in kinds, f"it is not defined on {HLO_NAMES[x.dtype]}; convert first")
+    match opcode:
+        case "compare":
+            _need(given["direction"] in COMPARISONS, f"direction is one of {list(COMPARISONS)}")
+            return ArrayType(PRED, x.shape)
+        case "is-finite":
+            return ArrayType(PRED, x.shape)
+        case "convert" | "bitcast-convert":
+            same_width = given["dtype"].itemsize == x.dtype.itemsize
+            _need(opcode == "convert" or same_width, "both types must have the same width")
+            return ArrayType(given["dtype"], x.shape)
+        case "abs" | "real" | "imag" if x.dtype.kind == "c":
+            return ArrayType(np.dtype(f"f{x.dtype.itemsize // 2}"), x.shape)
+        case "complex":
+            _need(x.dtype.itemsize >= 4, "the parts must be f32 or f64")
+            return ArrayType(np.dtype(f"c{2 * x.dtype.itemsize}"), x.shape)
+    return x
+
+
+def _iota(*, dtype: np.dtype, shape: Ints, dimension: int) -> ArrayType:
+    _need_axes([dimension], ArrayType(dtype, shape))
+    return ArrayType(dtype, shape)
+
+
+def _broadcast(x: ArrayType, *, shape: Ints, dimensions: Ints) -> ArrayType:
+    """Dimension i of x becomes dimension `dimensions[i]`; those rise."""
+    result = ArrayType(x.dtype, shape)
+    _need_axes(dimensions, result)
+    _need(list(dimensions) == sorted(dimensions), "its dimensions must rise")
+    _need(tuple(shape[d] for d in dimensions) == x.shape, f"it does not fit {result}")
+    return result
+
+
+def _reshape(x: ArrayType, *, shape: Ints) -> ArrayType:
+    result = ArrayType(x.dtype, shape)
+    _need(result.size == x.size, f"{result} has another number of elements")
+    return result
+
+
+def _transpose(x: ArrayType, *, dimensions: Ints) -> ArrayType:
+    _need(sorted(dimensions) == list(range(len(x.shape))), f"{dimensions} is no permutation")
+    return ArrayType(x.dtype, tuple(x.shape[d] for d in dimensions))
+
+
+def _reverse(x: ArrayType, *, dimensions: Ints) -> ArrayType:
+    _need_axes(dimensions, x)
+    return x
+
+
+def _slice(x: ArrayType, *, ranges: tuple[range, ...]) -> ArrayType:
+    _need(len(ranges) == len(x.shape), "it needs one range for each dimension")
+    for span, n in zip(ranges, x.shape, strict=True):
+        _need(0 <= span.start <= span.stop <= n and span.step > 0, f"{span} is not within {n}")
+    return ArrayType(x.dtype, tuple(map(len, ranges)))
+
+
+def _dynamic_slice(x: ArrayType, *starts: ArrayType, shape: Ints) -> ArrayType:
+    _need_starts(starts, x, shape)
+    return ArrayType(x.dtype, shape)
+
+
+def _dynamic_update_slice(x: ArrayType, update: ArrayType, *starts: ArrayType) -> ArrayType:
+    _need(x.dtype == update.dtype, "the update must have the target's element type")
+    _need_starts(starts, x, update.shape)
+    return x
+
+
+def _concatenate(first: ArrayType, *rest: ArrayType, dimension: int) -> ArrayType:
+    for x in (first, *rest):
+        _need_axes([dimension], x)
+        alike = _resized(x, dimension, 0) == _resized(first, dimension, 0)
+        _need(alike, f"the operands may differ only in dimension {dimension}")
+    return _resized(first, dimension, sum(x.shape[dimension] for x in (first, *rest)))
+
+
+def _pad(x: ArrayType, value: ArrayType, *, padding: tuple[Ints, ...]) -> ArrayType:
+    """`padding` is (low, high, interior) for each dimension; a negative edge crops."""
+    _need(value == (x.dtype, ()), "the padding value must be a scalar of the same type")
+    _need(len(padding) == len(x.shape), "it needs padding for each dimension")
+    _need(all(interior >= 0 for _, _, interior in padding), "interior padding cannot be negative")
+    edges = zip(x.shape, padding, strict=True)
+    return ArrayType(x.dtype, tuple(lo + n + hi + max(n - 1, 0) * i for n, (lo, hi, i) in edges))
+
+
+def _need_combiner(combiner: "str | Computation", arrays: Types) -> None:
+    scalars = tuple(ArrayType(x.dtype, ()) for x in arrays)
+    if isinstance(combiner, str):
+        _need(len(arrays) == 1, f"{combiner} combines one array")
+        _pointwise(combiner, scalars * 2, {})
+    else:
+        signature = combiner.parameter_types, combiner.result_types
+        _need(signature == (scalars * 2, scalars), "to_apply does not take and give these types")
+
+
+def _reduced_array(operands: Types, combiner: "str | Computation", index: int) -> ArrayType:
+    arrays, initial = operands[: len(operands) // 2], operands[len(operands) // 2 :]
+    _need(initial == tuple((x.dtype, ()) for x in arrays), "each array needs a scalar to start at")
+    _need(len({x.shape for x in arrays}) == 1, "the arrays must have one shape")
+    _need_combiner(combiner, arrays)
+    return arrays[index]
+
+
+def _reduce(
+    *operands: ArrayType, dimensions: Ints, combiner: "str | Computation", index: int = 0
+) -> ArrayType:
+    """Operands are arrays, then their initial values. `combiner` is a binary opcode, or a
+    scalar computation of whose results this instruction gives number `index`."""
+    x = _reduced_array(operands, combiner, index)
+    _need_axes(dimensions, x)
+    return ArrayType(x.dtype, without(x.shape, dimensions))
+
+
+def _reduce_window(
+    *operands: ArrayType,
+    sizes: Ints,
+    strides: Ints,
+    dilations: Ints,
+    combiner: "str | Computation",
+    index: int = 0,
+) -> ArrayType:
+    """Like reduce, over each window that lies wholly inside; padding is a separate op."""
+    x = _reduced_array(operands, combiner, index)
+    _need(len(sizes) == len(strides) == len(dilations) == len(x.shape), "the window has no fit")
+    _need(all(n > 0 for n in sizes + strides + dilations), "the window's extents must be positive")
+    window = zip(x.shape, sizes, strides, dilations, strict=True)
+    return ArrayType(
+        x.dtype, tuple(max((n - (w - 1) * d - 1) // s + 1, 0) for n, w, s, d in window)
+    )
+
+
+def _dot(
+    lhs: ArrayType,
+    rhs: ArrayType,
+    *,
+    dtype: np.dtype,
+    lhs_batch: Ints,
+    rhs_batch: Ints,
+    lhs_contracting: Ints,
+    rhs_contracting: Ints,
+) -> ArrayType:
+    """The result's dimensions are the batch, then what is left of lhs, then of rhs."""
+    left, right = lhs_batch + lhs_contracting, rhs_batch + rhs_contracting
+    _need_axes(left, lhs)
+    _need_axes(right, rhs)
+    paired = [lhs.shape[d] for d in left] == [rhs.shape[d] for d in right]
+    _need(paired and len(lhs_batch) == len(rhs_batch), "paired dimensions must be equally long")
+    batch = tuple(lhs.shape[d] for d in lhs_batch)
+    return ArrayType(dtype, batch + without(lhs.shape, left) + without(rhs.shape, right))
+
+
+def _take(x: ArrayType, positions: ArrayType) -> ArrayType:
+    """Elements of a vector, at positions that lie inside it."""
+    _need(len(x.shape) == 1 and positions.dtype.kind in "iu", "it takes a vector and integers")
+    return ArrayType(x.dtype, positions.shape)
+
+
+def _put(x: ArrayType, positions: ArrayType, updates: ArrayType, *, combiner: str) -> ArrayType:
+    """A vector with updates combined in ("" replaces). Those at positions outside are dropped."""
+    _need(_take(x, positions) == updates and len(updates.shape) == 1, "updates match positions")
+    if combiner:
+        _need_combiner(combiner, (x,))
+    return x
+
+
+def _sort(
+    *arrays: ArrayType, dimension: int, comparator: "Computation", index: int = 0
+) -> ArrayType:
+    _need(len({x.shape for x in arrays}) == 1, "the arrays must have one shape")
+    _need_axes([dimension], arrays[0])
+    pairs = tuple(ArrayType(x.dtype, ()) for x in arrays for _ in range(2))
+    signature = comparator.parameter_types, comparator.result_types
+    _need(signature == (pairs, ((PRED, ()),)), "to_apply must compare two elements of each array")
+    return arrays[index]
+
+
+def _group_size(groups: Groups) -> int:
+    _need(len({len(group) for group in groups}) == 1, "its groups must all have one, known size")
+    return len(groups[0])
+
+
+def _all_reduce(x: ArrayType, *, groups: Groups, combiner: str) -> ArrayType:
+    _need_combiner(combiner, (x,))
+    return x
+
+
+def _split(x: ArrayType, groups: Groups, dimension: int) -> ArrayType:
+    _need_axes([dimension], x)
+    length, left_over = divmod(x.shape[dimension], _group_size(groups))
+    _need(not left_over, f"dimension {dimension} does not split over {len(groups[0])} ranks")
+    return _resized(x, dimension, length)
+
+
+def _reduce_scatter(x: ArrayType, *, groups: Groups, combiner: str, dimension: int) -> ArrayType:
+    return _split(_all_reduce(x, groups=groups, combiner=combiner), groups, dimension)
+
+
+def _all_gather(x: ArrayType, *, groups: Groups, dimension: int) -> ArrayType:
+    _need_axes([dimension], x)
+    return _resized(x, dimension, x.shape[dimension] * _group_size(groups))
+
+
+def _all_to_all(x: ArrayType, *, groups: Groups, split: int, concat: int) -> ArrayType:
+    return _all_gather(_split(x, groups, split), groups=groups, dimension=concat)
+
+
+def _permute(x: ArrayType, *, pairs: Groups) -> ArrayType:
+    _need(all(len(pair) == 2 for pair in pairs), "each pair is a source and a target")
+    distinct = all(len(set(ends)) == len(pairs) for ends in zip(*pairs, strict=True))
+    _need(distinct, "no rank may be a source twice, or a target twice")
+    return x
+
+
+def _all_gather_slice(
+    x: ArrayType, *, groups: Groups, dimension: int, offsets: Ints, size: int
+) -> ArrayType:
+    """`size` elements of the all-gather, from `offsets[flattened id]`."""
+    return _resized(x, dimension, size)
+
+
+def _while(*carried: ArrayType, regions: "tuple[Computation, Computation]") -> Types:
+    condition, body = regions
+    takes = condition.parameter_types == body.parameter_types == body.result_types == carried
+    _need(takes, "its condition and body must take, and its body give, the operands' types")
+    _need(condition.result_types == ((PRED, ()),), "its condition must give one pred")
+    return carried
+
+
+def _conditional(index: ArrayType, *shared: ArrayType, regions: "Sequence[Computation]") -> Types:
+    """Runs branch `index` on the other operands; the last branch if there is no such branch."""
+    _need(index == (S32, ()), "the branch index must be an s32 scalar")
+    _need(all(b.parameter_types == shared for b in regions), "a branch takes other types")
+    _need(len({b.result_types for b in regions}) == 1, "its branches must give the same types")
+    return regions[0].result_types
+
+
+def _body(*operands: ArrayType, body: "Computation", **_: Any) -> Types:
+    _need(body.parameter_types == operands, "its body takes other types")
+    return body.result_types
+
+
+_RULES: dict[str, Callable[..., ArrayType | Types]] = {
+    "parameter": ArrayType,
+    "constant": lambda *, value: ArrayType(value.dtype, value.shape),
+    "partition-id": lambda: ArrayType(U32, ()),
+    "replica-id": lambda: ArrayType(U32, ()),
+    "iota": _iota,
+    "broadcast": _broadcast,
+    "reshape": _reshape,
+    "transpose": _transpose,
+    "reverse": _reverse,
+    "slice": _slice,
+    "dynamic-slice": _dynamic_slice,
+    "dynamic-update-slice": _dynamic_update_slice,
+    "concatenate": _concatenate,
+    "pad": _pad,
+    "reduce": _reduce,
+    "reduce-window": _reduce_window,
+    "dot": _dot,
+    "take": _take,
+    "put": _put,
+    "sort": _sort,
+    "all-reduce": _all_reduce,
+    "reduce-scatter": _reduce_scatter,
+    "all-gather": _all_gather,
+    "all-to-all": _all_to_all,
+    "collective-permute": _permute,
+    "collective-broadcast": lambda x, *, groups: x,
+    "while": _while,
+    "conditional": _conditional,
+    "get-tuple-element": lambda *several, index: several[index],
+    # Only passes make the rest.
+    "all-gather-slice": _all_gather_slice,
+    "window": _dynamic_slice,  # a dynamic-slice that its user addresses in place
+    "host-computation": _body,
+    "fusion": _body,
+}
+
+
+def infer_types(opcode: str, operands: Sequence[ArrayType], attributes: Mapping[str, Any]) -> Types:
+    """The types that an operation gives. Raises ArgumentError if it is ill-formed."""
+    try:
+        if opcode in POINTWISE:
+            return (_pointwise(opcode, operands, attributes),)
+        result = _RULES[opcode](*operands, **attributes)
+        if not isinstance(result, ArrayType):
+            return result
+        _need(all(n >= 0 for n in result.shape), f"{result} has a negative dimension")
+        return (result,)
+    except _Broken as broken:
+        raise ArgumentError(f"{opcode}({', '.join(map(str, operands))}): {broken}") from None
