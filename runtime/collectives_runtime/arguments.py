@@ -1,0 +1,70 @@
+"""Checks of plain arguments, shared by every call."""
+
+import difflib
+import math
+import numbers
+import operator
+from collections.abc import Collection, Iterable, Mapping, Set
+from typing import Any
+
+import numpy as np
+
+from .errors import ArgumentError
+
+
+def as_int(value: Any, name: str, *, minimum: int | None = None) -> int:
+    """`value` as a Python int. A bool or a whole float is more likely a slip than meant."""
+    if type(value) is not int:
+        try:
+            if isinstance(value, bool | np.bool_):
+                raise TypeError
+            value = operator.index(value)
+        except TypeError:
+            raise ArgumentError(f"{name} must be an integer, not {value!r}") from None
+    if minimum is not None and value < minimum:
+        raise ArgumentError(f"{name} must be at least {minimum}, not {value}")
+    return value
+
+
+def as_tuple(values: Any, name: str) -> tuple[Any, ...]:
+    """The items of an ordered collection."""
+    if type(values) is tuple:
+        return values
+    ordered = isinstance(values, Iterable) and not isinstance(values, str | bytes | Set | Mapping)
+    if not ordered or getattr(values, "ndim", 1) == 0:
+        raise ArgumentError(f"{name} must be a list or tuple, not {values!r}")
+    return tuple(values)
+
+
+def as_ints(values: Any, name: str, *, minimum: int | None = None) -> tuple[int, ...]:
+    return tuple(as_int(v, f"each of {name}", minimum=minimum) for v in as_tuple(values, name))
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    return as_ints((shape,) if isinstance(shape, numbers.Number) else shape, "shape", minimum=0)
+
+
+def as_position(value: Any, name: str, group_size: int) -> int:
+    position = as_int(value, name)
+    if not 0 <= position < group_size:
+        raise ArgumentError(
+            f"{name} {position} is not a position in a group of {group_size}; "
+            f"use 0 to {group_size - 1} (positions, not world ranks)"
+        )
+    return position
+
+
+def as_seconds(value: Any, name: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise ArgumentError(f"{name} must be a number of seconds, not {value!r}")
+    if not 0 < float(value) < math.inf:
+        raise ArgumentError(f"{name} must be positive and finite, not {value!r}")
+    return float(value)
+
+
+def one_of(value: Any, choices: Collection[str], name: str) -> str:
+    if isinstance(value, str) and value in choices:
+        return value
+    nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
+    hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
+    raise ArgumentError(f"unknown {name} {value!r}{hint}; use one of {', '.join(choices)}")

@@ -1,0 +1,178 @@
+"""The choice of GPU algorithm and grid, as a pure function of facts that all ranks share."""
+
+from typing import Any
+
+from .algorithms import (
+    COLLECTIVES,
+    HOST_ALGORITHMS,
+    LOCAL,
+    MAX_THREADS,
+    REDUCTIONS,
+    WARP,
+    LaunchDimensions,
+    algorithms_for,
+    parse_algorithm,
+)
+from .arguments import as_int, one_of
+from .errors import ArgumentError
+from .numerics import as_dtype, check_reducible
+from .profiles import Profile
+from .replica_groups import format_groups, parse_groups
+from .topology import Topology
+
+KiB, MiB = 1 << 10, 1 << 20
+
+#: Bytes that a thread moves at once.
+PACKET = 16
+MAX_KERNEL_RANKS = 8
+#: The workspace has barrier flags for this many blocks.
+MAX_BLOCKS = 512
+#: On a GPU of its own, a waiting kernel leaves the rest to the user's computation.
+UNSHARED_BLOCKS = 32
+
+#: XLA's limits on bytes x group size. They are the NVLink defaults, which we have not measured.
+XLA_ONE_SHOT_LIMIT, XLA_TWO_SHOT_LIMIT = 2 * MiB, 32 * MiB
+
+NCCL = LaunchDimensions("nccl")
+
+
+def launch_dimensions(
+    num_elements: int,
+    dtype: Any,
+    replica_groups: Any,
+    *,
+    topology: Topology | None = None,
+    collective: str = "all_reduce",
+    op: str = "sum",
+    rank: int = 0,
+    algorithm: str = "auto",
+    profile: Profile | None = None,
+) -> LaunchDimensions:
+    """The algorithm, blocks and threads for `rank`'s group, given the length of one rank's input.
+
+    >>> launch_dimensions(4096, "float32", [[0, 1, 2, 3]])
+    LaunchDimensions(algorithm='one-shot', blocks=9, threads=128)
+    """
+    dtype = as_dtype(dtype)
+    nbytes = as_int(num_elements, "num_elements", minimum=0) * dtype.itemsize
+    if one_of(collective, COLLECTIVES, "collective") in REDUCTIONS:
+        check_reducible(dtype, op)
+    if not isinstance(topology, Topology | None):
+        raise ArgumentError(f"topology must be a cc.Topology, not {topology!r}")
+    topology = topology or Topology()
+    group = _group_of(as_int(rank, "rank"), replica_groups)
+    size = len(group)
+
+    if algorithm == "auto" and profile:
+        algorithm = profile.algorithm_for(collective, nbytes)
+    asked = parse_algorithm(algorithm, collective)
+    if asked.algorithm in HOST_ALGORITHMS:
+        raise ArgumentError(f"algorithm {algorithm!r} needs the host back end; use 'auto'")
+    if size == 1:
+        return LOCAL
+    obstacle = kernel_obstacle(group, topology)
+    if asked == NCCL or (obstacle and asked.algorithm in ("auto", "xla")):
+        return NCCL
+    if obstacle:
+        raise ArgumentError(f"algorithm {algorithm!r} cannot run: {obstacle}; use 'auto' or 'nccl'")
+
+    if asked.algorithm == "xla":
+        return _xla_rule(collective, num_elements, nbytes, size, resident_blocks(topology))
+    if asked.algorithm == "fixed-8x512":
+        asked = LaunchDimensions(_best_kernel(collective, nbytes, size, topology), 8, 512)
+    elif asked.algorithm == "auto":
+        too_large = _exchanged(collective, nbytes, size) > XLA_TWO_SHOT_LIMIT
+        if topology.link == "pcie" or (topology.link == "nvlink" and too_large):
+            return NCCL
+        asked = LaunchDimensions(_best_kernel(collective, nbytes, size, topology))
+    if asked.blocks is None:
+        return _grid(asked.algorithm, collective, nbytes, size, topology)
+    if asked.blocks > resident_blocks(topology):
+        raise ArgumentError(
+            f"algorithm {algorithm!r} would deadlock: only {resident_blocks(topology)} blocks of "
+            "each rank fit on the GPU together; ask for fewer"
+        )
+    return asked
+
+
+def resident_blocks(topology: Topology) -> int:
+    """The most blocks per rank that are sure to run side by side.
+
+    The kernels are compiled so that two full blocks fit on a multiprocessor. A small block counts
+    as a full one, or it could fragment the room that another group's blocks need.
+    """
+    return min(MAX_BLOCKS, 2 * topology.multiprocessors // topology.ranks_per_gpu)
+
+
+def kernel_obstacle(group: tuple[int, ...], topology: Topology) -> str | None:
+    """Why our kernels cannot serve `group`, if they cannot."""
+    if topology.host_count(group) > 1:
+        return "the group spans several hosts"
+    if len(group) > MAX_KERNEL_RANKS:
+        return f"the group has {len(group)} ranks, and our kernels take {MAX_KERNEL_RANKS} at most"
+    if not resident_blocks(topology):
+        return "more ranks share a GPU than it can run side by side"
+    return None
+
+
+def packets_per_piece(algorithm: str, collective: str, nbytes: int, size: int) -> int:
+    """Packets in what one rank hands to one peer, which is what the grid strides over."""
+    divided = algorithm.startswith("two-shot") or collective in ("reduce_scatter", "all_to_all")
+    return _ceil_div(nbytes, PACKET * size if divided else PACKET)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _group_of(rank: int, replica_groups: Any) -> tuple[int, ...]:
+    groups = parse_groups(replica_groups)
+    for group in groups:
+        if rank in group:
+            return group
+    raise ArgumentError(f"rank {rank} is in none of {format_groups(groups)}; pass rank= a member")
+
+
+def _exchanged(collective: str, nbytes: int, size: int) -> int:
+    """Bytes that a rank has to take in if every piece is sent once, straight to it."""
+    return nbytes if collective in ("reduce_scatter", "all_to_all") else nbytes * size
+
+
+def _best_kernel(collective: str, nbytes: int, size: int, topology: Topology) -> str:
+    smallest, *_, largest = algorithms_for(collective)
+    exchanged = _exchanged(collective, nbytes, size)
+    if topology.link != "shared":
+        return smallest if exchanged <= XLA_ONE_SHOT_LIMIT else largest
+    # Measured with all ranks on one H100, where the traffic of every rank meets in one L2.
+    if largest == "pull":
+        return smallest if exchanged * size <= 4 * MiB else largest
+    if nbytes * size * (size - 1) <= 2 * MiB:
+        return smallest
+    return "two-shot-push" if nbytes * size <= 4 * MiB else largest
+
+
+def _grid(
+    algorithm: str, collective: str, nbytes: int, size: int, topology: Topology
+) -> LaunchDimensions:
+    """One packet a thread where the budget allows, spread over many multiprocessors."""
+    budget = resident_blocks(topology)
+    if topology.link != "shared" or topology.ranks_per_gpu == 1:
+        budget = min(budget, UNSHARED_BLOCKS)
+    # With a warp to spare, the one that compares the ranks' calls has no data to delay.
+    wanted = packets_per_piece(algorithm, collective, nbytes, size) + WARP
+    threads = next((t for t in (128, 256) if wanted <= t * budget), MAX_THREADS)
+    return LaunchDimensions(algorithm, min(budget, _ceil_div(wanted, threads)), threads)
+
+
+def _xla_rule(
+    collective: str, num_elements: int, nbytes: int, size: int, resident: int
+) -> LaunchDimensions:
+    """XLA's size limits and grid. Its limits on type, length and group size are not applied."""
+    if collective != "all_reduce" or nbytes * size > XLA_TWO_SHOT_LIMIT:
+        return NCCL
+    one_shot = nbytes * size <= XLA_ONE_SHOT_LIMIT
+    elements = num_elements if one_shot else num_elements // size
+    wanted = WARP * max(1, _ceil_div(elements, 4 * WARP))
+    threads = min(MAX_THREADS, 1 << (wanted - 1).bit_length())
+    blocks = min(32, resident, _ceil_div(wanted, threads))
+    return LaunchDimensions("one-shot" if one_shot else "two-shot", blocks, threads)
