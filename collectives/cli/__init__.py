@@ -1,0 +1,49 @@
+"""The `collectives` command. Each subcommand is a function in the module of its name."""
+
+import importlib
+import importlib.util
+import sys
+from typing import Annotated
+
+import typer
+
+import collectives
+from collectives.cli.run import RunCommand, run
+from collectives_runtime.errors import ArgumentError, CollectiveError
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode="markdown",
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+app.command(cls=RunCommand, no_args_is_help=True)(run)
+for name in ("bench", "tune", "explain", "report", "compare", "doctor"):
+    if importlib.util.find_spec(f"collectives.cli.{name}"):
+        app.command()(getattr(importlib.import_module(f"collectives.cli.{name}"), name))
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"collectives {collectives.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Run, measure and explain collectives on GPUs and CPUs."""
+
+
+def main() -> None:
+    """Run the command line. Refused input exits with status 2, other failures with 1."""
+    try:
+        app(prog_name="collectives")
+    except (CollectiveError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr, flush=True)
+        sys.exit(2 if isinstance(error, ArgumentError) else 1)

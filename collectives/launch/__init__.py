@@ -1,0 +1,36 @@
+"""Starts Python programs as MPI jobs on this host."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+
+from collectives.launch.mpirun import Job, describe_job
+from collectives.launch.mps import shared_gpus
+from collectives.launch.processes import deferred_signals, supervise
+from collectives_runtime.errors import ArgumentError
+from collectives_runtime.mpi.startup import launcher_size
+
+
+@contextmanager
+def prepared_job(ranks: int, arguments: Sequence[str], *, gpus: bool = True) -> Iterator[Job]:
+    """Yield the job that runs `python *arguments` on each rank, ready to be started.
+
+    With `gpus`, ranks that outnumber the GPUs can share them until the block ends.
+    """
+    job = describe_job(ranks, [sys.executable, *arguments])
+    with ExitStack() as stack:
+        if gpus:
+            job.environment.update(stack.enter_context(shared_gpus(ranks)))
+        yield job
+
+
+def launch(ranks: int, arguments: Sequence[str], *, gpus: bool = True) -> int:
+    """Run `python *arguments` on `ranks` ranks, and return the job's exit status."""
+    if (launcher_size() or 1) > 1:
+        raise ArgumentError(
+            f"this process is already one of {launcher_size()} ranks, and each would start "
+            f"{ranks} more; use either -n or mpirun, not both"
+        )
+    with deferred_signals() as signals, prepared_job(ranks, arguments, gpus=gpus) as job:
+        return supervise(job.command, os.environ | job.environment, signals)

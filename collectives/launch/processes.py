@@ -1,0 +1,72 @@
+"""Watches over a child process, and leaves none of its descendants behind."""
+
+import signal
+import subprocess
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+
+import psutil
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_POLL_SECONDS = 0.02
+_SIGNAL_GRACE_SECONDS = 2.5
+_TERMINATE_GRACE_SECONDS = 5.0
+
+
+@contextmanager
+def deferred_signals() -> Iterator[list[int]]:
+    """Yield a list that collects requests to stop, so that none can cut a clean-up short."""
+    received: list[int] = []
+    previous = {
+        number: signal.signal(number, lambda number, _: received.append(number))
+        for number in _STOP_SIGNALS
+        if signal.getsignal(number) is not signal.SIG_IGN  # As under nohup.
+    }
+    try:
+        yield received
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+
+
+def supervise(command: Sequence[str], environment: Mapping[str, str], signals: list[int]) -> int:
+    """Run a command until it ends or `signals` fills, and return a shell's exit status for it."""
+    child = subprocess.Popen(command, env=environment)
+    while child.poll() is None and not signals:
+        time.sleep(_POLL_SECONDS)
+    if not signals:
+        return child.returncode if child.returncode >= 0 else 128 - child.returncode
+    # Terminals and schedulers signal the child too, and mpirun skips its clean-up on a second one.
+    stop_child(child, grace=_SIGNAL_GRACE_SECONDS)
+    return 128 + signals[0]
+
+
+def stop_child(child: subprocess.Popen, *, grace: float = 0.0) -> None:
+    """Give a child `grace` seconds to end, then ask it to, then kill what is left of its tree."""
+    if child.poll() is not None:
+        return
+    family = process_tree(child.pid)
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(grace)
+    child.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        child.wait(_TERMINATE_GRACE_SECONDS)
+    kill_all(family)
+    child.wait()
+
+
+def process_tree(pid: int) -> list[psutil.Process]:
+    """Return a process and its descendants, or nothing if it has ended."""
+    try:
+        root = psutil.Process(pid)
+        return [root, *root.children(recursive=True)]
+    except psutil.NoSuchProcess:
+        return []
+
+
+def kill_all(processes: Sequence[psutil.Process]) -> None:
+    """Kill those that still run. psutil spares a stranger that has been given the same id."""
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()

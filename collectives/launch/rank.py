@@ -1,0 +1,34 @@
+"""What the launcher starts on each rank, to run the user's command there.
+
+The command travels in the environment, because launchers read meaning into a program's arguments:
+`:` starts another program, and Open MPI takes `--mca` for itself and strips quotes.
+"""
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+
+COMMAND_VARIABLE = "COLLECTIVES_RANK_COMMAND"
+
+
+def _run_under_mpich(command: list[str], launcher_socket: int) -> None:
+    """MPICH's launcher overlooks a rank that fails before MPI starts, and the others then hang."""
+    signal.signal(signal.SIGINT, lambda *_: None)  # The command gets it too, and answers it.
+    _, wait_status = os.waitpid(os.posix_spawn(command[0], command, os.environ), 0)
+    status = os.waitstatus_to_exitcode(wait_status)
+    if status < 0:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+        signal.raise_signal(-status)
+    if status > 0:
+        with suppress(OSError):  # After MPI_Finalize the socket is closed, and nobody waits.
+            os.write(launcher_socket, f"cmd=abort exitcode={status}\n".encode())
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    command = json.loads(os.environ.pop(COMMAND_VARIABLE))
+    if "PMI_FD" in os.environ:
+        _run_under_mpich(command, int(os.environ["PMI_FD"]))
+    os.execv(command[0], command)

@@ -1,0 +1,102 @@
+"""Runs real processes for tests: MPI jobs, plain Python and the command line.
+
+Each function waits for the end, and fails the test with the output so far at the timeout.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+import textwrap
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+from collectives.launch import prepared_job
+from collectives.launch.processes import stop_child
+
+ROOT = Path(__file__).parents[2]
+
+
+@dataclass(frozen=True)
+class Finished:
+    returncode: int
+    stdout: str
+    stderr: str
+    seconds: float
+
+    @property
+    def output(self):
+        return self.stdout + self.stderr
+
+    def check(self):
+        """Fail the test unless the process succeeded."""
+        assert self.returncode == 0, f"exit status {self.returncode}\n{self.output}"
+        return self
+
+
+def checkout_environment(extra=None):
+    """Return an environment in which Python imports this checkout, from any directory."""
+    paths = [str(ROOT), str(ROOT / "runtime"), *filter(None, [os.environ.get("PYTHONPATH")])]
+    return {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **(extra or {})}
+
+
+def run_command(command, *, timeout=60, env=None, cwd=None):
+    """Run any command. `env` adds to the environment."""
+    # Files and not pipes, which a leaked descendant would hold open.
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        started = time.monotonic()
+        child = subprocess.Popen(
+            [str(part) for part in command],
+            env=checkout_environment(env),
+            cwd=cwd,
+            stdin=subprocess.DEVNULL,
+            stdout=stdout,
+            stderr=stderr,
+        )
+        try:
+            child.wait(timeout)
+            timed_out = False
+        except subprocess.TimeoutExpired:
+            timed_out = True
+        finally:
+            stop_child(child)
+        stdout.seek(0)
+        stderr.seek(0)
+        done = Finished(child.returncode, stdout.read(), stderr.read(), time.monotonic() - started)
+    if timed_out:
+        pytest.fail(f"still running after {timeout} s: {command}\n{done.output}")
+    return done
+
+
+def run_python(program, *args, **options):
+    """Run a program (see `run_job`) in one process, without a launcher."""
+    with tempfile.TemporaryDirectory() as directory:
+        return run_command([sys.executable, *_arguments(program, args, directory)], **options)
+
+
+def run_cli(*args, **options):
+    """Run `collectives *args`."""
+    return run_python(["-m", "collectives"], *args, **options)
+
+
+def run_job(program, ranks, *args, gpus=False, env=None, **options):
+    """Run source text, a Path, or a list of Python's arguments, as a job under mpirun.
+
+    With `gpus`, ranks that outnumber the GPUs get an MPS daemon.
+    """
+    with (
+        tempfile.TemporaryDirectory() as directory,
+        prepared_job(ranks, _arguments(program, args, directory), gpus=gpus) as job,
+    ):
+        return run_command(job.command, env=job.environment | (env or {}), **options)
+
+
+def _arguments(program, args, directory):
+    if isinstance(program, str):
+        source, program = program, Path(directory, "job.py")
+        program.write_text(textwrap.dedent(source))
+    head = program if isinstance(program, list) else [program]
+    return [str(part) for part in (*head, *args)]
