@@ -1,0 +1,89 @@
+"""Sets two runs side by side, and tells a slowdown from noise."""
+
+from collections import Counter
+from dataclasses import dataclass
+from statistics import geometric_mean
+from typing import Any
+
+from collectives.bench.results import Results, Row
+from collectives_runtime.errors import ArgumentError
+
+# Facts about a run that make its times another machine's.
+_SETTING = ("backend", "device", "link", "ranks_per_gpu", "mpi")
+
+
+@dataclass(frozen=True)
+class Change:
+    """One measurement in both runs."""
+
+    old: Row
+    new: Row
+    tolerance: float
+
+    @property
+    def ratio(self) -> float:
+        return self.new.time_us / self.old.time_us
+
+    @property
+    def margin(self) -> float:
+        """The share by which the times may differ and still count as the same."""
+        return self.tolerance + self.old.noise + self.new.noise
+
+    @property
+    def verdict(self) -> str:
+        if self.new.wrong:
+            return "wrong"
+        if self.ratio > 1 + self.margin:
+            return "slower"
+        return "faster" if self.ratio < 1 / (1 + self.margin) else "same"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    changes: list[Change]
+    warnings: list[str]
+    #: Why the new run is not acceptable; empty if it is.
+    failures: list[str]
+
+    @property
+    def mean_ratio(self) -> float:
+        return geometric_mean(change.ratio for change in self.changes)
+
+
+def compare_runs(old: Results, new: Results, *, tolerance: float) -> Comparison:
+    olds, news = _by_measurement(old), _by_measurement(new)
+    changes = [Change(olds[key], row, tolerance) for key, row in news.items() if key in olds]
+    if not changes:
+        raise ArgumentError(
+            f"compare: the old run's {len(old.rows)} measurements and the new run's "
+            f"{len(new.rows)} have none in common; run the same benchmark on as many ranks"
+        )
+
+    warnings = [
+        f"The runs differ in {fact}: {old.run.get(fact)}, then {new.run.get(fact)}."
+        for fact in _SETTING
+        if old.run.get(fact) != new.run.get(fact)
+    ]
+    for name, results in (("old", old), ("new", new)):
+        if alone := len(results.rows) - len(changes):
+            warnings.append(f"Not compared: {alone} that only the {name} run has timed.")
+
+    failures = []
+    if slower := sum(change.verdict == "slower" for change in changes):
+        failures.append(f"Slower beyond the noise: {slower} of {len(changes)}.")
+    if wrong := sum(row.wrong > 0 for row in new.rows):
+        failures.append(f"Wrong results in the new run: {wrong} of {len(new.rows)}.")
+    if not new.complete:
+        failures.append("The new run was interrupted.")
+    return Comparison(changes, warnings, failures)
+
+
+def _by_measurement(results: Results) -> dict[Any, Row]:
+    """Number the repeats of a measurement, so that they pair off in order."""
+    seen: Counter[Any] = Counter()
+    rows = {}
+    for row in results.rows:
+        if row.time_us > 0:
+            seen[row.key] += 1
+            rows[row.key, seen[row.key]] = row
+    return rows

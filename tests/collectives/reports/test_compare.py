@@ -1,0 +1,65 @@
+import pytest
+
+from collectives_runtime.errors import ArgumentError
+from tests.support.cli import invoke
+
+
+@pytest.mark.parametrize(
+    ("time_us", "noise", "options", "verdict", "status"),
+    [
+        (10.4, 0.0, [], "same", 0),
+        (10.6, 0.0, [], "slower", 1),
+        (12.4, 0.1, [], "same", 0),
+        (12.6, 0.1, [], "slower", 1),
+        (12.0, 0.0, ["--tolerance", 25], "same", 0),
+        (5.0, 0.0, [], "faster", 0),
+    ],
+)
+def test_a_slowdown_counts_beyond_tolerance_and_noise(
+    results_file, time_us, noise, options, verdict, status
+):
+    old = results_file("old", {"time_us": 10.0, "noise": noise})
+    new = results_file("new", {"time_us": time_us, "noise": noise})
+    result = invoke("compare", old, new, *options)
+    (line,) = (line for line in result.output.splitlines() if "1 KiB" in line)
+    assert verdict in line.split()
+    assert result.exit_code == status
+
+
+def test_rows_pair_by_what_was_asked_and_not_by_place_or_by_what_ran(results_file):
+    small, large = {"bytes": 1024, "time_us": 10.0}, {"bytes": 4096, "time_us": 40.0}
+    old = results_file("old", small, large, small | {"dtype": "int8", "time_us": 1.0})
+    new = results_file("new", large | {"ran": "two-shot"}, small)
+    result = invoke("compare", old, new)
+    assert result.exit_code == 0
+    assert "one-shot -> two-shot" in result.output
+    assert "1 that only the old run" in result.output
+
+
+def test_one_slowdown_is_not_hidden_by_gains_or_by_a_repeat(results_file):
+    old = results_file("old", {}, {})
+    new = results_file("new", {"time_us": 20.0}, {"time_us": 1.0})
+    result = invoke("compare", old, new)
+    assert result.exit_code == 1
+    assert "Slower beyond the noise: 1 of 2" in result.output
+
+
+def test_a_wrong_or_interrupted_run_fails_however_fast(results_file):
+    old = results_file("old", {})
+    assert (
+        invoke("compare", old, results_file("wrong", {"time_us": 1.0, "wrong": 3})).exit_code == 1
+    )
+    assert invoke("compare", old, results_file("cut", {}, complete=False)).exit_code == 1
+
+
+def test_runs_with_nothing_in_common_are_refused(results_file):
+    with pytest.raises(ArgumentError, match="none in common"):
+        invoke("compare", results_file("old", {"ranks": 2}), results_file("new", {"ranks": 4}))
+
+
+def test_another_machine_is_pointed_out_and_names_stay_text(results_file):
+    row = {"algorithm": "[/bold]:smile:"}
+    old, new = results_file("old", row, device="A100"), results_file("new", row, device="H100")
+    output = invoke("compare", old, new).output
+    assert "differ in device: A100, then H100" in output
+    assert "[/bold]:smile:" in output

@@ -1,0 +1,102 @@
+import sys
+from html.parser import HTMLParser
+from xml.etree import ElementTree
+
+import pytest
+
+from collectives_runtime.errors import ArgumentError, CollectiveError
+from tests.support.cli import invoke
+
+CURVE = [{"bytes": 1 << 10, "time_us": 10.0}, {"bytes": 1 << 14, "time_us": 100.0}]
+MARKUP = '"><script>alert($\\x$)</script>'
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.elements, self.text = [], ""
+        self.feed(path.read_text(encoding="utf-8"))
+
+    def handle_starttag(self, tag, attrs):
+        self.elements.append((tag, dict(attrs)))
+
+    def handle_data(self, data):
+        self.text += data
+
+    def all(self, name):
+        return [attributes for tag, attributes in self.elements if tag == name]
+
+
+@pytest.fixture
+def report(tmp_path):
+    def write(*results, kind="html"):
+        output = tmp_path / "out" / f"report.{kind}"
+        assert invoke("report", *results, "-o", output).exit_code == 0
+        return output
+
+    return write
+
+
+@pytest.fixture
+def without_matplotlib(monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib", None)
+
+
+def test_the_page_needs_no_extra_and_loads_nothing(results_file, report, without_matplotlib):
+    page = Page(report(results_file("run", *CURVE, notes=["Ranks shared one GPU."])))
+    assert len(page.all("circle")) == 4
+    assert "Ranks shared one GPU." in page.text
+    links = [a[key] for _, a in page.elements for key in ("src", "href") if key in a]
+    assert all(link.startswith(("#", "data:")) for link in links)
+
+
+def test_size_and_time_are_on_logarithmic_axes(results_file, report):
+    rows = [{"bytes": 1 << 18, "time_us": 1000.0}, *CURVE]
+    points = Page(report(results_file("run", *rows))).all("circle")[:3]
+    (x0, x1, x2), (y0, y1, y2) = ([float(p[axis]) for p in points] for axis in ("cx", "cy"))
+    assert x0 < x2 and x1 == pytest.approx((x0 + x2) / 2, abs=0.1)
+    assert y0 > y2 and y1 == pytest.approx((y0 + y2) / 2, abs=0.1)
+
+
+def test_runs_share_a_chart_and_other_settings_get_their_own(results_file, report):
+    first = results_file("a/run", *CURVE)
+    second = results_file("b/run", *CURVE, {"dtype": "int8"})
+    page = Page(report(first, second))
+    assert len(page.all("figure")) == 4
+    assert f"auto ({first})" in page.text and f"auto ({second})" in page.text
+
+
+def test_wrong_results_and_an_interruption_are_stated(results_file, report):
+    page = Page(report(results_file("run", {"wrong": 2}, complete=False)))
+    assert "1 of 1 measurements gave wrong results" in page.text
+    assert "interrupted" in page.text
+
+
+def test_text_stays_text(results_file, report):
+    row = {"case": MARKUP, "algorithm": "_" + MARKUP, "ran": MARKUP, "shape": MARKUP}
+    results = results_file("run", row, device=MARKUP, notes=[MARKUP])
+    page = Page(report(results))
+    assert not page.all("script")
+    assert MARKUP in page.text
+    assert "_" + MARKUP in ElementTree.parse(report(results, kind="svg")).getroot().itertext()
+
+
+@pytest.mark.parametrize(("kind", "start"), [("html", b"<!DOCTYPE"), ("PNG", b"\x89PNG")])
+def test_zeros_and_single_points_can_be_drawn(results_file, report, kind, start):
+    rows = [{"bytes": 0}, {"dtype": "int8", "time_us": 0.0}, {"dtype": "bool"}]
+    assert report(results_file("run", *rows), kind=kind).read_bytes().startswith(start)
+
+
+def test_an_image_without_matplotlib_gives_the_install_command(
+    results_file, report, without_matplotlib
+):
+    with pytest.raises(CollectiveError, match="pip install matplotlib"):
+        report(results_file("run", *CURVE), kind="png")
+
+
+def test_results_are_never_overwritten_by_their_report(results_file):
+    results = results_file("run", *CURVE)
+    before = results.read_bytes()
+    with pytest.raises(ArgumentError, match=r"\.html, \.png or \.svg"):
+        invoke("report", results, "-o", results)
+    assert results.read_bytes() == before
