@@ -1,0 +1,48 @@
+"""The `gpu` mark, and a check that no test is skipped for an unexpected reason."""
+
+import re
+
+import pytest
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--allow-skips",
+        metavar="REGEX",
+        help="Fail whatever is skipped for a reason that REGEX does not match.",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
+    if allowed := config.getoption("allow_skips"):
+        config.pluginmanager.register(SkipGuard(allowed))
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        from collectives_runtime.cuda.discovery import unusable_reason
+
+        if reason := unusable_reason():
+            pytest.skip(f"needs a GPU: {reason}")
+
+
+class SkipGuard:
+    def __init__(self, allowed):
+        self.allowed = re.compile(allowed)
+
+    @pytest.hookimpl(wrapper=True)
+    def pytest_make_collect_report(self):
+        return self.judge((yield))
+
+    @pytest.hookimpl(wrapper=True, tryfirst=True)
+    def pytest_runtest_makereport(self):
+        return self.judge((yield))
+
+    def judge(self, report):
+        if report.skipped and not hasattr(report, "wasxfail"):
+            _, _, reason = report.longrepr
+            if not self.allowed.search(reason):
+                report.outcome = "failed"
+                report.longrepr = f"--allow-skips does not allow this skip. {reason}"
+        return report
