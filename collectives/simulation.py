@@ -1,0 +1,72 @@
+"""Running distributed code on one laptop."""
+
+import threading
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from collectives_runtime.arguments import as_int, as_seconds
+from collectives_runtime.bootstrap import simulated_worlds
+from collectives_runtime.errors import ArgumentError, CollectiveError, CollectiveTimeout
+
+from .group import Group
+
+Result = TypeVar("Result")
+
+#: Once a rank has raised, how long the others get to finish before they are left behind.
+_GRACE_SECONDS = 2.0
+
+
+def simulate(fn: Callable[[Group], Result], ranks: int, *, timeout: float = 300.0) -> list[Result]:
+    """Run `fn(world)` on `ranks` threads, and return the results by rank.
+
+    The first exception on any rank is raised here. A deadlock raises CollectiveTimeout at once.
+
+    >>> import numpy as np
+    >>> simulate(lambda world: world.all_reduce(np.array(world.rank)).item(), ranks=3)
+    [3, 3, 3]
+    """
+    if not callable(fn):
+        raise ArgumentError(f"simulate runs a function of the world, not {fn!r}")
+    ranks = as_int(ranks, "ranks", minimum=1)
+    cluster, communicators = simulated_worlds(ranks, as_seconds(timeout, "timeout"))
+    results: dict[int, Any] = {}
+    errors: list[tuple[int, BaseException]] = []
+    changed = threading.Condition()
+
+    def run(rank: int) -> None:
+        try:
+            result = fn(Group(communicators[rank]))
+            with changed:
+                results[rank] = result
+                changed.notify()
+        except BaseException as error:
+            with changed:
+                errors.append((rank, error))
+                changed.notify()
+        finally:
+            communicators[rank].abandon()
+            cluster.finish(rank)
+
+    def all_ended() -> bool:
+        return len(results) + len(errors) == ranks
+
+    threads = [
+        threading.Thread(target=run, args=(rank,), name=f"rank {rank}", daemon=True)
+        for rank in range(ranks)
+    ]
+    try:
+        for thread in threads:
+            thread.start()
+        with changed:
+            changed.wait_for(lambda: errors or all_ended())
+            if changed.wait_for(all_ended, _GRACE_SECONDS):
+                for thread in threads:
+                    thread.join()
+    finally:
+        cluster.cancel(CollectiveError("the simulation has ended"))
+    if errors:
+        # A timeout is often only the echo of the error that kept a rank away.
+        rank, error = min(errors, key=lambda entry: isinstance(entry[1], CollectiveTimeout))
+        error.add_note(f"Raised on simulated rank {rank} of {ranks}.")
+        raise error
+    return [results[rank] for rank in range(ranks)]

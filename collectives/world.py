@@ -1,0 +1,48 @@
+"""Joining a job."""
+
+from typing import Any
+
+from collectives_runtime.arguments import as_int, as_seconds, one_of
+from collectives_runtime.bootstrap import BACKENDS, start_world
+from collectives_runtime.errors import ArgumentError
+from collectives_runtime.topology import Topology
+
+from .group import Group
+
+
+def init(
+    *,
+    backend: str = "auto",
+    timeout: float = 300.0,
+    comm: Any = None,
+    device: int | None = None,
+    check: bool = False,
+    tuned: bool = True,
+    topology: Topology | None = None,
+) -> Group:
+    """Join the other ranks and return the world. Without a launcher it is a world of one.
+
+    Args:
+        backend: "cuda", "host", "simulated", or "auto" for cuda if every rank can use it.
+        timeout: Seconds after which any wait for another rank raises CollectiveTimeout.
+        comm: An mpi4py communicator to use in place of all ranks.
+        device: This rank's GPU. By default, the one at its rank on the host.
+        check: Compare NCCL calls between ranks before they start, which blocks the host.
+            All other calls are always compared.
+        tuned: Use the profile that `collectives tune` saved for this topology.
+        topology: Plan as if this were the hardware, to test another machine's plans.
+    """
+    if not isinstance(topology, Topology | None):
+        raise ArgumentError(f"topology must be a cc.Topology, not {topology!r}")
+    if device is not None and backend in ("host", "simulated"):
+        raise ArgumentError(f"device= names a GPU, which the {backend} back end does not use")
+    communicator = start_world(
+        one_of(backend, BACKENDS, "backend"),
+        as_seconds(timeout, "timeout"),
+        comm,
+        None if device is None else as_int(device, "device", minimum=0),
+        check=bool(check),
+        tuned=bool(tuned),
+        topology=topology,
+    )
+    return Group(communicator)

@@ -1,0 +1,118 @@
+"""From a started process to the world's communicator, on a back end that all ranks agree on."""
+
+import socket
+import warnings
+from dataclasses import replace
+from typing import Any
+
+from .communicator import AGREED, Communicator
+from .control import Control
+from .cuda import discovery
+from .errors import ArgumentError, CollectiveError
+from .faults.health import Health
+from .faults.journal import fingerprint_of, user_frame
+from .job import Job
+from .memory import HostMemory
+from .mpi.startup import MpiUnavailable, launcher_local_rank, launcher_size, load_mpi
+from .simulated.cluster import Cluster, ThreadControl
+from .simulated.communicator import SimulatedCommunicator
+from .topology import Placement, Topology
+
+BACKENDS = ("auto", "cuda", "host", "simulated")
+
+
+def simulated_worlds(size: int, timeout: float) -> tuple[Cluster, list[Communicator]]:
+    cluster = Cluster(size)
+    job = Job("simulated", HostMemory(), (Placement(socket.gethostname()),) * size)
+    healths = (Health(tuple(range(size)), rank, timeout, cluster) for rank in range(size))
+    return cluster, [SimulatedCommunicator(job, ThreadControl(cluster, h)) for h in healths]
+
+
+def start_world(
+    backend: str,
+    timeout: float,
+    comm: Any,
+    device: int | None,
+    *,
+    check: bool,
+    tuned: bool,
+    topology: Topology | None,
+) -> Communicator:
+    if backend == "simulated":
+        if (launcher_size() or 1) > 1:
+            raise ArgumentError(
+                "backend='simulated' would make each process a world of one; "
+                "use 'host' under a launcher, or cc.simulate(fn, ranks) without one"
+            )
+        return simulated_worlds(1, timeout)[1][0]
+    control = _open_control(comm, timeout)
+    try:
+        options = f"backend={backend!r}, check={check}, tuned={tuned}, topology={topology}"
+        activity = control.health.journal.activity("init", f"init({options})")
+        control.health.journal.record(activity, user_frame())
+        hosts = control.gather(fingerprint_of(options), socket.gethostname())
+        job = Job("host", HostMemory(), tuple(map(Placement, hosts)), check, tuned, topology)
+        if backend != "host" and (cuda_job := _on_gpus(job, control, device, backend == "cuda")):
+            from .cuda.communicator import CudaCommunicator
+
+            return CudaCommunicator(cuda_job, control).connect()
+        if isinstance(control, ThreadControl):
+            return SimulatedCommunicator(job, control)
+        from .host.communicator import HostCommunicator
+
+        return HostCommunicator(job, control).connect()
+    except BaseException:
+        control.health.leave()
+        raise
+
+
+def _open_control(comm: Any, timeout: float) -> Control:
+    try:
+        mpi = load_mpi(timeout)
+    except MpiUnavailable:
+        if comm is not None or (launcher_size() or 1) > 1:
+            raise
+        cluster = Cluster(1)  # a world of one needs no MPI
+        return ThreadControl(cluster, Health((0,), 0, timeout, cluster))
+    from .mpi.control import MpiControl
+
+    comm = mpi.COMM_WORLD if comm is None else comm
+    if not isinstance(comm, mpi.Intracomm) or comm == mpi.COMM_NULL:
+        raise ArgumentError(f"comm must be an mpi4py intracommunicator, not {comm!r}")
+    return MpiControl.for_world(comm, timeout)
+
+
+def _on_gpus(job: Job, control: Control, device: int | None, required: bool) -> Job | None:
+    """`job` on the cuda back end, if every rank can use it."""
+    rank, hosts = control.health.rank, [place.host for place in job.placements]
+    count, gpu = len(discovery.visible_gpus()), None
+    problem = discovery.unusable_reason()
+    if device is None:
+        local_rank = launcher_local_rank()
+        device = hosts[:rank].count(hosts[rank]) if local_rank is None else local_rank
+        device %= max(count, 1)
+    elif count and device >= count:
+        problem, required = f"device={device}, but only GPUs 0 to {count - 1} are visible", True
+    if not problem:
+        gpu = discovery.describe_gpu(device)
+
+    gpus, problems, counts, requirements = zip(
+        *control.gather(AGREED, (gpu, problem, count, required)), strict=True
+    )
+    if any(problems):
+        culprit = next(r for r, theirs in enumerate(problems) if theirs)
+        message = f"rank {culprit} cannot use the cuda back end: {problems[culprit]}"
+        if any(requirements):
+            raise CollectiveError(message)
+        if any(counts) and rank == 0:
+            warnings.warn(
+                f"a GPU is visible, but {message}. Using the host back end.", stacklevel=4
+            )
+        return None
+    from .cuda.memory import device_memory
+
+    memory = device_memory(device)
+    memory.make_current()
+    return replace(
+        job, backend="cuda", memory=memory, placements=tuple(map(Placement, hosts, gpus))
+    )

@@ -1,0 +1,1 @@
+"""CuPy arrays, over our kernels or NCCL."""

@@ -1,0 +1,141 @@
+"""A bounded record of a rank's recent calls, and counters of all of them."""
+
+import linecache
+import sys
+import zlib
+from collections import deque
+from dataclasses import dataclass
+from itertools import islice
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+from ..algorithms import LaunchDimensions
+
+#: More than the launches that CUDA queues, so the call that the GPU is stuck in is still here.
+CAPACITY = 2048
+
+_OUR_PACKAGES = ("collectives", "collectives_runtime", "contextlib")
+_ON_THE_HOST = LaunchDimensions("control")
+
+
+def fingerprint_of(description: str) -> int:
+    """32 bits that ranks exchange in place of the description of a call."""
+    return zlib.crc32(description.encode())
+
+
+def user_frame() -> FrameType:
+    """The innermost caller outside this library."""
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _OUR_PACKAGES:
+        frame = frame.f_back
+    return frame
+
+
+@dataclass(slots=True)
+class Counter:
+    calls: int = 0
+    #: Of this rank's inputs.
+    bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Activity:
+    """What is the same each time that one call is repeated."""
+
+    journal: "Journal"
+    collective: str
+    description: str
+    dimensions: LaunchDimensions
+    nbytes: int
+    counter: Counter
+    #: The other side's position, in a send or recv.
+    peer: int | None
+
+
+class CallRecord(NamedTuple):
+    #: Collectives of a group count up from 1 on all its ranks. Sends and recvs count down from -1.
+    number: int
+    members: tuple[int, ...]
+    collective: str
+    description: str
+    algorithm: str
+    blocks: int | None
+    threads: int | None
+    #: "file:line: code"
+    source: str
+
+    def __str__(self) -> str:
+        return f"{self.description} at {self.source}"
+
+
+#: A call's number, what it was, and the instruction that made it. Lines are looked up only on need.
+Entry = tuple[int, Activity, CodeType, int]
+
+
+class Journal:
+    """One group's part of the record. All groups of a world share `entries`."""
+
+    def __init__(self, members: tuple[int, ...], parent: "Journal | None" = None) -> None:
+        self.members = members
+        self.entries: deque[Entry] = parent.entries if parent else deque(maxlen=CAPACITY)
+        self.counters: dict[tuple[str, str], Counter] = {}
+        #: Collectives issued so far.
+        self.count = 0
+        #: The number of the latest call of any kind.
+        self.current = 0
+        self._transfers = 0
+
+    def activity(
+        self,
+        collective: str,
+        description: str,
+        dimensions: LaunchDimensions = _ON_THE_HOST,
+        nbytes: int = 0,
+        peer: int | None = None,
+    ) -> Activity:
+        counter = self.counters.setdefault((collective, dimensions.algorithm), Counter())
+        return Activity(self, collective, description, dimensions, nbytes, counter, peer)
+
+    def record(self, activity: Activity, caller: FrameType) -> None:
+        if activity.peer is None:
+            self.current = self.count = self.count + 1
+        else:
+            self.current = self._transfers = self._transfers - 1
+        self.entries.append((self.current, activity, caller.f_code, caller.f_lasti))
+        counter = activity.counter
+        counter.calls += 1
+        counter.bytes += activity.nbytes
+
+    def retract(self) -> None:
+        """Forget the collective just recorded, which was refused before anything was sent."""
+        activity = self.entries.pop()[1]
+        self.current = self.count = self.count - 1
+        activity.counter.calls -= 1
+        activity.counter.bytes -= activity.nbytes
+
+    def find(self, number: int) -> Entry | None:
+        # The copy is atomic, which matters to the watchdog's thread.
+        entries = reversed(self.entries.copy())
+        return next((e for e in entries if e[0] == number and e[1].journal is self), None)
+
+    def recent(self, limit: int, *, all_groups: bool) -> list[CallRecord]:
+        """Oldest first."""
+        entries = (e for e in reversed(self.entries.copy()) if all_groups or e[1].journal is self)
+        return [as_record(entry) for entry in islice(entries, limit)][::-1]
+
+
+def as_record(entry: Entry) -> CallRecord:
+    number, activity, code, instruction = entry
+    line = next((n for start, end, n in code.co_lines() if start <= instruction < end), None)
+    text = linecache.getline(code.co_filename, line or 0).strip()
+    dimensions = activity.dimensions
+    return CallRecord(
+        number,
+        activity.journal.members,
+        activity.collective,
+        activity.description,
+        dimensions.algorithm,
+        dimensions.blocks,
+        dimensions.threads,
+        f"{code.co_filename}:{line}" + (f": {text}" if text else ""),
+    )

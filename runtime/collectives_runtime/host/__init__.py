@@ -1,0 +1,1 @@
+"""NumPy arrays, over shared memory or MPI."""

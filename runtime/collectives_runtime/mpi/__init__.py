@@ -1,0 +1,1 @@
+"""Start-up, agreement between ranks, and the watchdog, all over MPI."""

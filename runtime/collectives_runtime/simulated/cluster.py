@@ -1,0 +1,157 @@
+"""Threads that meet as ranks would, and know at once when none of them can go on."""
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..control import own_list
+from ..errors import CollectiveError
+from ..faults.diagnosis import Cause, Fault, Testimony
+from ..faults.health import Health, Key
+
+
+@dataclass
+class _Meeting:
+    #: World ranks, in the order in which their values are combined.
+    ranks: Sequence[int]
+    arrivals: dict[int, tuple[int, Any]] = field(default_factory=dict)
+    result: Any = None
+    is_over: bool = False
+
+
+class Cluster:
+    """The simulated ranks of one world. It is also their `Witnesses`."""
+
+    def __init__(self, size: int) -> None:
+        self._lock = threading.RLock()
+        self._wakeups = [threading.Condition(self._lock) for _ in range(size)]
+        self._running = set(range(size))
+        self._meetings: dict[Hashable, _Meeting] = {}
+        self._waiting: dict[int, tuple[Health, _Meeting]] = {}
+        self._healths: dict[tuple[Key, int], Health] = {}
+
+    def meet(
+        self,
+        health: Health,
+        place: Hashable,
+        ranks: Sequence[int],
+        fingerprint: int,
+        value: Any,
+        combine: Callable[[list[Any]], Any],
+    ) -> Any:
+        """Wait for `ranks`. The last to come runs `combine` on their values, for all of them."""
+        with self._lock:
+            health.check()
+            meeting = self._meetings.setdefault((health.key, place), _Meeting(ranks))
+            meeting.arrivals[health.rank] = fingerprint, value
+            if len(meeting.arrivals) < len(ranks):
+                self._wait(health, meeting)
+                return meeting.result
+            del self._meetings[health.key, place]
+            if any(theirs != fingerprint for theirs, _ in meeting.arrivals.values()):
+                health.give_up(Cause.MISMATCH)
+            meeting.result = combine([meeting.arrivals[rank][1] for rank in ranks])
+            meeting.is_over = True
+            for rank in ranks:
+                self._wake(rank)
+            return meeting.result
+
+    def finish(self, rank: int) -> None:
+        """`rank` will make no more calls."""
+        with self._lock:
+            self._running.discard(rank)
+            self._break_deadlock()
+
+    def cancel(self, error: CollectiveError) -> None:
+        """Make every rank's current or next call raise."""
+        with self._lock:
+            for health in list(self._healths.values()):
+                health.adopt(error)
+                self._wake(health.rank)
+
+    def _wait(self, health: Health, meeting: _Meeting) -> None:
+        def can_go_on() -> bool:
+            return meeting.is_over or health.refusal is not None
+
+        self._waiting[health.rank] = health, meeting
+        try:
+            self._break_deadlock()
+            if not self._wakeups[health.rank].wait_for(can_go_on, health.timeout):
+                self._fail(health, meeting, Cause.DEADLINE)
+        finally:
+            self._waiting.pop(health.rank, None)
+        if not meeting.is_over:
+            health.check()
+
+    def _wake(self, rank: int) -> None:
+        health, meeting = self._waiting.get(rank, (None, None))
+        if health and meeting and (meeting.is_over or health.refusal):
+            del self._waiting[rank]
+            self._wakeups[rank].notify()
+
+    def _break_deadlock(self) -> None:
+        if self._waiting and len(self._waiting) == len(self._running):
+            for _, (health, meeting) in sorted(self._waiting.items()):
+                self._fail(health, meeting, Cause.DEADLOCK)
+
+    def _fail(self, health: Health, meeting: _Meeting, cause: Cause) -> None:
+        absent = tuple(rank for rank in meeting.ranks if rank not in meeting.arrivals)
+        health.fail(Fault(cause, health.journal.current, absent))
+
+    def register(self, health: Health) -> None:
+        with self._lock:
+            self._healths[health.key, health.rank] = health
+
+    def unregister(self, health: Health) -> None:
+        with self._lock:
+            del self._healths[health.key, health.rank]
+
+    def ask(self, key: Key, number: int, ranks: Sequence[int]) -> dict[int, Testimony]:
+        found = ((rank, self._healths.get((key, rank))) for rank in ranks)
+        return {rank: health.testify(number) for rank, health in found if health}
+
+    def announce(self, health: Health, error: CollectiveError, report: str) -> None:
+        for rank in health.members:
+            if theirs := self._healths.get((health.key, rank)):
+                theirs.adopt(error)
+                self._wake(rank)
+
+    def leave(self, health: Health) -> None:
+        """Nothing to tell: the others see a deadlock."""
+
+    def has_left(self, key: Key, rank: int) -> bool:
+        return self._healths[key, rank].has_left
+
+
+class ThreadControl:
+    def __init__(self, cluster: Cluster, health: Health) -> None:
+        self._cluster, self.health = cluster, health
+
+    def meet(self, fingerprint: int, value: Any, combine: Callable[[list[Any]], Any]) -> Any:
+        health = self.health
+        return self._cluster.meet(health, (), health.members, fingerprint, value, combine)
+
+    def gather(self, fingerprint: int, value: Any = None) -> list[Any]:
+        return self.meet(fingerprint, value, list)
+
+    def pair(self, peer: int, fingerprint: int, *, sending: bool, array: Any = None) -> None:
+        """Also carries `array` over, if one is given."""
+        health = self.health
+        ranks = (health.rank, health.members[peer])[:: 1 if sending else -1]
+        self._cluster.meet(health, ranks, ranks, fingerprint, array, _carry)
+
+    def split(self, groups: Sequence[Sequence[int]]) -> "ThreadControl | None":
+        index = own_list(groups, self.health.position)
+        health = None if index is None else self.health.child(groups[index], index)
+        self.gather(0)  # so that a fault in a new group finds all its members registered
+        return ThreadControl(self._cluster, health) if health else None
+
+    def close(self) -> None:
+        """Threads hold nothing."""
+
+
+def _carry(arrays: list[Any]) -> None:
+    source, target = arrays
+    if target is not None:
+        target[...] = source
