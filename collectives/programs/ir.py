@@ -91,6 +91,18 @@ def reshape(x: Instruction, shape: Sequence[int]) -> Instruction:
     return x if x.shape == tuple(shape) else Instruction("reshape", [x], shape=tuple(shape))
 
 
+def transpose(x: Instruction, order: Sequence[int]) -> Instruction:
+    if list(order) == list(range(len(x.shape))):
+        return x
+    return Instruction("transpose", [x], dimensions=tuple(order))
+
+
+def cut(x: Instruction, dimension: int, start: int, stop: int) -> Instruction:
+    """A static slice along one dimension."""
+    ranges = (range(start, stop) if d == dimension else range(n) for d, n in enumerate(x.shape))
+    return Instruction("slice", [x], ranges=tuple(ranges))
+
+
 def fill(scalar: Instruction, shape: Sequence[int]) -> Instruction:
     """An array of `shape` that holds `scalar` everywhere."""
     if scalar.shape == tuple(shape):

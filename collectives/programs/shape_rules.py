@@ -16,6 +16,10 @@ Ints = tuple[int, ...]
 Groups = tuple[Ints, ...]  # of flattened ids; () stands for all ranks, however many
 Types = tuple[ArrayType, ...]
 
+# The binary opcodes that reductions take by name, and what the runtime calls each.
+OPERATORS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
+OPERATORS |= {"and": "and", "or": "or", "xor": "xor"}
+
 
 class _Broken(Exception):
     """An operation breaks its shape rule."""
@@ -277,7 +281,10 @@ def _all_gather_slice(
     return _resized(x, dimension, size)
 
 
-def _while(*carried: ArrayType, regions: "tuple[Computation, Computation]") -> Types:
+def _while(
+    *carried: ArrayType, regions: "tuple[Computation, Computation]", on_host: Ints = ()
+) -> Types:
+    """`on_host` numbers the carried scalars that the host keeps."""
     condition, body = regions
     takes = condition.parameter_types == body.parameter_types == body.result_types == carried
     _need(takes, "its condition and body must take, and its body give, the operands' types")

@@ -1,0 +1,95 @@
+"""Readers of HLO's collectives. Their groups become lists of flattened ids."""
+
+import re
+from collections.abc import Sequence
+
+from collectives.programs.hlo.indexing_ops import combiner_of
+from collectives.programs.hlo.syntax import Module, Statement
+from collectives.programs.ir import COLLECTIVES, Computation, Instruction, cut, reshape
+from collectives.programs.shape_rules import Groups
+from collectives_runtime.errors import ArgumentError
+from collectives_runtime.replica_groups import GroupMode, flatten_groups, parse_groups
+
+OPCODES = COLLECTIVES - {"all-gather-slice"}
+REDUCING = {"all-reduce", "reduce-scatter"}
+_PAIRS = re.compile(r"\{(?:\{\d+,\d+\},?)*\}")
+
+
+def _flattened(module: Module, statement: Statement, opcode: str, groups: Groups) -> Groups:
+    has_flag = opcode in REDUCING or opcode == "all-gather"
+    global_ids = statement.attributes.get("use_global_device_ids") == "true" if has_flag else None
+    mode = GroupMode.of(
+        channel="channel_id" in statement.attributes, use_global_device_ids=global_ids
+    )
+    return flatten_groups(groups, mode, module.replicas, module.partitions)
+
+
+def _read_pairs(module: Module, statement: Statement) -> Groups:
+    text = "".join(statement.attribute("source_target_pairs").split())
+    if not _PAIRS.fullmatch(text):
+        raise ArgumentError("write source_target_pairs as in {{0,1},{1,0}}")
+    pairs = tuple((int(a), int(b)) for a, b in re.findall(r"(\d+),(\d+)", text))
+    return _flattened(module, statement, "collective-permute", pairs) if pairs else ()
+
+
+def _read_groups(module: Module, statement: Statement, opcode: str) -> Groups:
+    groups = parse_groups(statement.attributes.get("replica_groups", "{}"))
+    if not groups and module.any_ranks:
+        return ()
+    groups = _flattened(module, statement, opcode, groups)
+    listed, ranks = sum(map(len, groups)), module.replicas * module.partitions
+    if listed != ranks and opcode != "collective-broadcast":
+        raise ArgumentError(
+            f"its replica_groups list {listed} of the module's {ranks} ranks; list each once"
+        )
+    return groups
+
+
+def read_collective(
+    module: Module,
+    statement: Statement,
+    operands: Sequence[Instruction],
+    function: Computation | None,
+) -> list[Instruction]:
+    """A tuple collective becomes one collective for each array."""
+    opcode, name = statement.opcode.removesuffix("-start"), statement.name
+    if opcode == "collective-permute":
+        if "slice_sizes" in statement.attributes:
+            raise ArgumentError("in-place collective-permute is not supported; permute a slice")
+        pairs = _read_pairs(module, statement)
+        return [Instruction(opcode, [x], name, pairs=pairs) for x in operands]
+    groups = _read_groups(module, statement, opcode)
+    if opcode == "all-to-all":
+        return _all_to_all(statement, operands, groups)
+    attributes: dict[str, object] = {"groups": groups}
+    if opcode in ("all-gather", "reduce-scatter"):
+        attributes["dimension"] = statement.integer("dimensions")
+    if function is not None:
+        attributes["combiner"] = combiner_of(function)
+        if not isinstance(attributes["combiner"], str):
+            raise ArgumentError(
+                "its to_apply is not a plain sum, product, minimum, maximum, and, or or xor; "
+                "all-gather the array and reduce it locally"
+            )
+    return [Instruction(opcode, [x], name, **attributes) for x in operands]
+
+
+def _all_to_all(
+    statement: Statement, operands: Sequence[Instruction], groups: Groups
+) -> list[Instruction]:
+    def exchange(x: Instruction, axis: int) -> Instruction:
+        return Instruction(
+            "all-to-all", [x], statement.name, groups=groups, split=axis, concat=axis
+        )
+
+    if "dimensions" in statement.attributes:
+        return [exchange(x, statement.integer("dimensions")) for x in operands]
+    if len(operands) != len(groups[0]) or len({x.type for x in operands}) != 1:
+        raise ArgumentError(f"it needs {len(groups[0])} operands of one type, one for each member")
+    shape = operands[0].shape
+    pieces = [reshape(x, shape or (1,)) for x in operands]
+    received, rows = (
+        exchange(Instruction("concatenate", pieces, dimension=0), 0),
+        pieces[0].shape[0],
+    )
+    return [reshape(cut(received, 0, i * rows, (i + 1) * rows), shape) for i in range(len(pieces))]

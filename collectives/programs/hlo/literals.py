@@ -1,0 +1,49 @@
+"""Constants, to and from the text between `constant(` and `)`."""
+
+import re
+
+import numpy as np
+
+from collectives.programs.array_type import ArrayType, kind_of
+from collectives_runtime.errors import ArgumentError
+
+_BOOLS = {"true": True, "false": False, "1": True, "0": False}
+_NAN_PAYLOAD = re.compile(r"(?<=nan)\(0x[0-9a-f]+\)")
+_ELEMENT = re.compile(r"[^\s,{}()]+")
+
+
+def parse_literal(text: str, array_type: ArrayType) -> np.ndarray:
+    if "..." in text:
+        raise ArgumentError(
+            f"the values of this {array_type} constant were left out, as {{...}}; pass the array "
+            "as an argument of the function, or print the module with print_large_constants: "
+            "see 'Large constants' in docs/programs.md"
+        )
+    words = _ELEMENT.findall(_NAN_PAYLOAD.sub("", text))
+    dtype, kind = array_type.dtype, kind_of(array_type.dtype)
+    if len(words) != array_type.size * (2 if kind == "c" else 1):
+        raise ArgumentError(f"a {array_type} constant cannot be made of {len(words)} numbers")
+    if kind == "b":
+        values = np.array([_BOOLS[word] for word in words], dtype)
+    elif kind in "iu":
+        values = np.array([int(word) for word in words], dtype)
+    else:
+        doubles = np.array([float(word) for word in words])
+        with np.errstate(over="ignore"):
+            values = (doubles.view(np.complex128) if kind == "c" else doubles).astype(dtype)
+    return values.reshape(array_type.shape)
+
+
+def _format_float(number: float) -> str:
+    return "-nan" if np.isnan(number) and np.signbit(number) else repr(float(number))
+
+
+def format_literal(value: np.ndarray) -> str:
+    if value.ndim:
+        return "{" + ", ".join(format_literal(np.asarray(row)) for row in value) + "}"
+    match kind_of(value.dtype):
+        case "f":
+            return _format_float(float(value))
+        case "c":
+            return f"({_format_float(float(value.real))}, {_format_float(float(value.imag))})"
+    return str(value).lower()

@@ -1,0 +1,172 @@
+"""IR to HLO text, which both our reader and XLA's parser accept."""
+
+import itertools
+import re
+from collections.abc import Iterable, Sequence
+
+from collectives.programs.array_type import ArrayType
+from collectives.programs.hlo.literals import format_literal
+from collectives.programs.hlo.syntax import ANY_RANKS
+from collectives.programs.ir import COLLECTIVES, Computation, Instruction, parameter, regions
+from collectives.programs.program import Program
+from collectives_runtime.replica_groups import format_groups
+
+
+def print_program(program: Program) -> str:
+    header = f"HloModule {_identifier(program.name)}"
+    if program.ranks is None:
+        header += f", frontend_attributes={{{ANY_RANKS}}}"
+    else:
+        partitions = program.ranks // program.replicas
+        header += f", replica_count={program.replicas}, num_partitions={partitions}"
+    printer = _Printer(program)
+    printer.block(program.entry, prefix="ENTRY ")
+    return "\n\n".join([header, *printer.blocks]) + "\n"
+
+
+def _identifier(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_\-]", "_", re.sub(r"(\.\d+)+$", "", name)) or "_"
+
+
+def _braces(numbers: Iterable[object]) -> str:
+    return "{" + ",".join(map(str, numbers)) + "}"
+
+
+def _tuple_of(parts: Iterable[object]) -> str:
+    return "(" + ", ".join(map(str, parts)) + ")"
+
+
+def _local_attributes(x: Instruction) -> dict[str, object]:
+    given = x.attributes
+    match x.opcode:
+        case "iota":
+            return {"iota_dimension": given["dimension"]}
+        case "compare" | "get-tuple-element":
+            return dict(given)
+        case "broadcast" | "transpose" | "reverse" | "reduce":
+            return {"dimensions": _braces(given["dimensions"])}
+        case "concatenate" | "all-gather" | "reduce-scatter":
+            return {"dimensions": _braces([given["dimension"]])}
+        case "sort":
+            return {"dimensions": _braces([given["dimension"]]), "is_stable": "true"}
+        case "all-to-all":
+            assert given["split"] == given["concat"], "only passes make HLO-less all-to-alls"
+            return {"dimensions": _braces([given["split"]])}
+        case "slice":
+            return {"slice": _braces(f"[{r.start}:{r.stop}:{r.step}]" for r in given["ranges"])}
+        case "dynamic-slice":
+            return {"dynamic_slice_sizes": _braces(x.shape)}
+        case "pad" if x.shape:
+            return {"padding": "x".join("_".join(map(str, edges)) for edges in given["padding"])}
+        case "reduce-window" if x.shape:
+            keys = {"size": "sizes", "stride": "strides", "rhs_dilate": "dilations"}
+            fields = (f"{name}={'x'.join(map(str, given[key]))}" for name, key in keys.items())
+            return {"window": "{" + " ".join(fields) + "}"}
+        case "dot":
+            return {f"{key}_dims": _braces(given[key]) for key in given if key != "dtype"}
+        case "take":
+            dims = {"offset_dims": "{}", "collapsed_slice_dims": "{0}", "start_index_map": "{0}"}
+            return {**dims, "index_vector_dim": len(x.shape), "slice_sizes": "{1}"}
+        case "put":
+            dims = {"update_window_dims": "{}", "inserted_window_dims": "{0}"}
+            return {**dims, "scatter_dims_to_operand_dims": "{0}", "index_vector_dim": 1}
+    return {}
+
+
+class _Printer:
+    def __init__(self, program: Program) -> None:
+        self.program = program
+        self.blocks: list[str] = []
+        self._numbers = itertools.count()
+
+    def _name(self, hint: str) -> str:
+        return f"%{_identifier(hint)}.{next(self._numbers)}"
+
+    def _emit(self, lines: list[str], hint: str, shape: object, operation: str) -> str:
+        name = self._name(hint)
+        lines.append(f"  {name} = {shape} {operation}")
+        return name
+
+    def block(
+        self,
+        computation: Computation,
+        *,
+        prefix: str = "",
+        takes_tuple: bool = False,
+        gives_tuple: bool = False,
+    ) -> str:
+        """Print a computation, after those that it calls, and return its name."""
+        lines: list[str] = []
+        names: dict[Instruction, str] = {}
+        if takes_tuple:
+            state = self._emit(
+                lines, "state", _tuple_of(computation.parameter_types), "parameter(0)"
+            )
+        for number, x in enumerate(computation.parameters):
+            element = f"get-tuple-element({state}), index={number}" if takes_tuple else ""
+            names[x] = self._emit(lines, x.name, x.type, element or f"parameter({number})")
+        for x in computation.instructions:
+            if x.opcode != "parameter":
+                names[x] = self._instruction(lines, x, [names[operand] for operand in x.operands])
+        results = [names[x] for x in computation.results]
+        if gives_tuple or len(results) != 1:
+            results = [self._pack(lines, computation.result_types, results)]
+        root = f"  {results[0]} = "
+        body = "\n".join(f"  ROOT {x.lstrip()}" if x.startswith(root) else x for x in lines)
+        name = self._name("main" if prefix else "region")
+        self.blocks.append(f"{prefix}{name} {{\n{body}\n}}")
+        return name
+
+    def _pack(self, lines: list[str], types: Sequence[ArrayType], names: Sequence[str]) -> str:
+        return self._emit(lines, "tuple", _tuple_of(types), f"tuple{_tuple_of(names)}")
+
+    def _instruction(self, lines: list[str], x: Instruction, operands: list[str]) -> str:
+        given, attributes = x.attributes, _local_attributes(x)
+        types, is_tuple = x.types, bool(regions(x))
+        if x.opcode in COLLECTIVES:
+            attributes |= self._participants(x)
+        if (function := given.get("combiner", given.get("comparator"))) is not None:
+            function = _as_function(function, x) if isinstance(function, str) else function
+            attributes["to_apply"] = self.block(function)
+            count = len(operands) if x.opcode == "sort" else len(function.results)
+            types = tuple(ArrayType(source.dtype, x.shape) for source in x.operands[:count])
+            is_tuple = count > 1
+        match x.opcode:
+            case "constant":
+                operands = [format_literal(given["value"])]
+            case "while":
+                operands = [self._pack(lines, x.types, operands)]
+                attributes["condition"] = self.block(regions(x)[0], takes_tuple=True)
+                attributes["body"] = self.block(regions(x)[1], takes_tuple=True, gives_tuple=True)
+            case "conditional":
+                shared = self._pack(lines, regions(x)[0].parameter_types, operands[1:])
+                operands = [operands[0]] + [shared] * len(regions(x))
+                attributes["branch_computations"] = _braces(
+                    self.block(branch, takes_tuple=True, gives_tuple=True) for branch in regions(x)
+                )
+        opcode = {"take": "gather", "put": "scatter"}.get(x.opcode, x.opcode)
+        suffix = "".join(f", {key}={value}" for key, value in attributes.items())
+        shape = _tuple_of(types) if is_tuple else types[0]
+        name = self._emit(lines, x.name, shape, opcode + _tuple_of(operands) + suffix)
+        if is_tuple and not regions(x):
+            picked = f"get-tuple-element({name}), index={given['index']}"
+            return self._emit(lines, x.name, x.type, picked)
+        return name
+
+    def _participants(self, x: Instruction) -> dict[str, object]:
+        key = "source_target_pairs" if "pairs" in x.attributes else "replica_groups"
+        groups = x.attributes.get("pairs", x.attributes.get("groups", ()))
+        channel = {"channel_id": next(self._numbers) + 1}
+        if x.opcode in ("all-reduce", "all-gather", "reduce-scatter") and groups:
+            return {**channel, key: format_groups(groups), "use_global_device_ids": "true"}
+        # The other ops name partitions or replicas, as they did in the text that they came from.
+        partitions = (self.program.ranks or 1) // self.program.replicas
+        if all(rank // partitions == group[0] // partitions for group in groups for rank in group):
+            return {**channel, key: format_groups([g for g in groups if g[0] < partitions])}
+        by_replica = [[r // partitions for r in g] for g in groups if g[0] % partitions == 0]
+        return {key: format_groups(by_replica)}
+
+
+def _as_function(combiner: str, x: Instruction) -> Computation:
+    pair = [parameter(ArrayType(x.dtype, ()), name) for name in "ab"]
+    return Computation(pair, [Instruction(combiner, pair) if combiner else pair[1]])
