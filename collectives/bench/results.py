@@ -39,6 +39,7 @@ class Row:
     rotate: bool = False
     method: str = "direct"
     algorithm: str
+    variant: str | None = None
     ran: str
     blocks: int | None = None
     threads: int | None = None
@@ -53,6 +54,7 @@ class Row:
     slowest_rank: int | None = None
     straggler: int | None = None
     calls: int | None = None
+    speedups: dict[str, float] = field(default_factory=dict)
     rounds_us: list[float] = field(default_factory=list)
     swept_us: dict[str, float] = field(default_factory=dict)
 
@@ -69,7 +71,7 @@ class Row:
 
 _SERIES = (
     *("case", "collective", "dtype", "op", "root", "ranks", "replica_groups", "arrays"),
-    *("in_place", "timing", "rotate", "method", "algorithm"),
+    *("in_place", "timing", "rotate", "method", "algorithm", "variant"),
 )
 
 

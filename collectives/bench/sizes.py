@@ -23,8 +23,9 @@ def parse_size(text: str) -> int:
         raise ValueError(
             f"{text!r} is not a size; write one like 4096, 1e6, 4K, 4 KiB or 1MB ({UNITS_HELP})"
         )
-    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}", match[1]) and _UNITS[match[2]] == 1:
-        raise ValueError(f"{text!r} is ambiguous; write bytes without a thousands separator")
+    # YAML cuts a list's 1,024 into 1 and 024.
+    if re.fullmatch(r"[1-9]\d{0,2}\.\d{3}|0\d\d", match[1]):
+        raise ValueError(f"{text!r} is ambiguous; write a size without a thousands separator")
     size = Decimal(match[1]) * _UNITS[match[2]]
     if size != int(size) or not 1 <= size <= _LARGEST:
         raise ValueError(f"{text!r} is {size:g} bytes; a size is a whole number from 1 to 2^63")

@@ -118,7 +118,7 @@ class Section:
 
     def _text(self, node: yaml.Node, what: str) -> str:
         if not isinstance(node, yaml.ScalarNode):
-            raise self._error(node, f"{what}: expected one value, found a {node.id}")
+            raise self._error(node, f"{what}: expected one value, found a list or a mapping")
         if not node.value.strip():
             raise self._error(node, f"{what}: the value is missing")
         return node.value.strip()

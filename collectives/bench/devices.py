@@ -1,0 +1,120 @@
+"""The little that a benchmark needs of the memory and processor under a back end."""
+
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import psutil
+
+from collectives.bench.sizes import parse_size
+
+Call = Callable[[], object]
+
+
+class Device(Protocol):
+    xp: Any
+    cache_bytes: int
+
+    def free_bytes(self) -> int: ...
+
+    def synchronize(self) -> None: ...
+
+    def download(self, array: Any) -> np.ndarray: ...
+
+    def upload(self, target: Any, source: np.ndarray) -> None: ...
+
+    def capture(self, calls: Sequence[Call]) -> Call:
+        """Return one call that runs all of `calls`: a graph, where there are graphs."""
+
+    def seconds(self, call: Call) -> float:
+        """Time the device's work on `call`, apart from any that was queued before it."""
+
+
+class HostDevice:
+    xp: Any = np
+
+    def __init__(self) -> None:
+        caches = Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        self.cache_bytes = max((parse_size(path.read_text()) for path in caches), default=32 << 20)
+
+    def free_bytes(self) -> int:
+        free = psutil.virtual_memory().available
+        container_limit = Path("/sys/fs/cgroup/memory.max")
+        if container_limit.exists() and (limit := container_limit.read_text().strip()).isdigit():
+            return min(free, int(limit))
+        return free
+
+    def synchronize(self) -> None:
+        pass
+
+    def download(self, array: Any) -> np.ndarray:
+        return array
+
+    def upload(self, target: Any, source: np.ndarray) -> None:
+        np.copyto(target, source)
+
+    def capture(self, calls: Sequence[Call]) -> Call:
+        return lambda: [call() for call in calls]
+
+    def seconds(self, call: Call) -> float:
+        start = time.perf_counter()
+        call()
+        return time.perf_counter() - start
+
+
+class CudaDevice:
+    """Works on the current stream, which must not be the default: that cannot be captured."""
+
+    def __init__(self, cupy: Any) -> None:
+        self.xp = cupy
+        self.cache_bytes = cupy.cuda.Device().attributes["L2CacheSize"]
+        self._stream = cupy.cuda.get_current_stream()
+        self._start, self._end = cupy.cuda.Event(), cupy.cuda.Event()
+
+    def free_bytes(self) -> int:
+        return self.xp.cuda.runtime.memGetInfo()[0] + self.xp.get_default_memory_pool().free_bytes()
+
+    def synchronize(self) -> None:
+        self._stream.synchronize()
+
+    def download(self, array: Any) -> np.ndarray:
+        return array.get()
+
+    def upload(self, target: Any, source: np.ndarray) -> None:
+        target.set(source)
+        self._stream.synchronize()  # The copy may still be reading `source`.
+
+    def capture(self, calls: Sequence[Call]) -> Call:
+        self._stream.begin_capture()
+        try:
+            for call in calls:
+                call()
+        finally:
+            graph = self._stream.end_capture()
+        graph.upload(self._stream)
+        return lambda: graph.launch(self._stream)
+
+    def seconds(self, call: Call) -> float:
+        self._start.record(self._stream)
+        call()
+        self._end.record(self._stream)
+        self._end.synchronize()
+        return self.xp.cuda.get_elapsed_time(self._start, self._end) / 1e3
+
+
+def repeat(device: Device, memory: Any, period: int) -> None:
+    """Fill the bytes of `memory` with copies of its first `period`. No kernel is compiled."""
+    while period < memory.size:
+        length = min(period, memory.size - period)
+        device.xp.copyto(memory[period : period + length], memory[:length])
+        period += length
+
+
+def tile(device: Device, memory: Any, pattern: np.ndarray) -> None:
+    """Fill the bytes of `memory` with `pattern`, over and over."""
+    head = pattern.view(np.uint8)[: memory.size]
+    if head.size:
+        device.upload(memory[: head.size], head)
+        repeat(device, memory, head.size)

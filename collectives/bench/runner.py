@@ -1,0 +1,106 @@
+"""Running benchmarks on a job's ranks, saving each row as it finishes."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from collectives.bench.case import Benchmark
+from collectives.bench.display import Display
+from collectives.bench.job import Job, open_job
+from collectives.bench.machine import describe_run
+from collectives.bench.results import Results, ResultsError, Row, Skip, save_csv, save_json
+from collectives.bench.summary import with_speedups
+from collectives.bench.yaml_file import ConfigError
+
+
+@dataclass(frozen=True)
+class Output:
+    """Where rank 0 puts the results."""
+
+    json: Path | None = None
+    csv: Path | None = None
+    progress: bool = False
+    rows: bool = True
+
+    def check(self, inputs: Sequence[Path]) -> None:
+        """Refuse, before anything is measured, a path that would fail or destroy something."""
+        taken = {path.resolve() for path in inputs}
+        for path in filter(None, (self.json, self.csv)):
+            if path.resolve() in taken:
+                raise ResultsError(f"{path} is named twice, and would be overwritten; pick another")
+            if path.is_dir():
+                raise ResultsError(f"cannot write {path}: it is a folder; name a file in it")
+            taken.add(path.resolve())
+            path.parent.mkdir(parents=True, exist_ok=True)
+
+    def save(self, job: Job, results: Results) -> None:
+        """Write the files. A failure is raised on every rank, so that none is left waiting."""
+        savers: dict[Callable[[Results, Path], None], Path | None]
+        savers, failure = {save_json: self.json, save_csv: self.csv}, None
+        try:
+            for save, path in savers.items():
+                if path and job.world.rank == 0:
+                    save(results, path)
+        except ResultsError as error:
+            failure = str(error)
+        if failure := job.gather(failure)[0]:
+            raise ResultsError(failure)
+
+
+def exit_status(backend: str, tuned: bool, work: Callable[[Job], Results]) -> int:
+    """Do `work` as a rank. An error that all ranks share is raised on rank 0 alone."""
+    with open_job(backend, tuned=tuned) as job:
+        rank, failure = job.world.rank, None
+        try:
+            results = work(job)
+            if not results.rows:
+                raise ConfigError("nothing could be measured; the reasons are above")
+            if wrong := sum(row.wrong > 0 for row in results.rows):
+                raise ResultsError(f"{wrong} of {len(results.rows)} rows have wrong results")
+        except (ConfigError, ResultsError) as error:
+            failure = error
+    if failure and rank == 0:
+        raise failure
+    return 0
+
+
+def run_benchmarks(job: Job, benchmarks: Sequence[Benchmark], output: Output) -> Results:
+    """Run each benchmark that suits the job's size. All ranks return the same rows."""
+    size = job.world.size
+    runnable = [benchmark for benchmark in benchmarks if benchmark.runs_on(size)]
+    for benchmark in runnable:
+        benchmark.case.check(job)
+    results = Results(describe_run(job))
+    for benchmark in benchmarks:
+        if not benchmark.runs_on(size):
+            counts = " or ".join(map(str, benchmark.ranks))
+            results.skipped.append(Skip(benchmark.case.name, f"it is for {counts} ranks"))
+
+    steps = 1 + sum(benchmark.case.steps() for benchmark in runnable)
+    display = Display(steps, active=job.world.rank == 0, progress=output.progress, rows=output.rows)
+    with display:
+        display.describe(results.run)
+        display.step([], results.skipped)
+        for benchmark in runnable:
+            _run_case(job, benchmark, results, display, output)
+    results.complete = True
+    if results.rows:
+        output.save(job, results)
+    display.conclude(results)
+    return results
+
+
+def _run_case(
+    job: Job, benchmark: Benchmark, results: Results, display: Display, output: Output
+) -> None:
+    first = len(results.rows)
+    for outcomes in benchmark.case.run(job):
+        rows = [row for row in outcomes if isinstance(row, Row)]
+        skips = dict.fromkeys(skip for skip in outcomes if isinstance(skip, Skip))
+        new_skips = [skip for skip in skips if skip not in results.skipped]
+        results.rows[first:] = with_speedups([*results.rows[first:], *rows], benchmark.baselines)
+        results.skipped += new_skips
+        # An earlier run's files are replaced only once there is something to put in them.
+        if results.rows:
+            output.save(job, results)
+        display.step(rows, new_skips)

@@ -1,0 +1,56 @@
+"""The "sweep" algorithm: the fastest of our GPU kernels at the fastest of many grids."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from collectives.bench.heat import Entry, Heat
+from collectives.bench.timing import Schedule
+from collectives.bench.workloads import Problem
+from collectives_runtime.algorithms import MAX_THREADS, algorithms_for
+from collectives_runtime.launch_dimensions import packets_per_piece, resident_blocks
+
+_THREADS = (128, 256, 512)
+_HOPELESS = 2.0
+_FINALISTS = 3
+
+
+def grids(kernel: str, problem: Problem, most_blocks: int) -> list[str]:
+    """List grids from an eighth to twice the threads that the data can occupy."""
+    nbytes = problem.input_count * problem.dtype.itemsize
+    packets = packets_per_piece(kernel, problem.collective, nbytes, problem.ranks)
+    useful = min(packets, most_blocks * MAX_THREADS)
+    powers = (1 << power for power in range(most_blocks.bit_length()))
+    block_counts = sorted({*powers, most_blocks, max(1, most_blocks // 2)})
+    return [
+        f"{kernel}@{blocks}x{threads}"
+        for threads in _THREADS
+        for blocks in block_counts
+        if useful // 8 <= blocks * threads <= max(2 * useful, 256)
+    ]
+
+
+def sweep_entry(heat: Heat, method: str, most_blocks: int | None = None) -> Entry:
+    """Find the winner in short races. It is then timed afresh, so luck here does not count."""
+    schedule = heat.workload.schedule
+    brief = replace(schedule, rounds=3, calls=None, round_seconds=0.001)
+    topology = heat.job.world.topology
+    most_blocks = min(resident_blocks(topology), most_blocks or resident_blocks(topology))
+    problem = max(heat.problems, key=lambda problem: problem.ranks)
+    refusals: list[str] = []
+
+    def times(algorithms: Iterable[str], schedule: Schedule) -> dict[str, float]:
+        entries = [Entry.of_library(name, method) for name in algorithms]
+        admitted = heat.admit(entries)
+        refusals.extend(entry.refusal for entry in entries if entry.refusal)
+        timings = heat.time(admitted, schedule)
+        return {e.algorithm: round(t.time_us, 3) for e, t in zip(admitted, timings, strict=True)}
+
+    # A kernel's bare name runs it on its computed grid.
+    swept = times(algorithms_for(problem.collective), brief)
+    if not swept:
+        return replace(Entry.of_library("sweep", method), refusal=refusals[0])
+    hopeful = [kernel for kernel in swept if swept[kernel] < _HOPELESS * min(swept.values())]
+    swept |= times([grid for k in hopeful for grid in grids(k, problem, most_blocks)], brief)
+    final = times(sorted(swept, key=swept.__getitem__)[:_FINALISTS], replace(brief, rounds=7))
+    winner = min(final, key=final.__getitem__)
+    return replace(Entry.of_library(winner, method), algorithm="sweep", swept_us=swept)

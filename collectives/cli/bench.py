@@ -1,0 +1,111 @@
+"""`collectives bench`."""
+
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from collectives.bench.sizes import UNITS_HELP
+
+T = TypeVar("T")
+
+Ranks = Annotated[
+    int | None,
+    typer.Option(
+        "-n",
+        "--ranks",
+        min=1,
+        help="How many ranks to start on this host; by default one a GPU, and at least two. "
+        "This is mpirun's -n: the -n of nccl-tests is --iters here.",
+    ),
+]
+Backend = Annotated[str | None, typer.Option(metavar="auto|cuda|host", help="The back end.")]
+JsonPath = Annotated[Path | None, typer.Option("--json", help="Save the results here, as JSON.")]
+
+
+def _override(*names: str, metavar: str, help: str, **limits: Any) -> Any:
+    return typer.Option(
+        *names, metavar=metavar, help=help, rich_help_panel="Overrides, as in nccl-tests", **limits
+    )
+
+
+def parse_flag(flag: str, text: str, parse: Callable[[str], T]) -> T:
+    """Read an option with the parser of its YAML key."""
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error), param_hint=flag) from None
+
+
+def bench(
+    files: Annotated[
+        list[Path] | None,
+        typer.Argument(help="YAML benchmarks or HLO dumps. With none, a short default runs."),
+    ] = None,
+    ranks: Ranks = None,
+    json: JsonPath = None,
+    csv: Annotated[Path | None, typer.Option(help="Save the rows here, as CSV.")] = None,
+    backend: Backend = None,
+    untuned: Annotated[bool, typer.Option("--untuned", help="Ignore tuning profiles.")] = False,
+    summary: Annotated[bool, typer.Option("--summary", help="Print ratios, not rows.")] = False,
+    first: Annotated[
+        str | None, _override("-b", "--minbytes", metavar="SIZE", help=f"First size. {UNITS_HELP}.")
+    ] = None,
+    last: Annotated[
+        str | None, _override("-e", "--maxbytes", metavar="SIZE", help="Last size.")
+    ] = None,
+    factor: Annotated[
+        int | None, _override("-f", "--stepfactor", metavar="N", help="Ratio between sizes.", min=2)
+    ] = None,
+    dtype: Annotated[
+        str | None,
+        _override("-d", "--datatype", metavar="TYPE", help="Such as float, half or int8."),
+    ] = None,
+    op: Annotated[
+        str | None, _override("-o", "--op", metavar="OP", help="Such as sum or max.")
+    ] = None,
+    warmup: Annotated[
+        int | None,
+        _override(
+            "-w", "--warmup_iters", metavar="N", help="Calls before each eager round.", min=0
+        ),
+    ] = None,
+    calls: Annotated[
+        int | None, _override("--iters", metavar="N", help="Timed calls in each round.", min=1)
+    ] = None,
+) -> None:
+    """Time collectives beside their peers, and check every result.
+
+    Runs under mpirun, or starts ranks itself. A wrong result gives a non-zero exit.
+    """
+    from collectives.bench import config, starting
+    from collectives.bench.files import DEFAULT_FILE, read_files
+    from collectives.bench.runner import Output, exit_status, run_benchmarks
+    from collectives.bench.sizes import parse_size
+    from collectives.bench.yaml_file import choice
+    from collectives_runtime.numerics import OPERATORS
+
+    overrides = config.Overrides(
+        first=None if first is None else parse_flag("-b", first, parse_size),
+        last=None if last is None else parse_flag("-e", last, parse_size),
+        factor=factor,
+        dtype=None if dtype is None else parse_flag("-d", dtype, config.parse_dtype),
+        op=None if op is None else parse_flag("-o", op, choice(OPERATORS)),
+        warmup=warmup,
+        calls=calls,
+    )
+    paths = list(dict.fromkeys(files or [DEFAULT_FILE]))
+    output = Output(json, csv, progress=starting.on_terminal(), rows=not summary)
+    output.check(inputs=paths)
+    benchmarks = read_files(paths, overrides)
+    backend = backend or starting.common_backend(benchmarks)
+    backend = parse_flag("--backend", backend, choice(config.BACKENDS))
+    if ranks and (first or last or factor) and not starting.is_started_rank():
+        print(f"note: {starting.RANKS_HELP}", file=sys.stderr)
+    status = starting.start_ranks(ranks, benchmarks, backend)
+    if status is None:
+        tuned = not untuned and all(benchmark.tuned for benchmark in benchmarks)
+        status = exit_status(backend, tuned, lambda job: run_benchmarks(job, benchmarks, output))
+    raise typer.Exit(status)

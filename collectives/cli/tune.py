@@ -1,0 +1,48 @@
+"""`collectives tune`."""
+
+from typing import Annotated
+
+import typer
+
+from collectives.cli.bench import Backend, JsonPath, Ranks, parse_flag
+
+
+def tune(
+    ranks: Ranks = None,
+    collective: Annotated[
+        list[str] | None,
+        typer.Option("-c", "--collective", help="Tune this one only. May be repeated."),
+    ] = None,
+    first: Annotated[str, typer.Option("-b", metavar="SIZE", help="First size.")] = "1KiB",
+    last: Annotated[str, typer.Option("-e", metavar="SIZE", help="Last size.")] = "64MiB",
+    factor: Annotated[int, typer.Option("-f", min=2, help="Ratio between sizes.")] = 4,
+    max_blocks: Annotated[
+        int | None,
+        typer.Option(min=1, help="The largest grid to try; by default 32 blocks on unshared GPUs."),
+    ] = None,
+    backend: Backend = None,
+    json: JsonPath = None,
+) -> None:
+    """Find the fastest algorithm and grid for each size on this machine, and save them.
+
+    Later jobs with the same topology and group size use the profile by themselves.
+    """
+    from collectives.bench import starting
+    from collectives.bench.config import BACKENDS
+    from collectives.bench.runner import Output, exit_status
+    from collectives.bench.sizes import parse_size, size_range
+    from collectives.bench.tuning import Request, run_tuning
+    from collectives.bench.yaml_file import choice
+    from collectives_runtime.algorithms import COLLECTIVES
+
+    names = [parse_flag("-c", name, choice(COLLECTIVES)) for name in collective or COLLECTIVES]
+    start = parse_flag("-b", first, parse_size)
+    sizes = parse_flag("-e", last, lambda text: size_range(start, parse_size(text), factor))
+    request = Request(tuple(dict.fromkeys(names)), sizes, max_blocks)
+    backend = parse_flag("--backend", backend or "auto", choice(BACKENDS))
+    output = Output(json, progress=starting.on_terminal())
+    output.check(inputs=[])
+    status = starting.start_ranks(ranks, [], backend)
+    if status is None:
+        status = exit_status(backend, False, lambda job: run_tuning(job, request, output))
+    raise typer.Exit(status)

@@ -1,0 +1,5 @@
+# A first look, on a laptop or on GPUs: two collectives beside plain mpi4py.
+collective: [all_reduce, all_gather]
+sizes: {from: 1KiB, to: 16MiB, factor: 4}
+algorithm: [auto, mpi]
+baseline: mpi

@@ -1,0 +1,225 @@
+"""`collectives bench` and `collectives tune` as real MPI jobs."""
+
+import csv
+import json
+
+import pytest
+
+from collectives.bench.results import load_results
+from collectives_runtime.algorithms import COLLECTIVES
+from tests.support.jobs import run_cli, run_job
+
+QUICK = "backend: host\nrounds: 1\ncalls: 2\n"
+EVERYTHING = f"""\
+{QUICK}
+collective: [{", ".join(COLLECTIVES)}]
+sizes: 1000
+algorithm: [auto, mpi]
+cases:
+  - {{name: plain, algorithm: [auto, mpi, checked-mpi, torch], baseline: mpi, root: 1}}
+  - {{name: mapped, arrays: group.empty, in_place: true, sizes: 300K}}
+  - {{name: unequal, replica_groups: [[1], [2, 0]]}}
+  - {{name: idle, replica_groups: [[2, 1]]}}
+  - name: types
+    collective: all_reduce
+    dtype: [bool, uint8, bfloat16, complex64]
+    op: [sum, prod, min, avg, xor]
+  - name: slices
+    algorithm: auto
+    method: [direct, host-window, device-window, copy-and-call, gather-then-slice]
+    in_place: [false, true]
+  - {{name: cold, collective: all_reduce, rotate: true, timing: [eager, graph]}}
+  - {{name: tiny, collective: all_gather, sizes: 8}}
+  - {{name: large job, ranks: 8}}
+"""
+DUMP = """\
+HloModule model, num_partitions=4
+
+add {
+  a = f32[] parameter(0)
+  b = f32[] parameter(1)
+  ROOT c = f32[] add(a, b)
+}
+
+ENTRY main {
+  x = f32[4,6] parameter(0)
+  odd = f32[4,6] custom-call(x), custom_call_target="unknown"
+  r1 = f32[4,6] all-reduce(odd), channel_id=1, {GROUPS}, to_apply=add
+  r2 = f32[4,6] all-reduce(r1), channel_id=2, {GROUPS}, to_apply=add
+  s = f32[4,3] reduce-scatter(r2), channel_id=3, {GROUPS}, dimensions={1}, to_apply=add
+  p = f32[4,3] collective-permute(s), channel_id=4, source_target_pairs={{0,3},{3,1}}
+  ROOT g = f32[4,6] all-gather(p), channel_id=5, {GROUPS}, dimensions={1}
+}
+""".replace("{GROUPS}", "replica_groups={{3,1},{0,2}}, use_global_device_ids=true")
+# Runs the command line with one rank's all_reduce changed.
+WITH_FAULT = """
+    import os
+    from collectives.cli import main
+    from collectives.group import Group
+
+    all_reduce = Group.all_reduce
+
+    def faulty(self, x, **options):
+        out = all_reduce(self, x, **options)
+        if self.rank == 1 and x.size == 512:
+            {}
+        return out
+
+    Group.all_reduce = faulty
+    main()
+"""
+
+
+@pytest.fixture
+def small(tmp_path):
+    (tmp_path / "small.yaml").write_text(QUICK + "collective: all_reduce\nsizes: [1K, 2K]\n")
+    return tmp_path / "small.yaml"
+
+
+@pytest.fixture(scope="module")
+def everything(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("everything")
+    (folder / "all.yaml").write_text(EVERYTHING)
+    files = ["--json", folder / "out/r.json", "--csv", folder / "r.csv"]
+    done = run_cli("bench", folder / "all.yaml", "-n", 3, *files).check()
+    return done.stdout, load_results(folder / "out/r.json"), folder / "r.csv"
+
+
+@pytest.mark.parametrize("case", ["plain", "mapped", "unequal", "idle", "slices"])
+def test_every_collective_is_measured_and_right(everything, case):
+    rows = [row for row in everything[1].rows if row.case == case]
+    assert {row.collective for row in rows} == set(COLLECTIVES)
+    assert {row.wrong for row in rows} == {0}
+
+
+def test_rows_follow_nccl_tests_and_say_what_ran(everything):
+    results = everything[1]
+    rows = {(row.collective, row.algorithm): row for row in results.rows if row.case == "plain"}
+    ours, peer = rows["all_reduce", "auto"], rows["all_reduce", "mpi"]
+    assert ours.algbw == pytest.approx(1000 / ours.time_us / 1e3)
+    assert ours.busbw == pytest.approx(ours.algbw * 4 / 3)
+    assert ours.speedups == {"mpi": pytest.approx(peer.time_us / ours.time_us)}
+    assert 0 < ours.latency_us <= ours.tail_us
+    assert (peer.ran, rows["all_reduce", "checked-mpi"].ran) == ("mpi4py", "mpi")
+    assert (rows["all_gather", "auto"].bytes, rows["broadcast", "auto"].root) == (960, 1)
+    assert (results.complete, results.run["ranks"], results.run["shared_gpu"]) == (True, 3, False)
+
+
+def test_an_idle_rank_is_not_timed(everything):
+    assert {row.slowest_rank for row in everything[1].rows if row.case == "idle"} <= {1, 2}
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "plain: torch: PyTorch's symmetric memory needs GPUs",
+        "cold: all_reduce: graph timing needs the cuda back end",
+        "tiny: all_gather: sizes under 48 B round down to nothing",
+        "types: mpi: MPI has no portable sum of bfloat16",
+        "large job: it is for 8 ranks",
+    ],
+)
+def test_what_cannot_run_is_skipped_once_with_the_reason(everything, line):
+    assert everything[0].count(f"# Skipped {line}") == 1
+
+
+def test_the_log_is_plain_text_and_the_csv_has_the_rows(everything):
+    log, results, table = everything
+    assert "# plain: times as fast as mpi" in log
+    assert "\x1b" not in log
+    with table.open(newline="") as file:
+        times = [float(line["time_us"]) for line in csv.DictReader(file)]
+    assert times == [row.time_us for row in results.rows]
+
+
+def test_the_default_benchmark_takes_nccl_tests_flags_under_plain_mpirun(tmp_path):
+    flags = [
+        "-b",
+        "64",
+        "-e",
+        "1K",
+        "-f",
+        "16",
+        "-d",
+        "half",
+        "-o",
+        "max",
+        "-w",
+        "0",
+        "--iters",
+        "2",
+        "--backend",
+        "host",
+        "--json",
+    ]
+    run_job(["-m", "collectives"], 2, "bench", *flags, tmp_path / "r.json").check()
+    rows = [row for row in load_results(tmp_path / "r.json").rows if row.collective == "all_reduce"]
+    found = [(row.bytes, row.dtype, row.op, row.calls) for row in rows]
+    assert found == [(64, "float16", "max", 2), (1024, "float16", "max", 2)]
+
+
+def test_a_dump_s_collectives_run_at_their_shapes_on_as_many_ranks_as_it_needs(tmp_path):
+    (tmp_path / "model.hlo").write_text(DUMP)
+    flags = ["--iters", 2, "--backend", "host", "--json", tmp_path / "r.json"]
+    run_cli("bench", tmp_path / "model.hlo", *flags).check()
+    rows = load_results(tmp_path / "r.json").rows
+    assert [(row.collective, row.shape, row.ranks, row.wrong) for row in rows] == [
+        ("all_reduce", "r1 float32[4,6] x2", 2, 0),
+        ("reduce_scatter", "s float32[4,6] x1", 2, 0),
+        ("permute", "p float32[4,3] x1", 4, 0),
+        ("all_gather", "g float32[4,3] x1", 2, 0),
+    ]
+
+
+def test_a_wrong_element_on_one_rank_fails_the_run(small):
+    out = small.with_name("r.json")
+    done = run_job(WITH_FAULT.format("out[7] += 1"), 2, "bench", small, "--json", out)
+    assert done.returncode != 0
+    assert "# WRONG: 1 elements of all_reduce, 2048 bytes" in done.stdout
+    assert [row.wrong for row in load_results(out).rows] == [0, 1]
+
+
+def test_a_run_that_dies_keeps_its_finished_rows(small):
+    out = small.with_name("r.json")
+    done = run_job(WITH_FAULT.format("os._exit(9)"), 2, "bench", small, "--json", out)
+    assert done.returncode != 0
+    results = load_results(out)
+    assert ([row.bytes for row in results.rows], results.complete) == ([1024], False)
+
+
+def test_a_size_that_cannot_fit_is_refused_once_before_anything_runs(small):
+    out = small.with_name("r.json")
+    out.write_text("earlier results")
+    done = run_cli("bench", small, "-n", 2, "-e", "1024T", "--json", out)
+    assert done.returncode != 0
+    assert done.stderr.count("of host memory on each rank") == 1
+    assert "time(us)" not in done.stdout
+    assert out.read_text() == "earlier results"
+
+
+def test_bad_input_gets_no_traceback_and_loses_nothing(small):
+    done = run_cli("bench", small, "--json", small)
+    assert (done.returncode, "would be overwritten" in done.stderr) == (1, True)
+    small.write_text(small.read_text() + "dtpye: int8\n")
+    done = run_cli("bench", small, "-n", 2)
+    assert done.returncode != 0
+    assert done.stderr == f"error: {small}:6: unknown key 'dtpye'; did you mean 'dtype'?\n"
+
+
+def test_the_clash_with_nccl_tests_n_is_explained(small):
+    done = run_job(["-m", "collectives"], 2, "bench", small, "-n", 20)
+    assert done.returncode != 0
+    assert "nccl-tests' -n is --iters here" in done.stderr
+
+
+def test_tune_saves_a_profile_that_later_jobs_follow(small, tmp_path):
+    env = {"COLLECTIVES_PROFILE_DIR": str(tmp_path / "profiles")}
+    flags = ["-n", "2", "--backend", "host", "-c", "all_reduce", "-b", "1K", "-e", "4K"]
+    run_cli("tune", *flags, env=env).check()
+    (path,) = (tmp_path / "profiles").iterdir()
+    profile = json.loads(path.read_text())
+    assert profile["choices"][-1]["max_bytes"] == 4096
+    profile["choices"] = [{"collective": "all_reduce", "max_bytes": 1024, "algorithm": "mpi"}]
+    path.write_text(json.dumps(profile))
+    run_cli("bench", small, "--json", tmp_path / "r.json", env=env).check()
+    assert [row.ran for row in load_results(tmp_path / "r.json").rows] == ["mpi", "shared-memory"]
