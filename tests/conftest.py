@@ -4,6 +4,8 @@ import re
 
 import pytest
 
+from collectives_runtime.cuda.discovery import unusable_reason
+
 
 def pytest_addoption(parser):
     parser.addoption(
@@ -20,11 +22,8 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu"):
-        from collectives_runtime.cuda.discovery import unusable_reason
-
-        if reason := unusable_reason():
-            pytest.skip(f"needs a GPU: {reason}")
+    if item.get_closest_marker("gpu") and (reason := unusable_reason()):
+        pytest.skip(f"needs a GPU: {reason}")
 
 
 class SkipGuard:

@@ -1,12 +1,16 @@
 """Watches over a child process, and leaves none of its descendants behind."""
 
+import math
 import signal
 import subprocess
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from typing import IO
 
 import psutil
+
+TIMED_OUT = 124
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.02
@@ -30,10 +34,21 @@ def deferred_signals() -> Iterator[list[int]]:
             signal.signal(number, handler)
 
 
-def supervise(command: Sequence[str], environment: Mapping[str, str], signals: list[int]) -> int:
-    """Run a command until it ends or `signals` fills, and return a shell's exit status for it."""
-    child = subprocess.Popen(command, env=environment)
+def supervise(
+    command: Sequence[str],
+    environment: Mapping[str, str],
+    signals: list[int],
+    *,
+    output: IO | None = None,
+    seconds: float = math.inf,
+) -> int:
+    """Run a command until it ends, `signals` fills or `seconds` pass; return a shell's status."""
+    child = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+    deadline = time.monotonic() + seconds
     while child.poll() is None and not signals:
+        if time.monotonic() > deadline:
+            stop_child(child)
+            return TIMED_OUT
         time.sleep(_POLL_SECONDS)
     if not signals:
         return child.returncode if child.returncode >= 0 else 128 - child.returncode

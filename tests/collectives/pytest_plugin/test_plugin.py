@@ -1,0 +1,178 @@
+"""The plugin as another project sees it, on simulated and on real ranks."""
+
+import textwrap
+from xml.etree import ElementTree
+
+import pytest
+
+from tests.support.jobs import run_job, run_python
+
+PYTEST = ["-m", "pytest", "-p", "collectives.pytest_plugin"]
+HOST = "--collectives-backend=host"
+
+
+@pytest.fixture
+def session(tmp_path):
+    """Run pytest on a test file; return the process and each test's outcome."""
+
+    def run(source, *options, processes=None):
+        header = "import os, sys, time\nimport pytest\n"
+        (tmp_path / "test_it.py").write_text(header + textwrap.dedent(source))
+        arguments = [*PYTEST, "--junitxml=report.xml", *options]
+        where = {"cwd": tmp_path, "env": {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}}
+        done = (
+            run_job(arguments, processes, **where) if processes else run_python(arguments, **where)
+        )
+        report = tmp_path / "report.xml"
+        cases = ElementTree.parse(report).iter("testcase") if report.exists() else []
+        return done, {case.get("name"): case[0].tag if len(case) else "passed" for case in cases}
+
+    return run
+
+
+MIXED = """
+    @pytest.mark.ranks(2, 3, 4)
+    @pytest.mark.parametrize("scale", [5])
+    def test_sum(world, scale, request):
+        assert f"{world.size}ranks" in request.node.name
+        total = world.all_reduce(world.xp.array([scale * (world.rank + 1)]))
+        assert total[0] == scale * sum(range(world.size + 1))
+
+    @pytest.mark.ranks(2)
+    def test_fails_on_one_rank(world):
+        assert world.rank != 1, "the second rank objects"
+
+    @pytest.mark.ranks(2)
+    def test_strands_its_peer(world):
+        assert world.rank == 0, "the peer is left waiting"
+        world.barrier()
+
+    @pytest.mark.ranks(2)
+    def test_closes_the_world(world):
+        world.barrier()
+        world.close()
+
+    @pytest.mark.ranks(2)
+    def test_has_a_working_world_again(world):
+        world.barrier()
+
+    @pytest.mark.ranks(2)
+    def test_skips(world):
+        pytest.skip("not today")
+
+    @pytest.mark.ranks(2)
+    @pytest.mark.xfail(raises=KeyError, strict=True)
+    def test_expected_to_fail(world):
+        {0: None}[world.rank]
+
+    def test_forgets_the_mark(world):
+        pass
+
+    def test_ordinary():
+        pass
+"""
+MIXED_OUTCOMES = {
+    "test_sum[2ranks-5]": "passed",
+    "test_sum[3ranks-5]": "passed",
+    "test_sum[4ranks-5]": "passed",
+    "test_fails_on_one_rank[2ranks]": "failure",
+    "test_strands_its_peer[2ranks]": "failure",
+    "test_closes_the_world[2ranks]": "passed",
+    "test_has_a_working_world_again[2ranks]": "passed",
+    "test_skips[2ranks]": "skipped",
+    "test_expected_to_fail[2ranks]": "skipped",
+    "test_forgets_the_mark": "error",
+    "test_ordinary": "passed",
+}
+
+
+@pytest.mark.parametrize("processes", [None, 3])
+def test_simulated_and_real_ranks_give_one_report_with_the_same_outcomes(session, processes):
+    options = [HOST, "--collectives-keep-going"] if processes else []
+    done, outcomes = session(MIXED, *options, processes=processes)
+    assert outcomes == MIXED_OUTCOMES | ({"test_sum[4ranks-5]": "skipped"} if processes else {})
+    assert done.returncode == 1
+    assert done.stdout.count("test session starts") == 1
+    assert "AssertionError: the second rank objects" in done.stdout
+    assert "AssertionError: the peer is left waiting" in done.stdout
+
+
+def test_tests_are_chosen_by_their_exact_size(session):
+    _, outcomes = session(MIXED, "--collectives-ranks=3")
+    assert outcomes == {"test_sum[3ranks-5]": "passed"}
+
+
+def test_a_world_is_made_once_for_each_size_and_a_failure_stops_the_session(session):
+    source = """
+        seen = {}
+
+        @pytest.mark.ranks(1, 2)
+        @pytest.mark.parametrize("turn", [1, 2])
+        def test_same(world, turn):
+            assert world.backend == "host"
+            assert seen.setdefault(world.size, world) is world
+
+        def test_ordinary(): ...
+
+        @pytest.fixture
+        def fragile():
+            os.mkdir("only-one-rank-can")
+
+        @pytest.mark.ranks(2)
+        def test_set_up_fails_on_one_rank(world, fragile):
+            world.barrier()
+
+        @pytest.mark.ranks(2)
+        def test_never_reached(world): ...
+    """
+    done, outcomes = session(source, HOST, "--collectives-only", processes=2)
+    assert list(outcomes.values()) == ["passed"] * 4 + ["error"]
+    assert done.returncode == 1
+    assert "FileExistsError" in done.stdout
+
+
+def test_a_failure_ends_the_job_while_other_ranks_are_stuck(session):
+    source = """
+        @pytest.mark.ranks(2)
+        def test_it(world):
+            print("printed before")
+            assert world.rank != 1, "the second rank objects"
+            time.sleep(600)
+    """
+    done, _ = session(source, HOST, processes=2)
+    assert done.returncode != 0
+    assert "test_it.py::test_it[2ranks] failed on rank 1" in done.stderr
+    assert "AssertionError: the second rank objects" in done.stderr
+    assert "printed before" in done.stderr
+
+
+def test_ranks_that_collect_different_tests_are_refused(session):
+    source = """
+        @pytest.mark.ranks(2)
+        @pytest.mark.parametrize("pid", [os.getpid()])
+        def test_it(world, pid): ...
+    """
+    done, _ = session(source, HOST, processes=2)
+    assert done.returncode != 0
+    assert "ranks [1] collected other tests than rank 0" in done.stderr
+
+
+@pytest.mark.parametrize("processes", [None, 2])
+def test_a_project_that_does_not_use_it_pays_nothing(session, processes):
+    source = """
+        @pytest.fixture
+        def world():
+            return "its own"
+
+        def test_it(world):
+            assert world == "its own"
+            assert not {"numpy", "mpi4py", "typer"} & set(sys.modules)
+    """
+    done, _ = session(source, "--junitxml=", processes=processes)
+    assert done.check().stdout.count("1 passed") == (processes or 1)
+
+
+def test_a_mark_without_sizes_is_explained(session):
+    done, _ = session("@pytest.mark.ranks([2, 4])\ndef test_it(world): ...")
+    assert done.returncode != 0
+    assert "as in ranks(2, 4), but got ([2, 4],)" in done.stdout
