@@ -1,0 +1,54 @@
+"""The fusion pass."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from collectives.programs.fusion.gemm_choice import plan_cublas, plan_gemm
+from collectives.programs.fusion.groups import Group, find_groups, obstacle
+from collectives.programs.fusion.long_reductions import split_long_reductions
+from collectives.programs.fusion.loop_choice import plan_loop
+from collectives.programs.fusion.plan import Plan
+from collectives.programs.ir import Computation, Instruction, rewrite
+
+
+def fuse(computation: Computation, target: Any) -> tuple[Computation, list[tuple[str, str]]]:
+    """Replace the local arithmetic by "fusion" instructions, each with a body and a plan.
+
+    Also returns the name of each op that is left to run alone, with the reason.
+    """
+    multiprocessors = target.topology.multiprocessors
+    computation = split_long_reductions(computation, multiprocessors)
+    kernels: dict[Instruction, tuple[Group, Plan]] = {}
+    for group in find_groups(computation):
+        for part, plan in _plan(group, multiprocessors):
+            kernels.setdefault(part.root, (part, plan))
+
+    declined = []
+    for x in computation.instructions:
+        if reason := obstacle(x):
+            alone = Group(x, frozenset([x]))
+            if (
+                x.opcode == "dot"
+                and target.backend == "cuda"
+                and (bare := plan_cublas(alone.body()))
+            ):
+                kernels[x] = alone, replace(bare, note=reason)
+            else:
+                declined.append((x.name, reason))
+
+    def rule(old: Instruction, new: Mapping[Instruction, Instruction]) -> Instruction | None:
+        if old not in kernels:
+            return None
+        group, plan = kernels[old]
+        inputs = [new[x] for x in group.inputs()]
+        return Instruction("fusion", inputs, old.name, body=plan.tiled.body, plan=plan)
+
+    return rewrite(computation, rule), declined
+
+
+def _plan(group: Group, multiprocessors: int) -> list[tuple[Group, Plan]]:
+    for x in group.members:
+        if x.opcode == "dot":
+            return plan_gemm(group, x, multiprocessors)
+    return [(group, plan_loop(group.body(), multiprocessors))]

@@ -1,0 +1,1 @@
+"""Fusions on a GPU: Triton source, its compilation, and the thunks that launch it."""

@@ -1,0 +1,73 @@
+"""Compiling generated kernels with Triton. It takes neither PyTorch nor a GPU."""
+
+import functools
+import json
+import linecache
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from collectives.programs.fusion.gpu.source import KernelSource
+from collectives.programs.fusion.operands import ALIGNMENT
+from collectives_runtime.cache import cached_file
+from collectives_runtime.errors import CollectiveError
+
+# A fused op must round as it does alone: no multiply-add contraction, no flushing of subnormals.
+_EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
+
+
+class CompiledKernel(NamedTuple):
+    cubin: Path
+    shared_bytes: int
+    #: How each descriptor must lay its tiles out in shared memory.
+    descriptor_layouts: list[dict[str, Any]]
+
+
+def compile_kernel(source: KernelSource, capability: int) -> CompiledKernel:
+    """Compile for a compute capability such as 90, or find the result in the cache.
+
+    Ranks may race: each file appears whole, and all writers write the same bytes.
+    """
+    options = {"num_warps": source.warps, "num_stages": source.stages, **_EXACT}
+    key = [source.text, repr((source.signature, options, capability)), *_toolchain()]
+    compiled = functools.cache(lambda: _run_triton(source, options, capability))
+
+    def facts() -> bytes:
+        found = compiled().metadata
+        return json.dumps([found.shared, found.tensordesc_meta or []]).encode()
+
+    cubin = cached_file(f"{source.name}.cubin", key, lambda: compiled().asm["cubin"])
+    described = cached_file(f"{source.name}.json", key, facts)
+    return CompiledKernel(cubin, *json.loads(described.read_bytes()))
+
+
+def define(source: KernelSource) -> Any:
+    """The kernel as a Triton function. Triton reads its text back through `linecache`."""
+    filename = f"<{source.name}-{hash(source.text):x}>"
+    linecache.cache[filename] = (len(source.text), None, source.text.splitlines(True), filename)
+    namespace: dict[str, Any] = {"__name__": source.name}
+    exec(compile(source.text, filename, "exec"), namespace)
+    return namespace[source.name]
+
+
+def _run_triton(source: KernelSource, options: dict[str, Any], capability: int) -> Any:
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    pointers = [i for i, kind in enumerate(source.signature.values()) if kind.startswith("*")]
+    aligned = {(i,): [["tt.divisibility", ALIGNMENT]] for i in pointers}
+    kernel = ASTSource(define(source), source.signature, attrs=aligned)
+    return triton.compile(kernel, target=GPUTarget("cuda", capability, 32), options=options)
+
+
+@functools.cache
+def _toolchain() -> tuple[str, str]:
+    try:
+        version = metadata.version("triton")
+    except metadata.PackageNotFoundError:
+        raise CollectiveError(
+            "compiling a program for cuda needs Triton: pip install 'triton>=3.6', "
+            "or run its ops one by one with compile(program, optimize=False)"
+        ) from None
+    return version, Path(__file__).with_name("device_functions.py").read_text(encoding="utf-8")

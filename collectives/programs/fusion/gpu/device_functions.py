@@ -1,0 +1,84 @@
+"""Triton functions that generated kernels call, where Triton leaves corner cases open."""
+# mypy: allow-untyped-defs, allow-incomplete-defs
+# Triton reads annotations as part of a kernel, so only its own may appear here.
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def add(a, b):
+    return a + b
+
+
+@triton.jit
+def multiply(a, b):
+    return a * b
+
+
+@triton.jit
+def maximum(a, b):
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def minimum(a, b):
+    return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
+def bitwise_and(a, b):
+    return a & b
+
+
+@triton.jit
+def bitwise_or(a, b):
+    return a | b
+
+
+@triton.jit
+def bitwise_xor(a, b):
+    return a ^ b
+
+
+@triton.jit
+def safe_divisor(b):
+    """One in place of 0, and of the -1 that overflows the smallest integer."""
+    undefined = b == 0
+    if b.dtype.is_int_signed():
+        undefined |= b == -1
+    return tl.where(undefined, 1, b).to(b.dtype)
+
+
+@triton.jit
+def integer_divide(a, b):
+    quotient = a // safe_divisor(b)
+    if b.dtype.is_int_signed():
+        quotient = tl.where(b == -1, -a, quotient)
+    return tl.where(b == 0, ~b, quotient)
+
+
+@triton.jit
+def integer_remainder(a, b):
+    return tl.where(b == 0, a, a % safe_divisor(b))
+
+
+@triton.jit
+def integer_power(base, exponent):
+    base, exponent = tl.broadcast(base, exponent)
+    result = base * 0 + 1
+    square = base
+    for bit in tl.static_range(base.dtype.primitive_bitwidth):
+        result = tl.where((exponent >> bit) & 1 != 0, result * square, result)
+        square *= square
+    if base.dtype.is_int_signed():
+        result = tl.where((exponent < 0) & (tl.abs(base) != 1), 0, result)
+    return result
+
+
+@triton.jit
+def saturate(x, dtype: tl.constexpr, lowest: tl.constexpr, highest: tl.constexpr):
+    """Convert a float to an integer type; NaN becomes 0."""
+    too_large = x >= (highest + 1) * 1.0
+    inside = tl.where(too_large | (x != x), 0.0, tl.maximum(x, lowest * 1.0))
+    return tl.where(too_large, tl.full((), highest, dtype), inside.to(dtype))
