@@ -13,7 +13,6 @@ from collectives.launch.processes import deferred_signals, supervise
 from collectives_runtime.cuda.discovery import unusable_reason, visible_gpus
 
 SINGLE = "single"
-LARGEST_GROUP = 8
 
 
 def parse_stages(text: str) -> list[str]:
@@ -25,7 +24,7 @@ def parse_stages(text: str) -> list[str]:
 
 def default_stages(gpus: int) -> list[str]:
     """Give each rank a GPU of its own where there are several, and else share the one."""
-    sizes = [size for size in (2, 3, 4, LARGEST_GROUP) if gpus == 1 or size <= gpus]
+    sizes = [size for size in (2, 3, 4, 8) if gpus == 1 or size <= gpus]
     return [*map(str, sizes), SINGLE]
 
 
@@ -35,7 +34,7 @@ def run_stage(stage: str, pytest_arguments: list[str], signals: list[int]) -> in
         command = [sys.executable, *pytest, "-m", "gpu and not ranks", *pytest_arguments]
         return supervise(command, os.environ, signals)
     options = ["--collectives-backend=cuda", f"--collectives-ranks={stage}"]
-    with prepared_job(int(stage), [*pytest, *options, *pytest_arguments]) as job:
+    with prepared_job(int(stage), [*pytest, *options, *pytest_arguments], gpus=False) as job:
         return supervise(job.command, os.environ | job.environment, signals)
 
 
@@ -55,8 +54,9 @@ def main() -> int:
 
     statuses = []
     summary = []
-    # On one GPU, one daemon serves every stage, and the jobs that tests start themselves.
-    with deferred_signals() as signals, shared_gpus(LARGEST_GROUP if gpus == 1 else 1) as variables:
+    # One daemon serves every stage. On one GPU, the jobs that tests start themselves need it too.
+    most_ranks = max([2, *(int(stage) for stage in stages if stage != SINGLE)])
+    with deferred_signals() as signals, shared_gpus(most_ranks) as variables:
         os.environ.update(variables)
         for stage in stages:
             title = "one process" if stage == SINGLE else f"{stage} ranks on {gpus} GPU(s)"

@@ -29,6 +29,8 @@ _MORE_RANKS_THAN_CORES = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
 }
+# Open MPI gives each rank a terminal even when the job's output goes to a file.
+_NO_TERMINAL = {"TERM": "dumb", "TTY_COMPATIBLE": "0"}
 
 
 @dataclass(frozen=True)
@@ -72,6 +74,8 @@ def describe_job(ranks: int, python_command: Sequence[str]) -> Job:
     """Return the job that runs a Python command on `ranks` ranks. The user's variables win."""
     defaults = _ONE_HOST | (_MORE_RANKS_THAN_CORES if ranks > usable_cores() else {})
     environment = {name: value for name, value in defaults.items() if name not in os.environ}
+    if not os.isatty(1):
+        environment |= _NO_TERMINAL
     environment[rank.COMMAND_VARIABLE] = json.dumps(list(python_command))
     # Naming the host keeps the job here, and gives it a slot per rank whatever the cores.
     placement = ["--host", f"localhost:{ranks}", "-n", str(ranks)]

@@ -1,20 +1,17 @@
 """A comparison as tables, for a terminal or a log."""
 
 from rich import box
-from rich.console import Console
 from rich.table import Column, Table
 
+from collectives.console import text_console
 from collectives.reports.comparison import Change, Comparison
 from collectives.reports.sections import contender_label, heading, size_label
 
 _STYLES = {"wrong": "bold red", "slower": "red", "faster": "green", "same": ""}
-_LOG_WIDTH = 200
 
 
 def print_comparison(comparison: Comparison) -> None:
-    console = Console(markup=False, emoji=False, highlight=False)
-    if not console.is_terminal:
-        console.width = _LOG_WIDTH
+    console = text_console()
     by_heading: dict[tuple[str, str], list[Change]] = {}
     for change in comparison.changes:
         by_heading.setdefault(heading(change.new), []).append(change)

@@ -1,0 +1,1 @@
+"""A diagnosis of this machine's set-up, with a remedy for each problem."""

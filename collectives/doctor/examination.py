@@ -1,0 +1,45 @@
+"""The order of the checks."""
+
+import platform
+import sys
+from collections.abc import Iterator
+
+import collectives
+from collectives.doctor.findings import Finding
+from collectives.doctor.gpus import check_gpus
+from collectives.doctor.job import check_in_new_job
+from collectives.doctor.mpi import check_launcher, check_library
+from collectives.doctor.self_test import check_job
+from collectives_runtime.cuda.discovery import visible_gpus
+from collectives_runtime.mpi.startup import load_mpi
+
+
+def examine_host(ranks: int | None, timeout: float) -> Iterator[Finding]:
+    """Check this host, and then a new job on it."""
+    yield _versions()
+    mpi = [library := check_library()]
+    if library.status == "ok":
+        mpi += check_launcher(library.text)
+    yield from mpi
+    ranks = ranks or max(2, len(visible_gpus()))
+    yield from check_gpus(ranks)
+    if any(finding.status == "problem" for finding in mpi):
+        yield Finding("note", "Self-test", "not run, because no job can start")
+    else:
+        yield from check_in_new_job(ranks, timeout)
+
+
+def examine_own_job(timeout: float) -> Iterator[Finding]:
+    """Check the job that this process is a rank of. Only rank 0 gets findings."""
+    mpi = load_mpi(timeout)
+    hosts = mpi.COMM_WORLD.allgather(platform.node())
+    if mpi.COMM_WORLD.rank == 0:
+        yield _versions()
+        yield check_library()
+        yield from check_gpus(hosts.count(hosts[0]))
+    yield from (finding for finding in check_job(timeout) if mpi.COMM_WORLD.rank == 0)
+
+
+def _versions() -> Finding:
+    python = f"Python {platform.python_version()} ({sys.executable})"
+    return Finding("ok", "collectives", f"{collectives.__version__} on {python}")

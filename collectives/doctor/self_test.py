@@ -1,0 +1,129 @@
+"""The checks that need a job: where ranks run, which paths they take, and whether sums are right.
+
+Every rank runs them, and all reach the same findings.
+"""
+
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+import collectives as cc
+from collectives.bench.sizes import format_size
+from collectives.doctor.findings import Finding
+
+_SIZES = [1 << power for power in (10, 14, 17, 20, 23, 26)]
+_DTYPE = "float32"
+_PERIOD = 251
+_LIBRARIES = {"cuda": "nccl", "host": "mpi"}
+_OWN_PATHS = {
+    "cuda": ("GPU kernels", "one-shot", "ranks must see each other's GPUs and share IPC"),
+    "host": ("Shared memory", "shared-memory", "it needs a C compiler (cc, or CC) and /dev/shm"),
+}
+
+
+def check_job(timeout: float) -> Iterator[Finding]:
+    with cc.init(timeout=timeout) as world:
+        yield _describe_ranks(world)
+        if world.size == 1:
+            yield Finding("note", "Self-test", "one rank has nobody to talk to; try -n 2")
+            return
+        yield _check_own_path(world)
+        failures, paths = [], []
+        for size in _SIZES:
+            if not _sums_correctly(world, size, "auto"):
+                failures.append(f"all_reduce of {format_size(size)}")
+            paths.append(f"{format_size(size):>8}  {_path_of_last_all_reduce(world)}")
+        tuned = "tuned" if world._communicator.profile else "untuned; see `collectives tune`"
+        yield Finding("ok", "Paths", "\n".join([f"all_reduce of {_DTYPE} ({tuned})", *paths]))
+
+        library = _LIBRARIES[world.backend]
+        if not _sums_correctly(world, _SIZES[0], library):
+            failures.append(f"all_reduce through {library}")
+        failures += _wrong_moves(world)
+    if failures:
+        remedy = "do not trust this machine's results; run the project's tests on it"
+        yield Finding("problem", "Self-test", f"wrong results: {', '.join(failures)}", remedy)
+    else:
+        text = f"all_reduce, also through {library}, and five other collectives gave right results"
+        yield Finding("ok", "Self-test", text)
+
+
+def _describe_ranks(world: cc.Group) -> Finding:
+    ranks_by_place: dict[str, list[str]] = {}
+    for rank, place in enumerate(world._communicator.job.placements):
+        where = f"{place.host}, {place.gpu.uuid}" if place.gpu else place.host
+        ranks_by_place.setdefault(where, []).append(str(rank))
+    lines = [f"{world.size} on the {world.backend} back end"]
+    lines += [f"{where}: {', '.join(ranks)}" for where, ranks in ranks_by_place.items()]
+    if world.topology.ranks_per_gpu > 1:
+        lines.append("Ranks share a GPU, so their timings say nothing about links between GPUs.")
+    return Finding("ok", "Ranks", "\n".join(lines))
+
+
+def _check_own_path(world: cc.Group) -> Finding:
+    """Try our kernels among the ranks of each host."""
+    topic, algorithm, needs = _OWN_PATHS[world.backend]
+    by_host: dict[str, list[int]] = {}
+    for rank, host in enumerate(world.hosts):
+        by_host.setdefault(host, []).append(rank)
+    if len(by_host) == world.size:
+        return Finding("note", topic, "not tried, because each host has one rank")
+    group = world if len(by_host) == 1 else world.split(list(by_host.values()))
+    assert group is not None
+    obstacle, is_right = None, True
+    try:
+        is_right = _sums_correctly(group, _SIZES[0], algorithm)
+    except cc.ArgumentError as error:
+        obstacle = f"on {world.hosts[world.rank]}, {error}"
+    if obstacle := next(filter(None, _from_all(world, obstacle)), None):
+        return Finding(
+            "warning", topic, f"{obstacle}. Calls use {_LIBRARIES[world.backend]}", needs
+        )
+    if not all(_from_all(world, is_right)):
+        return Finding("problem", topic, "a wrong result", "run the project's tests here")
+    return Finding("ok", topic, "compiled, and in use within a host")
+
+
+def _path_of_last_all_reduce(world: cc.Group) -> str:
+    call = [call for call in world.recent_calls() if call.collective == "all_reduce"][-1]
+    grid = f", {call.blocks} blocks of {call.threads} threads" if call.blocks else ""
+    return call.algorithm + grid
+
+
+def _sums_correctly(group: cc.Group, size: int, algorithm: str) -> bool:
+    # Small whole numbers add exactly in any order, and a misplaced piece changes the sum.
+    ramp = np.resize(np.arange(_PERIOD, dtype=_DTYPE), size // np.dtype(_DTYPE).itemsize)
+    total = group.all_reduce(group.xp.asarray(ramp + group.rank), algorithm=algorithm)
+    return _equal_on_all(group, total, ramp * group.size + sum(range(group.size)))
+
+
+def _wrong_moves(world: cc.Group) -> list[str]:
+    rank, size = world.rank, world.size
+    table = np.arange(size * size, dtype=np.int32).reshape(size, size)
+    ring = [(source, (source + 1) % size) for source in range(size)]
+    calls: dict[str, tuple[Any, np.ndarray]] = {
+        "all_gather": (world.all_gather, table.ravel()),
+        "all_to_all": (world.all_to_all, table[:, rank]),
+        "reduce_scatter": (world.reduce_scatter, table.sum(axis=0)[[rank]]),
+        "broadcast": (partial(world.broadcast, root=size - 1), table[-1]),
+        "permute": (partial(world.permute, pairs=ring), table[rank - 1]),
+    }
+    own = world.xp.asarray(table[rank])
+    return [
+        name
+        for name, (call, expected) in calls.items()
+        if not _equal_on_all(world, call(own), expected)
+    ]
+
+
+def _equal_on_all(group: cc.Group, result: Any, expected: np.ndarray) -> bool:
+    group.synchronize()
+    on_host = result.get() if group.backend == "cuda" else result
+    return all(_from_all(group, np.array_equal(on_host, expected)))
+
+
+def _from_all(group: cc.Group, value: Any) -> list[Any]:
+    """Exchange values by a road other than the ones under test."""
+    return group._communicator.share(value)
