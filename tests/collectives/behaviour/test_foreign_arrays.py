@@ -1,0 +1,145 @@
+"""PyTorch tensors and DLPack arrays, on the back end's device."""
+
+import numpy as np
+import pytest
+
+import collectives as cc
+from tests.support.trials import algorithms, download, upload
+
+pytestmark = pytest.mark.ranks(2)
+
+
+@pytest.fixture
+def torch():
+    return pytest.importorskip("torch")
+
+
+@pytest.fixture
+def place(torch):
+    def on_device(world, tensor):
+        if world.backend != "cuda":
+            return tensor.clone()
+        if not torch.cuda.is_available():
+            pytest.skip("this PyTorch has no GPU support")
+        return tensor.to(f"cuda:{world.xp.cuda.Device().id}")
+
+    return on_device
+
+
+class Exported:
+    """An array of a library that we know only through DLPack."""
+
+    def __init__(self, array):
+        self.__dlpack__, self.__dlpack_device__ = array.__dlpack__, array.__dlpack_device__
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tensors_come_back_as_tensors(world, torch, place, dtype):
+    ramp = torch.arange(6, dtype=getattr(torch, dtype)).reshape(2, 3)
+    x = place(world, ramp + world.rank)
+    results = [world.all_reduce(x, algorithm=a) for a in ("auto", algorithms(world, "reduce")[-1])]
+    for total in results:
+        assert (type(total), total.dtype, total.device) == (torch.Tensor, x.dtype, x.device)
+        assert torch.equal(total.cpu(), 2 * ramp + 1)
+
+
+@pytest.mark.parametrize("dtype", ["bool", "uint16", "float16", "complex64", "float8_e4m3fn"])
+def test_tensors_of_any_type_move(world, torch, place, dtype):
+    pieces = [torch.tensor([rank, 1, 0]).float().to(getattr(torch, dtype)) for rank in range(2)]
+    gathered = world.all_gather(place(world, pieces[world.rank]))
+    assert gathered.dtype == pieces[0].dtype
+    assert gathered.cpu().tolist() == pieces[0].tolist() + pieces[1].tolist()
+
+
+def test_a_tensor_as_out_is_written_where_it_lies(world, torch, place):
+    base = place(world, torch.arange(12.0).reshape(3, 4))
+    row, column, address = base[1], base[:, 3], base.data_ptr()
+    assert world.all_reduce(row, out=row) is row
+    world.all_reduce(column, out=column)
+    assert base.data_ptr() == address
+    assert base.tolist() == [[0, 1, 2, 6], [8, 10, 12, 28], [8, 9, 10, 22]]
+
+
+def test_scalar_empty_and_expanded_tensors(world, torch, place):
+    one = place(world, torch.tensor(1.0))
+    results = [world.all_reduce(x) for x in (one, place(world, torch.ones(0, 2)), one.expand(3))]
+    assert [r.tolist() for r in results] == [2, [], [2, 2, 2]]
+    assert results[1].shape == (0, 2)
+    with pytest.raises(cc.ArgumentError, match="read-only"):
+        world.all_reduce(results[2], out=one.expand(3))
+
+
+def test_parameters_are_taken_without_their_graph(world, torch, place):
+    weight = torch.nn.Parameter(place(world, torch.full((3,), float(world.rank))))
+    total = world.all_reduce(weight)
+    world.broadcast(weight, root=1, out=weight)
+    assert (total.tolist(), total.requires_grad, weight.tolist()) == ([1] * 3, False, [1] * 3)
+
+
+def test_windows_on_tensors_with_tensor_starts(world, torch, place):
+    buffer, start = place(world, torch.arange(6.0)), place(world, torch.tensor(world.rank))
+    total = world.all_reduce(cc.dynamic_slice(buffer, (start,), (2,)))
+    world.all_reduce(total, out=cc.dynamic_slice(buffer, (torch.tensor(99),), (2,)))
+    assert isinstance(total, torch.Tensor)
+    assert buffer.tolist() == [0, 1, 2, 3, 2, 6]
+
+
+def test_call_lends_tensors_without_a_copy(world, torch, place):
+    buffer, seen = place(world, torch.arange(6, dtype=torch.bfloat16)), []
+
+    def copy(x, *, out):
+        seen.extend((type(a), a.dtype, a.data_ptr() - buffer.data_ptr()) for a in (x, out))
+        out.copy_(x)
+
+    cc.call(copy, cc.dynamic_slice(buffer, (1,), (2,)), out=cc.dynamic_slice(buffer, (4,), (2,)))
+    assert seen == [(torch.Tensor, torch.bfloat16, offset) for offset in (2, 8)]
+    assert buffer.tolist() == [0, 1, 2, 3, 1, 2]
+
+
+def test_tensors_and_arrays_mix(world, torch, place):
+    out = upload(world, np.zeros(2, np.float32))
+    world.all_reduce(place(world, torch.ones(2)), out=out)
+    world.synchronize()
+    assert download(out).tolist() == [2, 2]
+
+
+def test_tensors_without_plain_memory_are_refused(world, torch):
+    ones = torch.ones(2)
+    for tensor in (ones.to_sparse(), ones.to("meta"), ones.to(torch.complex64).conj()):
+        with pytest.raises(cc.ArgumentError, match="cannot use the memory of x"):
+            world.all_reduce(tensor)
+
+
+def test_calls_run_on_pytorch_s_current_stream(world, torch, place):
+    if world.backend != "cuda":
+        pytest.skip("streams need a GPU")
+    results = []
+    for algorithm in algorithms(world, "all_reduce"):
+        x, ones = place(world, torch.zeros(64)), place(world, torch.ones(64))
+        world.all_reduce(x, algorithm=algorithm)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(50_000_000)  # on any other stream the call would see the zeros
+            x.copy_(ones)
+            results.append(world.all_reduce(x, algorithm=algorithm).tolist())
+    assert results == [[2] * 64] * len(results)
+
+
+def test_dlpack_arrays_go_in_and_out(world):
+    x, out = upload(world, np.float32([1, world.rank])), upload(world, np.zeros(4, np.float32))
+    total = world.all_reduce(Exported(x))
+    world.all_reduce(total, out=cc.dynamic_slice(Exported(out), (1,), (2,)))
+    world.all_reduce(x, out=Exported(x))
+    assert isinstance(total, world.xp.ndarray)
+    assert [download(a).tolist() for a in (total, out, x)] == [[2, 1], [0, 4, 2, 0], [2, 1]]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_jax_array_is_an_input_but_no_output(world, dtype):
+    if world.backend == "cuda":
+        pytest.skip("JAX would claim most of the GPU in each rank")
+    x = pytest.importorskip("jax.numpy").asarray(np.ones(4, dtype))
+    assert world.all_reduce(x).tolist() == [2] * 4
+    with pytest.raises(cc.ArgumentError, match="read-only"):
+        world.all_reduce(x, out=x)
+    assert x.tolist() == [1] * 4
