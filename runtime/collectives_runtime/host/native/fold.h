@@ -1,0 +1,23 @@
+// The arithmetic of reductions: numerics.reduce_in_order, on raw bytes.
+#pragma once
+
+#include <stddef.h>
+
+// Kernels work on whole tiles, which hold a whole number of elements of any type.
+enum { TILE_BYTES = 256 };
+
+struct operands {
+  char *const *sources;
+  int source_count;
+  char *const *targets;
+  int target_count;
+};
+
+typedef void kernel(struct operands operands, size_t bytes);
+
+// The kernel for a name such as "float32_sum" (see numerics.simplest_form), or NULL.
+kernel *find_kernel(const char *name);
+
+// Combines the sources from first to last, and writes the result to every target.
+// Any alignment and length will do, and a target may be one of the sources.
+void fold(kernel *kernel, struct operands operands, size_t bytes);

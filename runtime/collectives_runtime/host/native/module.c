@@ -1,0 +1,247 @@
+// The protocols as a Python module. Its only user is shared_memory.py.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#include <numpy/arrayobject.h>
+
+#include "protocols.h"
+
+// One rank's end of a group's shared memory.
+typedef struct {
+  PyObject_HEAD
+  struct group group;
+  // The bytes of `group.segments`, and whatever keeps those segments mapped. NULL when closed.
+  PyObject *memory;
+  // Python's `wait(channel)`, and `fail(is_mismatch)`, which always raises.
+  PyObject *wait, *fail;
+  // Set while a call runs without the GIL.
+  PyThreadState *thread;
+  bool is_busy;
+} Channel;
+
+// One collective, ready to run on a channel.
+typedef struct {
+  PyObject_HEAD
+  struct call call;
+  Channel *channel;
+  PyObject *routes, *dtype, *x_shape, *out_shape;
+  // From the input to the output, in the one way in which they may overlap.
+  Py_ssize_t in_place_offset;
+} Collective;
+
+static PyTypeObject ChannelType;
+
+static bool wait_in_python(struct group *group) {
+  Channel *self = (Channel *)((char *)group - offsetof(Channel, group));
+  PyEval_RestoreThread(self->thread);
+  PyObject *result = PyObject_CallOneArg(self->wait, (PyObject *)self);
+  bool arrived = result != NULL;
+  Py_XDECREF(result);
+  self->thread = PyEval_SaveThread();
+  return arrived;
+}
+
+// Runs `call` without the GIL. Returns true, or false with an exception set.
+static bool run_on_channel(Channel *self, const struct call *call, char *x, char *out) {
+  enum outcome outcome = GAVE_UP;
+  if (self->memory && !self->is_busy) {
+    // Our own reference, so that nothing is unmapped under us if another thread closes the group.
+    PyObject *memory = Py_NewRef(self->memory), *table = PyTuple_GET_ITEM(memory, 0);
+    struct group *group = &self->group;
+    group->segments = (const uintptr_t *)PyBytes_AS_STRING(table);
+    group->segment_count = PyBytes_GET_SIZE(table) / sizeof(uintptr_t) / (1 + group->size);
+    self->is_busy = true;
+    self->thread = PyEval_SaveThread();
+    outcome = x ? run_call(group, call, x, out)
+                : enter(group, (struct greeting){.fingerprint = call->fingerprint});
+    PyEval_RestoreThread(self->thread);
+    self->is_busy = false;
+    Py_DECREF(memory);
+  }
+  if (outcome != DONE && !PyErr_Occurred())
+    Py_XDECREF(PyObject_CallOneArg(self->fail, outcome == MISMATCH ? Py_True : Py_False));
+  return outcome == DONE;
+}
+
+static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+  static char *names[] = {"size", "position", "cell_bytes", "spin_nanoseconds",
+                          "wait", "fail",     NULL};
+  struct group group = {.step = FIRST_STEP, .wait_patiently = wait_in_python};
+  PyObject *wait, *fail;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "iinLOO", names, &group.size, &group.position,
+                                   &group.cell_bytes, &group.spin_nanoseconds, &wait, &fail))
+    return NULL;
+  Channel *self = (Channel *)type->tp_alloc(type, 0);
+  if (self) self->group = group, self->wait = Py_NewRef(wait), self->fail = Py_NewRef(fail);
+  return (PyObject *)self;
+}
+
+static void channel_dealloc(Channel *self) {
+  Py_XDECREF(self->memory);
+  Py_DECREF(self->wait);
+  Py_DECREF(self->fail);
+  Py_TYPE(self)->tp_free(self);
+}
+
+static PyObject *channel_use(Channel *self, PyObject *args) {
+  PyObject *table, *owner;
+  if (!PyArg_ParseTuple(args, "SO", &table, &owner)) return NULL;
+  Py_XSETREF(self->memory, Py_NewRef(args));
+  Py_RETURN_NONE;
+}
+
+static PyObject *channel_close(Channel *self, PyObject *Py_UNUSED(nothing)) {
+  Py_CLEAR(self->memory);
+  Py_RETURN_NONE;
+}
+
+static PyObject *channel_agree(Channel *self, PyObject *fingerprint) {
+  struct call call = {.fingerprint = PyLong_AsUnsignedLongMask(fingerprint)};
+  if (PyErr_Occurred() || !run_on_channel(self, &call, NULL, NULL)) return NULL;
+  Py_RETURN_NONE;
+}
+
+static PyObject *channel_doze(Channel *self, PyObject *Py_UNUSED(nothing)) {
+  PyThreadState *thread = PyEval_SaveThread();
+  bool arrived = doze(&self->group);
+  PyEval_RestoreThread(thread);
+  return PyBool_FromLong(arrived);
+}
+
+static PyObject *channel_has_arrived(Channel *self, PyObject *position) {
+  int rank = PyLong_AsLong(position);
+  return PyErr_Occurred() ? NULL : PyBool_FromLong(has_arrived(&self->group, rank));
+}
+
+static PyMethodDef channel_methods[] = {
+    {"use", (PyCFunction)channel_use, METH_VARARGS, "Take a table of segments, and their owner."},
+    {"close", (PyCFunction)channel_close, METH_NOARGS, "Let go of the segments."},
+    {"agree", (PyCFunction)channel_agree, METH_O, "Meet, and compare a fingerprint."},
+    {"doze", (PyCFunction)channel_doze, METH_NOARGS, "Only within `wait`."},
+    {"has_arrived", (PyCFunction)channel_has_arrived, METH_O, "Only within `wait`."},
+    {0},
+};
+
+static PyTypeObject ChannelType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "shared_memory_kernels.Channel",
+    .tp_basicsize = sizeof(Channel),
+    .tp_new = channel_new,
+    .tp_dealloc = (destructor)channel_dealloc,
+    .tp_methods = channel_methods,
+};
+
+static PyObject *collective_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
+  static char *names[] = {"channel", "fingerprint", "dtype",       "x_shape",         "out_shape",
+                          "x_bytes", "out_bytes",   "piece_bytes", "in_place_offset", "scatters",
+                          "kernel",  "root",        "routes",      NULL};
+  struct call call = {.root = EVERY_RANK};
+  PyObject *channel, *dtype, *x_shape, *out_shape, *routes = NULL;
+  Py_ssize_t in_place_offset;
+  int scatters;
+  const char *kernel = NULL;
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!IOO!O!nnnnp|siS", names, &ChannelType,
+                                   &channel, &call.fingerprint, &dtype, &PyTuple_Type, &x_shape,
+                                   &PyTuple_Type, &out_shape, &call.x_bytes, &call.out_bytes,
+                                   &call.piece_bytes, &in_place_offset, &scatters, &kernel,
+                                   &call.root, &routes))
+    return NULL;
+  call.scatters = scatters;
+  if (routes) call.routes = (const struct route *)PyBytes_AS_STRING(routes);
+  if (kernel && !(call.kernel = find_kernel(kernel)))
+    return PyErr_Format(PyExc_LookupError, "there is no kernel %s", kernel);
+
+  Collective *self = (Collective *)type->tp_alloc(type, 0);
+  if (!self) return NULL;
+  self->call = call;
+  self->in_place_offset = in_place_offset;
+  self->channel = (Channel *)Py_NewRef(channel);
+  self->routes = Py_XNewRef(routes);
+  self->dtype = Py_NewRef(dtype);
+  self->x_shape = Py_NewRef(x_shape);
+  self->out_shape = Py_NewRef(out_shape);
+  return (PyObject *)self;
+}
+
+static void collective_dealloc(Collective *self) {
+  Py_DECREF(self->channel);
+  Py_XDECREF(self->routes);
+  Py_DECREF(self->dtype);
+  Py_DECREF(self->x_shape);
+  Py_DECREF(self->out_shape);
+  Py_TYPE(self)->tp_free(self);
+}
+
+static char *data_of(PyObject *array) { return PyArray_BYTES((PyArrayObject *)array); }
+
+static bool is_plain(PyObject *object, int flags) {
+  return PyArray_CheckExact(object) &&
+         PyArray_CHKFLAGS((PyArrayObject *)object, flags | NPY_ARRAY_C_CONTIGUOUS);
+}
+
+static bool has_bytes(PyObject *object, int flags, size_t bytes) {
+  return is_plain(object, flags) && (size_t)PyArray_NBYTES((PyArrayObject *)object) == bytes;
+}
+
+static bool has_type(PyObject *object, int flags, PyObject *shape, PyObject *dtype) {
+  PyArrayObject *array = (PyArrayObject *)object;
+  if (!is_plain(object, flags) || PyArray_NDIM(array) != PyTuple_GET_SIZE(shape)) return false;
+  for (int axis = 0; axis < PyArray_NDIM(array); axis++)
+    if (PyArray_DIM(array, axis) != PyLong_AsSsize_t(PyTuple_GET_ITEM(shape, axis))) return false;
+  return PyObject_RichCompareBool((PyObject *)PyArray_DESCR(array), dtype, Py_EQ) == 1;
+}
+
+static PyObject *collective_run(Collective *self, PyObject *args) {
+  const struct call *call = &self->call;
+  PyObject *x, *out;
+  if (!PyArg_ParseTuple(args, "OO", &x, &out)) return NULL;
+  bool has_result = call->root == EVERY_RANK || call->root == self->channel->group.position;
+  if (!has_bytes(x, 0, call->x_bytes) ||
+      (has_result && !has_bytes(out, NPY_ARRAY_WRITEABLE, call->out_bytes)))
+    return PyErr_Format(PyExc_TypeError, "expected dense arrays of %zu and %zu bytes",
+                        call->x_bytes, call->out_bytes);
+  if (!run_on_channel(self->channel, call, data_of(x), has_result ? data_of(out) : NULL))
+    return NULL;
+  Py_RETURN_NONE;
+}
+
+static PyObject *collective_shortcut(Collective *self, PyObject *const *args, Py_ssize_t count) {
+  const struct call *call = &self->call;
+  if (count != 2 || !has_type(args[0], 0, self->x_shape, self->dtype) ||
+      !has_type(args[1], NPY_ARRAY_WRITEABLE, self->out_shape, self->dtype))
+    Py_RETURN_FALSE;
+  char *x = data_of(args[0]), *out = data_of(args[1]);
+  Py_ssize_t offset = (uintptr_t)out - (uintptr_t)x;
+  bool overlap = offset < (Py_ssize_t)call->x_bytes && -offset < (Py_ssize_t)call->out_bytes;
+  if (overlap && offset != self->in_place_offset) Py_RETURN_FALSE;
+  if (!run_on_channel(self->channel, call, x, out)) return NULL;
+  Py_RETURN_TRUE;
+}
+
+static PyMethodDef collective_methods[] = {
+    {"run", (PyCFunction)collective_run, METH_VARARGS, "Run on arrays that have been checked."},
+    {"shortcut", (PyCFunction)(void (*)(void))collective_shortcut, METH_FASTCALL,
+     "Run if the arrays are fit for it as they are, and return whether they were."},
+    {0},
+};
+
+static PyTypeObject CollectiveType = {
+    PyVarObject_HEAD_INIT(NULL, 0)
+    .tp_name = "shared_memory_kernels.Collective",
+    .tp_basicsize = sizeof(Collective),
+    .tp_new = collective_new,
+    .tp_dealloc = (destructor)collective_dealloc,
+    .tp_methods = collective_methods,
+};
+
+PyMODINIT_FUNC PyInit_shared_memory_kernels(void) {
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "shared_memory_kernels",
+                                   .m_size = -1};
+  if (PyArray_ImportNumPyAPI() < 0) return NULL;
+  PyObject *module = PyModule_Create(&definition);
+  if (module && (PyModule_AddType(module, &ChannelType) < 0 ||
+                 PyModule_AddType(module, &CollectiveType) < 0 ||
+                 PyModule_AddIntConstant(module, "HEADER_BYTES", sizeof(struct header)) < 0))
+    Py_CLEAR(module);
+  return module;
+}

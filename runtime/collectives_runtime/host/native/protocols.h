@@ -1,0 +1,42 @@
+// Collectives, made of copies, folds and meetings.
+//
+// A call's protocol depends only on what all ranks know. Each rank says in its greeting where its
+// arrays are mapped. One whose array is not mapped has staged the first part of it by then, and
+// its cells stand in for the array. Until the fingerprints have matched, a rank writes only to its
+// own slot. A call that published an array ends with a meeting, so no peer touches it afterwards.
+#pragma once
+
+#include "fold.h"
+#include "meeting.h"
+
+// Bytes that go from one rank's input to one rank's output.
+struct transfer {
+  size_t source_start, target_start, length;
+};
+
+// This rank's dealings with one rank, which may be itself.
+struct route {
+  struct transfer incoming, outgoing;
+};
+
+enum { EVERY_RANK = -1 };
+
+struct call {
+  uint32_t fingerprint;
+  size_t x_bytes, out_bytes;
+  // The most that one rank hands to another.
+  size_t piece_bytes;
+  // Whether each rank gets a different piece of an input.
+  bool scatters;
+
+  // For reductions.
+  kernel *kernel;
+  int root;
+
+  // For calls that only move data; by position.
+  const struct route *routes;
+};
+
+// Both are dense. They are apart, or in the call's in-place form. `out` is NULL on a rank that
+// gets no result.
+enum outcome run_call(struct group *group, const struct call *call, char *x, char *out);

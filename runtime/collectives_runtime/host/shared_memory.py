@@ -1,0 +1,142 @@
+"""Collectives within one host, by the kernels in native/."""
+
+import math
+import sys
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from .. import routes
+from ..algorithms import REDUCTIONS, LaunchDimensions
+from ..calls import Call
+from ..errors import CollectiveError
+from ..faults.diagnosis import Cause
+from ..faults.health import Health
+from ..faults.journal import fingerprint_of
+from ..mpi.control import MpiControl
+from ..numerics import simplest_form
+from ..thunks import CollectiveThunk
+from .compiler import kernels
+from .segments import Segment
+
+#: Small enough for a round's cells to stay in a core's own cache.
+_CELL_BYTES = 64 << 10
+#: Of each of a rank's two slots, which hold a cell for every rank.
+_MAX_SLOT_BYTES = 1 << 20
+_LINE_BYTES = 128
+_SPIN_NANOSECONDS = 100_000
+
+
+def workspace_bytes(ranks: int) -> int:
+    """For each rank, whatever the size of its calls."""
+    return kernels().HEADER_BYTES + 2 * ranks * _cell_bytes(ranks)
+
+
+def _cell_bytes(ranks: int) -> int:
+    return min(_CELL_BYTES, _MAX_SLOT_BYTES // ranks // _LINE_BYTES * _LINE_BYTES)
+
+
+class SharedMemory:
+    """One rank's view of its group's workspace and mapped arrays."""
+
+    def __init__(self, control: MpiControl, workspace: Segment, *, shares_cores: bool) -> None:
+        health = control.health
+        self._position = health.position
+        self.channel = kernels().Channel(
+            size=len(workspace),
+            position=health.position,
+            cell_bytes=_cell_bytes(len(workspace)),
+            spin_nanoseconds=0 if shares_cores else _SPIN_NANOSECONDS,
+            wait=partial(_wait, control),
+            fail=partial(_fail, health),
+        )
+        #: By this rank's address. All ranks add and remove together, so they share the order.
+        self._segments: dict[int, Segment] = {}
+        self._rows: dict[int, bytes] = {}
+        self.add(workspace)
+
+    def add(self, segment: Segment) -> np.ndarray:
+        """Let calls use `segment` directly, and return this rank's part of it."""
+        own = segment[self._position]
+        row = np.array([own.nbytes, *(part.address for part in segment)], np.uintp)
+        self._segments[own.address], self._rows[own.address] = segment, row.tobytes()
+        self._publish()
+        return np.asarray(own)
+
+    def remove(self, address: int) -> None:
+        del self._segments[address], self._rows[address]
+        self._publish()
+
+    def close(self) -> None:
+        self.channel.close()
+        self._segments.clear()
+
+    def _publish(self) -> None:
+        self.channel.use(b"".join(self._rows.values()), list(self._segments.values()))
+
+
+class SharedMemoryThunk(CollectiveThunk):
+    def __init__(self, call: Call, position: int, shared: SharedMemory) -> None:
+        super().__init__(call, position, LaunchDimensions("shared-memory"))
+        itemsize, in_place_offset = call.dtype.itemsize, routes.in_place_offset(call, position)
+        self._collective = kernels().Collective(
+            channel=shared.channel,
+            fingerprint=fingerprint_of(str(call)),
+            dtype=call.dtype,
+            x_shape=call.shape,
+            out_shape=call.result_shape,
+            x_bytes=call.nbytes,
+            out_bytes=math.prod(call.result_shape) * itemsize,
+            piece_bytes=routes.piece_length(call) * itemsize,
+            in_place_offset=sys.maxsize if in_place_offset is None else in_place_offset,
+            scatters=call.divided_axis is not None or call.kind == "all_gather_slice",
+            **_arithmetic(call) if call.kind in REDUCTIONS else _routes(call, position),
+        )
+        self.shortcut = self._collective.shortcut  # type: ignore[method-assign]
+
+    def __call__(self, x: np.ndarray, *, out: np.ndarray | None) -> None:
+        self._collective.run(x, out)
+
+
+def _arithmetic(call: Call) -> dict[str, Any]:
+    form, op = simplest_form(call.dtype, call.op)
+    return {"kernel": f"{form.name}_{op}"} | ({"root": call.root} if call.kind == "reduce" else {})
+
+
+def _routes(call: Call, position: int) -> dict[str, Any]:
+    """A `struct route` for each position."""
+    table = np.zeros((call.group_size, 2, 3), np.uintp)
+    for t in routes.incoming(call, position):
+        table[t.source, 0] = t.source_start, t.target_start, t.length
+    for t in routes.outgoing(call, position):
+        table[t.target, 1] = t.source_start, t.target_start, t.length
+    return {"routes": (table * call.dtype.itemsize).tobytes()}
+
+
+def _wait(control: MpiControl, channel: Any) -> None:
+    """The rest of a wait that has grown long. Being in Python lets Ctrl-C and failures end it."""
+    health = control.health
+
+    def absent() -> list[int]:
+        return [p for p in range(len(health.members)) if not channel.has_arrived(p)]
+
+    def done() -> bool:
+        if channel.doze():
+            return True
+        control.comm.Iprobe()  # a peer may be held up by a message that MPI has yet to move for us
+        gone = [p for p in absent() if health.witnesses.has_left(health.key, health.members[p])]
+        if gone:
+            health.give_up(Cause.DEPARTURE, gone)
+        return False
+
+    health.wait(done, absent)
+
+
+def _fail(health: Health, is_mismatch: bool) -> None:
+    if is_mismatch:
+        health.give_up(Cause.MISMATCH)
+    health.check()
+    raise CollectiveError(
+        "this rank is already in a call of this group; give each thread a group of its own"
+    )
