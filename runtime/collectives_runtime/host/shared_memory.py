@@ -125,9 +125,6 @@ def _wait(control: MpiControl, channel: Any) -> None:
         if channel.doze():
             return True
         control.comm.Iprobe()  # a peer may be held up by a message that MPI has yet to move for us
-        gone = [p for p in absent() if health.witnesses.has_left(health.key, health.members[p])]
-        if gone:
-            health.give_up(Cause.DEPARTURE, gone)
         return False
 
     health.wait(done, absent)
