@@ -5,7 +5,6 @@ from typing import Any
 from collectives.programs.ir import Instruction
 from collectives.programs.shape_rules import OPERATORS, Groups
 from collectives_runtime.calls import Call, check_call
-from collectives_runtime.offset_map import IndicesSpec, indices_spec_for_dynamic_slice
 
 _OPTION_NAMES = {"dimension": "axis", "split": "split_axis", "concat": "concat_axis"}
 _OPTION_NAMES |= {"pairs": "pairs", "size": "size"}
@@ -17,6 +16,8 @@ def groups_of(collective: Instruction, ranks: int) -> Groups:
 
 
 def method_of(collective: Instruction) -> str:
+    if collective.opcode == "piecewise-transfer":
+        return "all_gather_slice"
     return collective.opcode.removeprefix("collective-").replace("-", "_")
 
 
@@ -36,15 +37,6 @@ def call_of(collective: Instruction, group: tuple[int, ...]) -> Call:
     if "offsets" in collective.attributes:
         options["offsets"] = [collective.attributes["offsets"][rank] for rank in group]
     return check_call(method_of(collective), x.shape, x.dtype, len(group), **options)
-
-
-def offset_map(collective: Instruction) -> IndicesSpec:
-    """Who reads what in an all-gather-slice."""
-    given = collective.attributes
-    shard = collective.operands[0].shape[given["dimension"]]
-    return indices_spec_for_dynamic_slice(
-        given["groups"], shard, given["size"], given["offsets"].__getitem__
-    )
 
 
 def bytes_received(collective: Instruction, ranks: int) -> list[int]:
@@ -68,7 +60,7 @@ def bytes_received(collective: Instruction, ranks: int) -> list[int]:
                     received[rank] = nbytes * peers // len(group)
                 case "collective-broadcast":
                     received[rank] = nbytes * (position > 0)
-                case "all-gather-slice" if nbytes:
+                case "piecewise-transfer" if nbytes:
                     shard, start = x.shape[given["dimension"]], given["offsets"][rank]
                     stop, own = start + given["size"], position * shard
                     local = max(min(stop, own + shard) - max(start, own), 0)

@@ -108,7 +108,7 @@ def _within_group(
             return np.split(total, size, given["dimension"])
         case "all-gather":
             return [np.concatenate(shards, given["dimension"])] * size
-        case "all-gather-slice":
+        case "piecewise-transfer":
             whole = np.concatenate(shards, given["dimension"])
             window = np.arange(given["size"])
             return [whole.take(given["offsets"][r] + window, given["dimension"]) for r in group]

@@ -25,7 +25,7 @@ COLLECTIVES = frozenset(
         "all-to-all",
         "collective-permute",
         "collective-broadcast",
-        "all-gather-slice",
+        "piecewise-transfer",
     }
 )
 CONTROL_FLOW = frozenset({"while", "conditional"})
@@ -97,9 +97,10 @@ def transpose(x: Instruction, order: Sequence[int]) -> Instruction:
     return Instruction("transpose", [x], dimensions=tuple(order))
 
 
-def cut(x: Instruction, dimension: int, start: int, stop: int) -> Instruction:
+def cut(x: Instruction, dimension: int, start: int, stop: int, step: int = 1) -> Instruction:
     """A static slice along one dimension."""
-    ranges = (range(start, stop) if d == dimension else range(n) for d, n in enumerate(x.shape))
+    ranges = list(map(range, x.shape))
+    ranges[dimension] = range(start, stop, step)
     return Instruction("slice", [x], ranges=tuple(ranges))
 
 

@@ -95,7 +95,7 @@ def reduce_window(xp: Any, instruction: Instruction, operands: Sequence[Array]) 
 
 @functools.cache
 def _capturable_product() -> Any:
-    """cupy.matmul refuses stream capture. Slow, but right for every type: fusion is the fast way."""
+    """cupy.matmul refuses stream capture. This is slow, but takes any type; fusions are fast."""
     import cupy
 
     return cupy.ReductionKernel("T x, T y", "T z", "x * y", "a + b", "z = a", "0", "inner_product")

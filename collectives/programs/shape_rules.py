@@ -140,7 +140,7 @@ def _concatenate(first: ArrayType, *rest: ArrayType, dimension: int) -> ArrayTyp
 def _pad(x: ArrayType, value: ArrayType, *, padding: tuple[Ints, ...]) -> ArrayType:
     """`padding` is (low, high, interior) for each dimension; a negative edge crops."""
     _need(value == (x.dtype, ()), "the padding value must be a scalar of the same type")
-    _need(len(padding) == len(x.shape), "it needs padding for each dimension")
+    _need(list(map(len, padding)) == [3] * len(x.shape), "it needs two edges for each dimension")
     _need(all(interior >= 0 for _, _, interior in padding), "interior padding cannot be negative")
     edges = zip(x.shape, padding, strict=True)
     return ArrayType(x.dtype, tuple(lo + n + hi + max(n - 1, 0) * i for n, (lo, hi, i) in edges))
@@ -274,7 +274,7 @@ def _permute(x: ArrayType, *, pairs: Groups) -> ArrayType:
     return x
 
 
-def _all_gather_slice(
+def _piecewise_transfer(
     x: ArrayType, *, groups: Groups, dimension: int, offsets: Ints, size: int
 ) -> ArrayType:
     """`size` elements of the all-gather, from `offsets[flattened id]`."""
@@ -336,7 +336,7 @@ _RULES: dict[str, Callable[..., ArrayType | Types]] = {
     "conditional": _conditional,
     "get-tuple-element": lambda *several, index: several[index],
     # Only passes make the rest.
-    "all-gather-slice": _all_gather_slice,
+    "piecewise-transfer": _piecewise_transfer,
     "window": _dynamic_slice,  # a dynamic-slice that its user addresses in place
     "host-computation": _body,
     "fusion": _body,

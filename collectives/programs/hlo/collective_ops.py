@@ -10,7 +10,7 @@ from collectives.programs.shape_rules import Groups
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.replica_groups import GroupMode, flatten_groups, parse_groups
 
-OPCODES = COLLECTIVES - {"all-gather-slice"}
+OPCODES = COLLECTIVES - {"piecewise-transfer"}
 REDUCING = {"all-reduce", "reduce-scatter"}
 _PAIRS = re.compile(r"\{(?:\{\d+,\d+\},?)*\}")
 

@@ -2,12 +2,21 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from collectives.programs.array_type import ArrayType
 from collectives.programs.hlo.literals import format_literal
 from collectives.programs.hlo.syntax import ANY_RANKS
-from collectives.programs.ir import COLLECTIVES, Computation, Instruction, parameter, regions
+from collectives.programs.ir import (
+    COLLECTIVES,
+    Computation,
+    Instruction,
+    parameter,
+    regions,
+    reshape,
+    rewrite,
+    transpose,
+)
 from collectives.programs.program import Program
 from collectives_runtime.replica_groups import format_groups
 
@@ -36,6 +45,21 @@ def _tuple_of(parts: Iterable[object]) -> str:
     return "(" + ", ".join(map(str, parts)) + ")"
 
 
+def _exchange_along_one_axis(
+    old: Instruction, new: Mapping[Instruction, Instruction]
+) -> Instruction | None:
+    """HLO's all-to-all joins along the axis that it splits, so move the pieces afterwards."""
+    if old.opcode != "all-to-all" or old.attributes["split"] == old.attributes["concat"]:
+        return None
+    split, members = old.attributes["split"], len(old.attributes["groups"][0])
+    received = old.changed(new[old].operands, concat=split)
+    shape = list(received.shape)
+    shape[split : split + 1] = members, shape[split] // members
+    order = [axis for axis in range(len(shape)) if axis != split]
+    order.insert(old.attributes["concat"], split)
+    return reshape(transpose(reshape(received, shape), order), old.shape)
+
+
 def _local_attributes(x: Instruction) -> dict[str, object]:
     given = x.attributes
     match x.opcode:
@@ -50,7 +74,6 @@ def _local_attributes(x: Instruction) -> dict[str, object]:
         case "sort":
             return {"dimensions": _braces([given["dimension"]]), "is_stable": "true"}
         case "all-to-all":
-            assert given["split"] == given["concat"], "only passes make HLO-less all-to-alls"
             return {"dimensions": _braces([given["split"]])}
         case "slice":
             return {"slice": _braces(f"[{r.start}:{r.stop}:{r.step}]" for r in given["ranges"])}
@@ -96,6 +119,7 @@ class _Printer:
         gives_tuple: bool = False,
     ) -> str:
         """Print a computation, after those that it calls, and return its name."""
+        computation = rewrite(computation, _exchange_along_one_axis)
         lines: list[str] = []
         names: dict[Instruction, str] = {}
         if takes_tuple:

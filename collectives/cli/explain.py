@@ -1,0 +1,45 @@
+"""`collectives explain`."""
+
+import enum
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from collectives_runtime.errors import ArgumentError
+
+
+class Backend(enum.StrEnum):
+    cuda = "cuda"
+    host = "host"
+    simulated = "simulated"
+
+
+def explain(
+    file: Annotated[
+        Path, typer.Argument(help="HLO text, from `jax.jit(f).lower(*args).compile().as_text()`.")
+    ],
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")] = False,
+    backend: Annotated[Backend, typer.Option(help="The back end to plan for.")] = Backend.cuda,
+    optimize: Annotated[bool, typer.Option(help="Rewrite and fuse, or keep each op.")] = True,
+    ranks: Annotated[
+        int | None,
+        typer.Option("--ranks", "-n", min=1, help="For a traced program that runs on any number."),
+    ] = None,
+) -> None:
+    """Show the thunks that a program compiles to, and why. Needs no ranks and no GPU."""
+    from collectives.programs import Program, explanation
+    from collectives.programs.passes.pipeline import Target
+    from collectives.programs.planning import plan_program
+    from collectives_runtime.topology import Topology
+
+    try:
+        program = Program.from_hlo(file.read_text(encoding="utf-8-sig", errors="replace"))
+        if not (count := ranks or program.ranks):
+            raise ArgumentError("the program runs on any number of ranks; choose one with -n")
+        planned = plan_program(program, count, Target(backend.value, Topology()), optimize=optimize)
+        report = explanation.explain(planned)
+    except ArgumentError as error:
+        raise ArgumentError(f"{file}: {error}") from None
+    print(json.dumps(report) if as_json else explanation.render(report))

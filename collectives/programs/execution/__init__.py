@@ -1,0 +1,1 @@
+"""Running a schedule on one rank of a group."""

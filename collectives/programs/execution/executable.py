@@ -1,0 +1,163 @@
+"""A program compiled for a group."""
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from collectives.programs import fusion
+from collectives.programs.array_type import ArrayType, kind_of
+from collectives.programs.execution.loading import Loader, run_all
+from collectives.programs.explanation import explain, render
+from collectives.programs.fingerprint import fingerprint
+from collectives.programs.local_ops import HOST_ONLY
+from collectives.programs.lowering.schedule import Branch, Launch, Loop, Step, walk
+from collectives.programs.passes.pipeline import Target
+from collectives.programs.planning import Planned, plan_program
+from collectives.programs.program import Program, on_ranks
+from collectives_runtime.errors import ArgumentError
+from collectives_runtime.foreign import Array, is_tensor
+
+if TYPE_CHECKING:
+    from collectives.group import Group
+
+# Beyond this, copying arguments and results for NCCL's graph costs more than launching does.
+MAX_STAGED_BYTES = 16 << 20
+
+
+def compile_program(group: "Group", program: Program, *, optimize: bool = True) -> "Executable":
+    if not isinstance(program, Program):
+        raise ArgumentError(
+            f"compile takes a Program, not a {type(program).__name__}; "
+            "make one with cc.Program.from_hlo(text) or cc.trace(fn, *examples)"
+        )
+    program = on_ranks(program, group.size)
+    group._communicator.agree_on("compile", f"program {fingerprint(program)}, optimize={optimize}")
+    target = Target(group.backend, group.topology)
+    return Executable(group, plan_program(program, group.size, target, optimize=optimize))
+
+
+def _waits_for_device(step: Step) -> bool:
+    if isinstance(step, Loop | Branch):
+        return not step.predicate.known_to_host
+    return isinstance(step, Launch) and step.instruction.opcode in HOST_ONLY
+
+
+class Executable:
+    """Call it on every rank with that rank's arrays. It returns a tuple of new arrays."""
+
+    def __init__(self, group: "Group", planned: Planned) -> None:
+        self.program = planned.program
+        self._group, self._planned, self._memory = group, planned, group._communicator.memory
+        self._parameter_types, self._result_types = (
+            self.program.parameter_types,
+            self.program.result_types,
+        )
+        on_gpu = group.xp is not np
+        with self._memory.scope(()):
+            if on_gpu:
+                fusion.precompile(x for x in planned.optimized.walk() if x.opcode == "fusion")
+            self._loader = loader = Loader(group, planned)
+            self._communicators = {group._communicator, *(owner for owner, _ in loader.plans)}
+            self._run: Callable[[Sequence[Array], Sequence[Array]], Any] = loader.launch
+            if on_gpu:
+                self._warm_up()
+                self._use_graphs()
+
+    @property
+    def graph_replays(self) -> int:
+        """How many calls ran as one CUDA graph."""
+        return getattr(self._run, "replays", 0)
+
+    def explain(self) -> str:
+        """The plan, as `collectives explain` prints it."""
+        return render(explain(self._planned))
+
+    def __repr__(self) -> str:
+        return f"<Executable of {self.program!r} on {self._group.backend}>"
+
+    def __call__(self, *arguments: Any) -> tuple[Any, ...]:
+        if len(arguments) != len(self._parameter_types):
+            wanted = ", ".join(map(str, self._parameter_types))
+            raise ArgumentError(
+                f"{self._who()} takes {len(self._parameter_types)} arguments, not "
+                f"{len(arguments)}; pass ({wanted})"
+            )
+        for communicator in self._communicators:
+            communicator.health.check()
+        memory, tensor = self._memory, next(filter(is_tensor, arguments), None)
+        with memory.scope(arguments):
+            # Every call uses the same scratch buffers, so calls on other streams must come first.
+            memory.before_launch()
+            arrays = [self._dense(x, number) for number, x in enumerate(arguments)]
+            if tensor is None:
+                results = views = [memory.xp.empty(t.shape, t.dtype) for t in self._result_types]
+            else:
+                results = [_empty_tensor(tensor, t) for t in self._result_types]
+                views = [memory.locate(x, "a result").view for x in results]
+            self._run(arrays, views)
+        return tuple(results)
+
+    def _who(self) -> str:
+        return f"program {self.program.name} on rank {self._group.members[self._group.rank]}"
+
+    def _dense(self, argument: Any, number: int) -> Array:
+        memory, wanted = self._memory, self._parameter_types[number]
+        if isinstance(argument, int | float | complex | np.generic):
+            argument = memory.xp.asarray(_as_scalar(argument, wanted.dtype))
+        try:
+            region = memory.locate(argument, f"argument {number}")
+        except ArgumentError as error:
+            raise ArgumentError(f"{self._who()}: {error}") from None
+        array = region.view
+        if (array.dtype, array.shape) != wanted:
+            raise ArgumentError(
+                f"{self._who()}: argument {number} is {ArrayType(array.dtype, array.shape)}, but "
+                f"must be {wanted}; pass this rank's shard, in that type"
+            )
+        if region.shifts or not memory.is_dense(array):
+            array = memory.xp.empty(wanted.shape, wanted.dtype)
+            memory.copy(array, region)
+        return array
+
+    def _warm_up(self) -> None:
+        """Load CuPy's kernels now: loading one later could wait for a collective that spins."""
+        xp, steps = self._memory.xp, walk(self._planned.schedule.steps)
+        if not all(isinstance(s, Launch) and s.instruction.opcode == "fusion" for s in steps):
+            arguments = [xp.zeros(t.shape, t.dtype) for t in self._parameter_types]
+            results = [xp.zeros(t.shape, t.dtype) for t in self._result_types]
+            self._loader.arrays.bind(arguments, results)
+            run_all(self._loader.local_actions)
+            self._loader.arrays.unbind()
+        xp.cuda.get_current_stream().synchronize()
+        self._group._communicator.agree_on("compile", "loaded")
+
+    def _use_graphs(self) -> None:
+        from collectives.programs.execution.graphs import GraphReplay, StagedGraphReplay
+
+        if any(map(_waits_for_device, walk(self._planned.schedule.steps))):
+            return
+        uses_nccl = any(plan.dimensions.algorithm == "nccl" for plan in self._loader.plans.values())
+        nbytes = sum(t.nbytes for t in self._parameter_types + self._result_types)
+        if uses_nccl and nbytes > MAX_STAGED_BYTES:
+            return
+        replay = (StagedGraphReplay if uses_nccl else GraphReplay)(
+            self._loader.launch, self._memory
+        )
+        self._run = replay
+
+
+def _as_scalar(number: Any, dtype: np.dtype) -> np.ndarray:
+    """A Python number in `dtype` if it is of that kind and range; else in its own type."""
+    if type(number) is int and dtype.kind in "iu":
+        fits = np.iinfo(dtype).min <= number <= np.iinfo(dtype).max
+    else:
+        fits = type(number) in (int, float) and kind_of(dtype) in "fc"
+    return np.asarray(number, dtype if fits else None)
+
+
+def _empty_tensor(like: Any, array_type: ArrayType) -> Any:
+    torch = sys.modules["torch"]
+    dtype = getattr(torch, array_type.dtype.name)
+    return torch.empty(array_type.shape, dtype=dtype, device=like.device)

@@ -1,0 +1,78 @@
+"""Replays a program as one CUDA graph."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import cupy
+
+from collectives_runtime.foreign import Array
+from collectives_runtime.memory import Memory
+
+MAX_GRAPHS = 16
+# Unrolling more iterations than this costs more time and memory than replays win back.
+MAX_UNROLLED_ITERATIONS = 2048
+
+# Launches a program on (arguments, results), and returns how many loop iterations that took.
+Launcher = Callable[[Sequence[Array], Sequence[Array]], int]
+
+
+class GraphReplay:
+    """A graph holds addresses, so there is one for each set of argument and result addresses.
+
+    The first call with a set launches step by step, and the second captures. CuPy's pool hands
+    the same blocks out again, so a steady loop soon only replays, and nothing is copied.
+    """
+
+    def __init__(self, launch: Launcher, memory: Memory) -> None:
+        self.replays = 0
+        self._launch, self._memory = launch, memory
+        self._graphs: OrderedDict[tuple[int, ...], Any] = OrderedDict()
+        self._stream = cupy.cuda.Stream(non_blocking=True)  # the default one cannot be captured
+        # Graphs keep the addresses of temporaries, which no one else may be handed.
+        self._pool = cupy.cuda.MemoryPool()
+
+    def __call__(self, arguments: Sequence[Array], results: Sequence[Array]) -> None:
+        stream = cupy.cuda.get_current_stream()
+        key = tuple([array.data.ptr for array in (*arguments, *results)])
+        if stream.ptr and stream.is_capturing():  # we are part of the caller's graph
+            self._launch(arguments, results)
+        elif key in self._graphs:
+            self._graphs[key] = graph = self._graphs[key] or self._capture(arguments, results)
+            self._graphs.move_to_end(key)
+            graph.launch(stream)
+            self.replays += 1
+        elif self._launch(arguments, results) <= MAX_UNROLLED_ITERATIONS:
+            self._graphs[key] = None
+            if len(self._graphs) > MAX_GRAPHS:
+                self._graphs.popitem(last=False)
+
+    def drop_graphs(self) -> None:
+        self._graphs.clear()
+
+    def _capture(self, arguments: Sequence[Array], results: Sequence[Array]) -> Any:
+        with self._stream, cupy.cuda.using_allocator(self._pool.malloc):
+            self._stream.begin_capture()
+            try:
+                self._launch(arguments, results)
+            finally:
+                graph = self._stream.end_capture()
+        return graph
+
+
+class StagedGraphReplay(GraphReplay):
+    """For NCCL, which needs all ranks to capture together: the addresses never change."""
+
+    _staged: tuple[list[Array], list[Array]] | None = None
+
+    def __call__(self, arguments: Sequence[Array], results: Sequence[Array]) -> None:
+        if self._staged is None:
+            self._staged = (
+                list(map(cupy.empty_like, arguments)),
+                list(map(cupy.empty_like, results)),
+            )
+        for staged, argument in zip(self._staged[0], arguments, strict=True):
+            self._memory.copy(staged, argument)
+        super().__call__(*self._staged)
+        for result, staged in zip(results, self._staged[1], strict=True):
+            self._memory.copy(result, staged)

@@ -1,0 +1,192 @@
+"""Turns each step of a schedule into an action that only launches."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from collectives.programs import fusion
+from collectives.programs.communication import call_of, groups_of
+from collectives.programs.execution.arrays import Arrays
+from collectives.programs.ir import COLLECTIVES, Instruction
+from collectives.programs.local_ops import evaluate_computation, run_into
+from collectives.programs.lowering.schedule import (
+    Branch,
+    Copy,
+    Cutout,
+    Home,
+    HostCompute,
+    Launch,
+    Loop,
+    Place,
+    Step,
+)
+from collectives.programs.planning import Planned
+from collectives.programs.program import ids_of
+from collectives.programs.shape_rules import Groups
+from collectives_runtime.calls import Call
+from collectives_runtime.communicator import Communicator
+from collectives_runtime.foreign import Array
+from collectives_runtime.plans import Plan
+from collectives_runtime.thunks import AddressComputationThunk, Thunk
+
+if TYPE_CHECKING:
+    from collectives.group import Group
+
+Action = Callable[[], Any]
+# How many iterations' offsets a loop remembers from one call to the next.
+REMEMBERED_ITERATIONS = 4096
+
+_subgroups: weakref.WeakKeyDictionary[Communicator, dict[Groups, Communicator | None]]
+_subgroups = weakref.WeakKeyDictionary()
+
+
+def _subgroup(parent: Communicator, groups: Groups) -> Communicator | None:
+    """Split once for each distinct list, whichever program asks. It closes with its parent."""
+    if groups == (tuple(range(parent.size)),):
+        return parent
+    known, key = _subgroups.setdefault(parent, {}), tuple(sorted(groups))
+    if key not in known:
+        known[key] = parent.split(key)
+    return known[key]
+
+
+def run_all(actions: Sequence[Action]) -> None:
+    for action in actions:
+        action()
+
+
+class Loader:
+    """Loads a planned program on this rank. Collective, because it splits groups."""
+
+    def __init__(self, group: "Group", planned: Planned) -> None:
+        self._group, self._memory = group, group._communicator.memory
+        self._ids = ids_of(group.rank, *planned.ranks)
+        self.arrays = Arrays(group.xp, planned.schedule.slot_sizes)
+        self.plans: dict[tuple[Communicator, Call], Plan] = {}
+        #: Those that neither communicate nor steer, and so can be tried out alone.
+        self.local_actions: list[Action] = []
+        self._iterations = 0
+        self._actions = self._load(planned.schedule.steps)
+
+    def launch(self, arguments: Sequence[Array], results: Sequence[Array]) -> int:
+        """Launch every step, and return how many loop iterations that took."""
+        self._iterations = 0
+        self.arrays.bind(arguments, results)
+        try:
+            run_all(self._actions)
+        finally:
+            self.arrays.unbind()
+        return self._iterations
+
+    def _load(self, steps: Sequence[Step]) -> list[Action]:
+        actions = []
+        for step in steps:
+            match step:
+                case Launch():
+                    actions.append(self._launch(step))
+                case Copy():
+                    actions.append(self._copy(step))
+                case HostCompute():
+                    actions.append(self._host_compute(step))
+                case Loop():
+                    actions.append(self._loop(step))
+                case Branch():
+                    actions.append(self._branch(step))
+            communicates = isinstance(step, Launch) and step.instruction.opcode in COLLECTIVES
+            if isinstance(step, Launch | Copy) and not communicates:
+                self.local_actions.append(actions[-1])
+        return actions
+
+    def _collective(self, collective: Instruction) -> Thunk:
+        groups = groups_of(collective, self._group.size)
+        members = next((group for group in groups if self._group.rank in group), groups[0])
+        call = call_of(collective, members)
+        communicator = _subgroup(self._group._communicator, groups)
+        if communicator is None:  # a broadcast gives zeros to those that it leaves out
+            return lambda x, *, out: self._memory.zero(out)
+        if (communicator, call) not in self.plans:
+            self.plans[communicator, call] = communicator.plan(call)
+        return self.plans[communicator, call]
+
+    def _thunk(self, step: Launch) -> Thunk:
+        x = step.instruction
+        if x.opcode in COLLECTIVES:
+            inner = self._collective(x)
+        elif x.opcode == "fusion":
+            inner = fusion.load(x, self._group)
+        else:
+            inner = functools.partial(run_into, self._group.xp, x)
+        cutouts = [side for side in (*step.inputs, step.output) if isinstance(side, Cutout)]
+        if not cutouts or (
+            isinstance(inner, Plan) and all(c.sizes == c.type.shape for c in cutouts)
+        ):
+            return inner
+        shapes, result_shape = [operand.shape for operand in x.operands], x.shape
+
+        def reshaped(*inputs: Array, out: Array) -> None:
+            dense = [array.reshape(shape) for array, shape in zip(inputs, shapes, strict=True)]
+            inner(*dense, out=out.reshape(result_shape))
+
+        return AddressComputationThunk(reshaped, self._memory, overwrites_out=True)
+
+    def _launch(self, step: Launch) -> Action:
+        thunk, table = self._thunk(step), self.arrays.table
+        inputs, output = list(map(self.arrays.index, step.inputs)), self.arrays.index(step.output)
+        return lambda: thunk(*[table[index] for index in inputs], out=table[output])
+
+    def _copy(self, step: Copy) -> Action:
+        source, target = step
+        arrays, table, copy = self.arrays, self.arrays.table, self._memory.copy
+        if isinstance(source, Place) and isinstance(target, Place):
+            if target.buffer.home is Home.HOST:
+                return functools.partial(np.copyto, arrays.on_host(target), arrays.on_host(source))
+            if source.buffer.home is Home.HOST:  # by kernel argument, which a graph can capture
+                cell, written = arrays.on_host(source), arrays.index(target)
+                return lambda: table[written].fill(cell.flat[0])
+        read, written = arrays.index(source), arrays.index(target)
+        return lambda: copy(table[written], table[read])
+
+    def _host_compute(self, step: HostCompute) -> Action:
+        body, ids = step.instruction.attributes["body"], self._ids
+        inputs, outputs = (list(map(self.arrays.on_host, side)) for side in step[1:])
+
+        @functools.lru_cache(REMEMBERED_ITERATIONS)
+        def values_at(*counters: int) -> list[np.ndarray]:
+            return evaluate_computation(body, [cell.copy() for cell in inputs], ids)
+
+        def compute() -> None:
+            for cell, value in zip(outputs, values_at(*[c.item() for c in inputs]), strict=True):
+                cell[...] = value
+
+        return compute
+
+    def _reader(self, place: Place) -> Callable[[], int]:
+        if place.known_to_host:
+            return self.arrays.on_host(place).item
+        table, index = self.arrays.table, self.arrays.index(place)
+        return lambda: table[index].item()
+
+    def _loop(self, step: Loop) -> Action:
+        condition, body = self._load(step.condition), self._load(step.body)
+        goes_on = self._reader(step.predicate)
+
+        def loop() -> None:
+            run_all(condition)
+            while goes_on():
+                run_all(body)
+                run_all(condition)
+                self._iterations += 1
+
+        return loop
+
+    def _branch(self, step: Branch) -> Action:
+        branches, chosen = list(map(self._load, step.branches)), self._reader(step.predicate)
+
+        def branch() -> None:
+            index = chosen()
+            run_all(branches[index if 0 <= index < len(branches) else -1])
+
+        return branch

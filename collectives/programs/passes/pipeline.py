@@ -1,0 +1,58 @@
+"""The order of the passes."""
+
+from typing import NamedTuple
+
+from collectives.programs import fusion
+from collectives.programs.ir import Computation, everywhere
+from collectives.programs.passes.host_placement import place_on_host
+from collectives.programs.passes.known_values import Ranks, sink_known_operands
+from collectives.programs.passes.narrowing import Decision, narrow_collectives
+from collectives.programs.passes.simplify import simplify
+from collectives.programs.passes.windows import fold_slices
+from collectives_runtime.topology import Topology
+
+# A rewritten slice may now sit right behind another collective, as in (gather(a) + gather(b))[i].
+MAX_NARROWING_ROUNDS = 4
+
+
+class Target(NamedTuple):
+    """What a program is planned for. All ranks share these facts."""
+
+    backend: str
+    topology: Topology
+
+
+def rewrite_collectives(entry: Computation, ranks: Ranks) -> tuple[Computation, list[Decision]]:
+    decisions: list[Decision] = []
+
+    def tidy(computation: Computation) -> Computation:
+        return simplify(computation, ranks.total)
+
+    def narrow(computation: Computation) -> Computation:
+        for _ in range(MAX_NARROWING_ROUNDS):
+            computation, made = narrow_collectives(computation, ranks)
+            applied = [decision for decision in made if decision.applied]
+            decisions.extend(applied)
+            if not applied:
+                break
+            computation = tidy(computation)
+        decisions.extend(decision for decision in made if not decision.applied)
+        return computation
+
+    entry = everywhere(entry, tidy)
+    if (informed := sink_known_operands(entry, ranks)) is not entry:
+        entry = everywhere(informed, tidy)
+    return everywhere(entry, narrow), decisions
+
+
+def optimize(
+    entry: Computation, ranks: Ranks, target: Target
+) -> tuple[Computation, list[Decision]]:
+    entry, decisions = rewrite_collectives(entry, ranks)
+
+    def fuse(computation: Computation) -> Computation:
+        fused, declined = fusion.fuse(fold_slices(computation), target)
+        decisions.extend(Decision(name, "fusion", False, reason) for name, reason in declined)
+        return fused
+
+    return everywhere(place_on_host(entry), fuse), decisions

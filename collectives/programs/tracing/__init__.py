@@ -1,0 +1,1 @@
+"""Python functions to programs. The public names are in collectives.ops."""
