@@ -1,4 +1,4 @@
-"""The `gpu` mark, and a check that no test is skipped for an unexpected reason."""
+"""The `gpu` mark, quick collection on real ranks, and a check that no test is skipped for an unexpected reason."""
 
 import re
 
@@ -19,6 +19,14 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "gpu: needs a GPU, and is skipped without one")
     if allowed := config.getoption("allow_skips"):
         config.pluginmanager.register(SkipGuard(allowed))
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Spare each rank the imports of files that can hold no test for it."""
+    only_ranks = config.getoption("collectives_only") or config.getoption("collectives_ranks")
+    if only_ranks and collection_path.match("test_*.py"):
+        return b"world" not in collection_path.read_bytes() or None
+    return None
 
 
 def pytest_runtest_setup(item):

@@ -1,14 +1,12 @@
 """The `collectives` command. Each subcommand is a function in the module of its name."""
 
-import importlib
-import importlib.util
 import sys
 from typing import Annotated
 
 import typer
 
 import collectives
-from collectives.cli.run import RunCommand, run
+from collectives.cli import bench, compare, doctor, explain, report, run, tune
 from collectives_runtime.errors import ArgumentError, CollectiveError
 
 app = typer.Typer(
@@ -18,10 +16,16 @@ app = typer.Typer(
     rich_markup_mode="markdown",
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-app.command(cls=RunCommand, no_args_is_help=True)(run)
-for name in ("bench", "tune", "explain", "report", "compare", "doctor"):
-    if importlib.util.find_spec(f"collectives.cli.{name}"):
-        app.command()(getattr(importlib.import_module(f"collectives.cli.{name}"), name))
+app.command(cls=run.RunCommand, no_args_is_help=True)(run.run)
+for command in (
+    bench.bench,
+    tune.tune,
+    explain.explain,
+    report.report,
+    compare.compare,
+    doctor.doctor,
+):
+    app.command()(command)
 
 
 def _print_version(wanted: bool) -> None:

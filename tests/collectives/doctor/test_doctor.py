@@ -25,8 +25,8 @@ def test_having_no_gpu_is_not_a_failure():
     assert re.search(r"1 KiB +shared-memory", output)
 
 
-def test_under_a_launcher_it_reports_once_and_notices_a_missing_compiler(tmp_path):
-    env = {"CUDA_VISIBLE_DEVICES": "", "CC": "no-such-cc", "COLLECTIVES_CACHE_DIR": str(tmp_path)}
+def test_under_a_launcher_it_reports_once_and_notices_a_missing_compiler():
+    env = {"CUDA_VISIBLE_DEVICES": "", "CC": "false"}
     output = run_job(DOCTOR, 2, env=env).check().stdout
     assert {"Shared memory": "warning", "Self-test": "ok"}.items() <= statuses(output).items()
     assert output.count("Self-test") == 1

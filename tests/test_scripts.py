@@ -1,0 +1,66 @@
+"""The scripts, the package's list of files, and the suite's own guard against skips."""
+
+import configparser
+import runpy
+import shutil
+import sys
+from fnmatch import fnmatch
+
+import pytest
+
+from tests.support.jobs import ROOT, run_command, run_python
+
+
+def test_a_python_that_has_everything_is_used_as_it_is():
+    show = "import sys; print(sys.executable)"
+    done = run_python(ROOT / "scripts" / "environment.py", "--tests", "-c", show).check()
+    assert (done.stdout.strip(), done.stderr) == (sys.executable, "")
+
+
+def test_requirements_are_compared_as_versions():
+    is_met = runpy.run_path(ROOT / "scripts" / "environment.py")["is_met"]
+    assert is_met("pytest>=8.4") and is_met(f"pytest>={pytest.__version__}")
+    assert not is_met("pytest>=100") and not is_met("no-such-distribution>=1")
+
+
+@pytest.mark.parametrize(
+    ("gpus", "stages"), [(1, "2 3 4 8 single"), (2, "2 single"), (6, "2 3 4 single")]
+)
+def test_ranks_share_a_gpu_only_where_there_is_one(gpus, stages):
+    default_stages = runpy.run_path(ROOT / "scripts" / "gpu_stages.py")["default_stages"]
+    assert default_stages(gpus) == stages.split()
+
+
+def test_the_gpu_tests_do_not_pass_for_want_of_a_gpu():
+    env = {"PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+    done = run_command([ROOT / "scripts" / "test-gpu"], env=env)
+    assert done.returncode == 1
+    assert "no GPU is visible" in done.stderr
+
+
+def test_every_file_in_the_packages_is_shipped():
+    setup = configparser.ConfigParser()
+    setup.read(ROOT / "setup.cfg")
+    patterns = ["*.py", "*.pyc", ".*", *setup["options.package_data"]["*"].split(", ")]
+    files = [*ROOT.glob("collectives/**/*.*"), *ROOT.glob("runtime/collectives_runtime/**/*.*")]
+    assert [file for file in files if not any(fnmatch(file.name, p) for p in patterns)] == []
+
+
+def test_an_unexpected_skip_fails(tmp_path):
+    shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
+    (tmp_path / "test_module.py").write_text("import pytest\npytest.importorskip('absent')")
+    (tmp_path / "test_functions.py").write_text(
+        "import pytest\n"
+        "def test_allowed(): pytest.skip('needs a GPU')\n"
+        "def test_refused(): pytest.skip('needs Triton')\n"
+    )
+    options = [
+        "-p",
+        "collectives.pytest_plugin",
+        "--allow-skips=GPU",
+        "--continue-on-collection-errors",
+    ]
+    assert (
+        "1 failed, 1 skipped, 1 error"
+        in run_python(["-m", "pytest", *options], cwd=tmp_path).stdout
+    )
