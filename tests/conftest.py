@@ -1,4 +1,4 @@
-"""The `gpu` mark, quick collection on real ranks, and a check that no test is skipped for an unexpected reason."""
+"""The `gpu` mark, quick collection on real ranks, and a guard against unexpected skips."""
 
 import re
 
