@@ -9,6 +9,7 @@ from collectives.programs.fusion.groups import Group, find_groups, obstacle
 from collectives.programs.fusion.long_reductions import split_long_reductions
 from collectives.programs.fusion.loop_choice import plan_loop
 from collectives.programs.fusion.plan import Plan
+from collectives.programs.fusion.tiling import dot_in
 from collectives.programs.ir import Computation, Instruction, rewrite
 
 
@@ -48,7 +49,6 @@ def fuse(computation: Computation, target: Any) -> tuple[Computation, list[tuple
 
 
 def _plan(group: Group, multiprocessors: int) -> list[tuple[Group, Plan]]:
-    for x in group.members:
-        if x.opcode == "dot":
-            return plan_gemm(group, x, multiprocessors)
+    if dot := dot_in(group.members):
+        return plan_gemm(group, dot, multiprocessors)
     return [(group, plan_loop(group.body(), multiprocessors))]

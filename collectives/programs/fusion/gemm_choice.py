@@ -22,7 +22,7 @@ from collectives.programs.fusion.operands import (
 )
 from collectives.programs.fusion.plan import Plan
 from collectives.programs.fusion.reads import ProductShape
-from collectives.programs.fusion.tiling import TiledComputation, next_power_of_two, uncut
+from collectives.programs.fusion.tiling import TiledComputation, dot_in, next_power_of_two, uncut
 from collectives.programs.fusion.values import Apply, BlockProgram, Load, Value, reachable
 from collectives.programs.ir import Computation, Instruction
 
@@ -132,7 +132,8 @@ def _routes(
 
 def tiled_plans(body: Computation, multiprocessors: int) -> Iterator[tuple[float, Plan]]:
     """Each tiling that fits the product, with the time that it keeps the GPU busy."""
-    dot = next(x for x in body.instructions if x.opcode == "dot")
+    dot = dot_in(body.instructions)
+    assert dot is not None
     shape, dtype = ProductShape.of(dot), multiplied_dtype(dot)
     assert dtype is not None
     whole = tile_product(body, shape, shape.m, shape.n)

@@ -27,8 +27,8 @@ _TOLERATED_PADDING = 1.25
 
 def plan_loop(body: Computation, multiprocessors: int) -> Plan:
     shape, segments = body.results[0].shape, segments_of(body)
-    program = block_program(body, shape, [max(choices, key=len) for choices in segments])
-    sizes = _TileSizes(program, multiprocessors)
+    program = block_program(body, shape, [range(length) for length in shape])
+    sizes = _TileSizes(program, [max(map(len, cuts)) for cuts in segments], multiprocessors)
     tiled = TiledComputation(body, shape, tuple(sizes.of[axis] for axis in program.axes), segments)
     warps = min(max(sizes.volume() // _ELEMENTS_PER_WARP, 4 if sizes.volume() >= 128 else 1), 16)
     return Plan(tiled=tiled, depth=sizes.depth(), warps=warps)
@@ -37,7 +37,8 @@ def plan_loop(body: Computation, multiprocessors: int) -> Plan:
 class _TileSizes:
     """Grows a tile by doubling: first what must be whole, then what is contiguous in memory."""
 
-    def __init__(self, program: BlockProgram, multiprocessors: int) -> None:
+    def __init__(self, program: BlockProgram, longest: list[int], multiprocessors: int) -> None:
+        """`longest` is the length of each root axis's longest segment."""
         values = list(program.values())
         reduces = [value for value in values if isinstance(value, Reduce)]
         loads = [value for value in values if isinstance(value, Load)]
@@ -47,12 +48,14 @@ class _TileSizes:
         self._shapes |= {value.axes | {value.along} for value in reduces}
         self._fewest_blocks = 2 * multiprocessors
         self._smallest_tile = COALESCED_ELEMENTS if reduces else _ELEMENTS_PER_WARP
-        self.of = dict.fromkeys([*self._roots, *self._summed], 1)
+        self._lengths = {axis: axis.extent for axis in self._summed}
+        self._lengths |= dict(zip(self._roots, longest, strict=True))
+        self.of = dict.fromkeys(self._lengths, 1)
 
         # A block that held part of a row would repeat the row's reduction.
         for axis in reversed(self._roots):
             if any(axis not in value.axes for value in reduces):
-                self.of[axis] = next_power_of_two(axis.extent)
+                self.of[axis] = next_power_of_two(self._lengths[axis])
                 while self.volume() > MAX_RESIDENT_ELEMENTS:
                     self.of[axis] //= 2
 
@@ -82,11 +85,11 @@ class _TileSizes:
             axes = [axis for axis in axes if self._double(axis, budget)]
 
     def _double(self, axis: Axis, budget: int) -> bool:
-        size, before = self.of[axis], self.volume()
-        if size >= axis.extent:
+        size, length, before = self.of[axis], self._lengths[axis], self.volume()
+        if size >= length:
             return False
-        padded, more_padded = (ceil_div(axis.extent, s) * s for s in (size, 2 * size))
-        if size >= 16 and more_padded > max(padded, _TOLERATED_PADDING * axis.extent):
+        padded, more_padded = (ceil_div(length, s) * s for s in (size, 2 * size))
+        if size >= 16 and more_padded > max(padded, _TOLERATED_PADDING * length):
             return False
         self.of[axis] = 2 * size
         blocks = math.prod(ceil_div(root.extent, self.of[root]) for root in self._roots)

@@ -55,17 +55,16 @@ class NumpyTiles:
 
 def coarsened(tiled: TiledComputation) -> TiledComputation:
     """Merge neighbouring tiles of a large array: a block costs Python far more than a GPU."""
-    while tiled.num_blocks > _FEW_BLOCKS and math.prod(tiled.tile_sizes) < _CACHE_SIZED_TILE:
-        longest = [max(map(len, segments)) for segments in tiled.segments]
-        partial = [d for d, size in enumerate(tiled.tile_sizes) if size < longest[d]]
-        if not partial:
-            break
-        # Rows grow first, but a product's tiles stay square so that they reuse their operands.
-        squarest = min(partial, key=lambda d: (d < len(longest) - 2, tiled.tile_sizes[d]))
-        has_dot = any(x.opcode == "dot" for x in tiled.body.instructions)
-        grown = squarest if has_dot else partial[-1]
-        sizes = tuple(size * (1 + (d == grown)) for d, size in enumerate(tiled.tile_sizes))
-        tiled = replace(tiled, tile_sizes=sizes)
+    if tiled.num_blocks > _FEW_BLOCKS and tiled.dot:
+        return replace(tiled, tile_sizes=tiled.shape)  # BLAS has better tiles of its own
+    for d in reversed(range(len(tiled.shape))):
+        while (
+            tiled.num_blocks > _FEW_BLOCKS
+            and math.prod(tiled.tile_sizes) < _CACHE_SIZED_TILE
+            and tiled.tile_counts[d] > len(tiled.segments[d])
+        ):
+            sizes = tiled.tile_sizes
+            tiled = replace(tiled, tile_sizes=(*sizes[:d], 2 * sizes[d], *sizes[d + 1 :]))
     return tiled
 
 

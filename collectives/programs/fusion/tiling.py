@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -71,6 +71,10 @@ class TiledComputation:
     def num_blocks(self) -> int:
         return math.prod(self.tile_counts)
 
+    @property
+    def dot(self) -> Instruction | None:
+        return dot_in(self.body.instructions)
+
     @cached_property
     def regions(self) -> list[Region]:
         regions, first = [], 0
@@ -124,6 +128,11 @@ def _boxes(
                 strides = [int(np.gcd.reduce(np.diff(u))) or 1 for u in used]
                 sizes = [int(u[-1] - u[0]) // s + 1 for u, s in zip(used, strides, strict=True)]
                 yield Tile(tuple(int(u[0]) for u in used), tuple(sizes), tuple(strides))
+
+
+def dot_in(instructions: Iterable[Instruction]) -> Instruction | None:
+    """A fusion holds at most one."""
+    return next((x for x in instructions if x.opcode == "dot"), None)
 
 
 def block_program(body: Computation, shape: Sequence[int], box: Sequence[range]) -> BlockProgram:

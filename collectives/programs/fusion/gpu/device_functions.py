@@ -66,11 +66,11 @@ def integer_remainder(a, b):
 @triton.jit
 def integer_power(base, exponent):
     base, exponent = tl.broadcast(base, exponent)
-    result = base * 0 + 1
-    square = base
-    for bit in tl.static_range(base.dtype.primitive_bitwidth):
-        result = tl.where((exponent >> bit) & 1 != 0, result * square, result)
+    result, square, bits = base * 0 + 1, base, exponent
+    for _ in range(base.dtype.primitive_bitwidth):
+        result = tl.where(bits & 1 != 0, result * square, result)
         square *= square
+        bits >>= 1
     if base.dtype.is_int_signed():
         result = tl.where((exponent < 0) & (tl.abs(base) != 1), 0, result)
     return result

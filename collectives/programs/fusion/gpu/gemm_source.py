@@ -42,8 +42,7 @@ class Descriptor(NamedTuple):
 def write_gemm(lines: Lines, plan: Plan, *, hopper: bool) -> list[Descriptor]:
     tiled = plan.tiled
     program = tiled.program(tiled.regions[0])
-    product = program.product
-    dtype = multiplied_dtype(next(x for x in tiled.body.instructions if x.opcode == "dot"))
+    product, dtype = program.product, multiplied_dtype(tiled.dot) if tiled.dot else None
     assert product is not None and dtype is not None
     (*batch, m, n), k = program.axes, product.along
     sizes = dict(zip(program.axes, tiled.tile_sizes, strict=True)) | {k: plan.depth}

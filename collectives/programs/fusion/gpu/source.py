@@ -38,7 +38,7 @@ def kernel_source(plan: Plan, capability: int) -> KernelSource:
     signature["out"] = f"*{stored_type(body.results[0].dtype)}"
     lines = Lines(body)
     lines.add("block = tl.program_id(0)" + ".to(tl.int64)" * (lines.index_dtype.itemsize == 8))
-    if any(x.opcode == "dot" for x in body.instructions):
+    if plan.tiled.dot:
         name, descriptors = "gemm_fusion", write_gemm(lines, plan, hopper=capability == 90)
     else:
         name, descriptors = "fusion", []

@@ -1,0 +1,41 @@
+"""Runs generated kernels on NumPy arrays. Triton must be imported under TRITON_INTERPRET=1."""
+
+import functools
+from types import SimpleNamespace
+
+import numpy as np
+import triton.language as tl
+from triton.language.extra import libdevice
+from triton.runtime import interpreter
+
+from collectives.programs.fusion.gpu.compiler import define
+from collectives.programs.fusion.gpu.source import kernel_source
+from collectives.programs.pointwise import POINTWISE
+
+#: The ops that need libdevice, which the interpreter lacks.
+LIBRARY_OPS = ("remainder", "round-nearest-even", "round-nearest-afz", "popcnt", "count-leading-zeros")
+# Before Hopper, so that the kernels hold no assembly.
+_CAPABILITY = 80
+
+# Its copies to the host and back assume PyTorch's tensors; ours are on the host already.
+interpreter.GridExecutor._init_args_hst = lambda self, args, kwargs: (args, kwargs)
+interpreter.GridExecutor._restore_args_dev = lambda self, *args: None
+libdevice.exp = lambda x: tl.exp(x)
+# The GPU's maximum and minimum order the two zeros, and NumPy's do not.
+for name in ("maximum", "minimum"):
+    ordered = functools.partial(POINTWISE[name].compute, np)
+    method = functools.partialmethod(interpreter.InterpreterBuilder.binary_op, op=ordered)
+    setattr(interpreter.InterpreterBuilder, f"create_{name}f", method)
+
+
+def run_interpreted(fusion, inputs, out):
+    plan = fusion.attributes["plan"]
+    source = kernel_source(plan, _CAPABILITY)
+    kernel = define(source._replace(text=source.text.replace("bf16x6", "ieee")))
+    with np.errstate(all="ignore"):
+        kernel[(plan.tiled.num_blocks,)](*map(_as_tensor, (*inputs, out)))
+
+
+def _as_tensor(array):
+    dtype = "uint8" if array.dtype == bool else array.dtype.name
+    return SimpleNamespace(dtype=dtype, data_ptr=lambda: array.ctypes.data)
