@@ -9,16 +9,22 @@ from .communicator import AGREED, Communicator
 from .control import Control
 from .cuda import discovery
 from .errors import ArgumentError, CollectiveError
+from .faults.callers import user_frame
 from .faults.health import Health
-from .faults.journal import fingerprint_of, user_frame
+from .faults.journal import fingerprint_of
+from .faults.wording import headline, name_ranks
 from .job import Job
-from .memory import HostMemory
+from .memory import HostMemory, Memory
 from .mpi.startup import MpiUnavailable, launcher_local_rank, launcher_size, load_mpi
 from .simulated.cluster import Cluster, ThreadControl
 from .simulated.communicator import SimulatedCommunicator
 from .topology import Placement, Topology
 
 BACKENDS = ("auto", "cuda", "host", "simulated")
+
+
+class _NoCuda(Exception):
+    """All ranks raise this together, so they can close their world."""
 
 
 def simulated_worlds(size: int, timeout: float) -> tuple[Cluster, list[Communicator]]:
@@ -61,7 +67,12 @@ def start_world(
         from .host.communicator import HostCommunicator
 
         return HostCommunicator(job, control).connect()
-    except BaseException:
+    except _NoCuda as refusal:
+        control.health.retire()
+        control.close()
+        raise CollectiveError(*refusal.args) from None
+    except BaseException as error:
+        control.health.interrupted(error)
         control.health.leave()
         raise
 
@@ -85,34 +96,41 @@ def _open_control(comm: Any, timeout: float) -> Control:
 def _on_gpus(job: Job, control: Control, device: int | None, required: bool) -> Job | None:
     """`job` on the cuda back end, if every rank can use it."""
     rank, hosts = control.health.rank, [place.host for place in job.placements]
-    count, gpu = len(discovery.visible_gpus()), None
-    problem = discovery.unusable_reason()
+    count, problem = len(discovery.visible_gpus()), discovery.unusable_reason()
     if device is None:
         local_rank = launcher_local_rank()
         device = hosts[:rank].count(hosts[rank]) if local_rank is None else local_rank
         device %= max(count, 1)
     elif count and device >= count:
         problem, required = f"device={device}, but only GPUs 0 to {count - 1} are visible", True
-    if not problem:
-        gpu = discovery.describe_gpu(device)
-
-    gpus, problems, counts, requirements = zip(
-        *control.gather(AGREED, (gpu, problem, count, required)), strict=True
+    problems, counts, demands = zip(
+        *control.gather(AGREED, (problem, count, required)), strict=True
     )
-    if any(problems):
-        culprit = next(r for r, theirs in enumerate(problems) if theirs)
-        message = f"rank {culprit} cannot use the cuda back end: {problems[culprit]}"
-        if any(requirements):
-            raise CollectiveError(message)
-        if any(counts) and rank == 0:
-            warnings.warn(
-                f"a GPU is visible, but {message}. Using the host back end.", stacklevel=4
-            )
-        return None
+
+    if not any(problems):  # only now is a context worth its seconds and its memory
+        gpu = None
+        try:
+            gpu, memory = discovery.describe_gpu(device), _open_gpu(device)
+        except (CollectiveError, RuntimeError, MemoryError) as error:
+            problem = f"GPU {device} would not open ({headline(error)})"
+        problems, gpus = zip(*control.gather(AGREED, (problem, gpu)), strict=True)
+        if not any(problems):
+            placements = tuple(map(Placement, hosts, gpus))
+            return replace(job, backend="cuda", memory=memory, placements=placements)
+
+    first = next(filter(None, problems))
+    culprits = name_ranks([r for r, theirs in enumerate(problems) if theirs == first])
+    message = f"{culprits} cannot use the cuda back end: {first}"
+    if any(demands):
+        raise _NoCuda(message)
+    if any(counts) and rank == 0:
+        warnings.warn(f"a GPU is visible, but {message}. Using the host back end.", stacklevel=4)
+    return None
+
+
+def _open_gpu(device: int) -> Memory:
     from .cuda.memory import device_memory
 
     memory = device_memory(device)
     memory.make_current()
-    return replace(
-        job, backend="cuda", memory=memory, placements=tuple(map(Placement, hosts, gpus))
-    )
+    return memory

@@ -11,8 +11,10 @@ import numpy as np
 from .arguments import as_position, as_shape
 from .calls import Call, describe_array
 from .control import Control
-from .errors import ArgumentError, CollectiveError, CollectiveTimeout
-from .faults.journal import Activity, fingerprint_of, user_frame
+from .errors import ArgumentError, CollectiveError
+from .faults.callers import user_frame
+from .faults.health import Deserted
+from .faults.journal import Activity, fingerprint_of
 from .foreign import Array
 from .job import Job
 from .numerics import as_dtype
@@ -30,11 +32,8 @@ class Communicator(ABC):
     def __init__(self, job: Job, control: Control) -> None:
         self.job, self.memory, self.control = job, job.memory, control
         self.health = health = control.health
-        self.members, self.position, self.size = (
-            health.members,
-            health.position,
-            len(health.members),
-        )
+        self.members, self.position = health.members, health.position
+        self.size = len(self.members)
         self.profile: Profile | None = None
         self._parent: Communicator | None = None
         self._children: list[Communicator] = []
@@ -61,13 +60,19 @@ class Communicator(ABC):
 
     def connect(self) -> Self:
         """Make all that later calls need. Collective, as part of init or split."""
-        if self.size > 1:
+        if self.size == 1:
+            return self
+        try:
             if self.job.tuned:
                 # One rank reads, so all agree even if their disks do not.
                 first = self.position == 0
                 profile = load_profile(self.profile_key, self._check_choice) if first else None
                 self.profile = self.share(profile)[0]
             self._connect()
+        except BaseException as error:
+            self.health.interrupted(error)
+            self.abandon()
+            raise
         return self
 
     def plan(self, call: Call) -> Plan:
@@ -91,7 +96,8 @@ class Communicator(ABC):
         groups = groups or (tuple(range(self.size)),)  # XLA's {}
         check_ids(groups, self.size, "positions in the group")
         self.agree_on("split", format_groups(groups))
-        control = self.control.split(groups)
+        with self._in_step():
+            control = self.control.split(groups)
         if control is None:
             return None
         child = type(self)(self.job, control)
@@ -125,7 +131,8 @@ class Communicator(ABC):
         self.agree_on("empty", describe_array(shape, dtype))
         nbytes = int(np.prod(shape, dtype=object)) * dtype.itemsize
         # Never zero bytes, so that each array has an address of its own.
-        raw = self._allocate(max(nbytes, dtype.itemsize))
+        with self._in_step():
+            raw = self._allocate(max(nbytes, dtype.itemsize))
         self._allocations[self.memory.address(raw)] = self.health.journal.count, raw
         return self._shaped(raw, shape, dtype)
 
@@ -139,7 +146,8 @@ class Communicator(ABC):
         number, raw = self._allocations[address]
         self.agree_on("free", f"the array from call {number}")
         del self._allocations[address]
-        self._release(raw)
+        with self._in_step():
+            self._release(raw)
 
     def synchronize(self) -> None:
         """Wait for this rank's calls, and raise any failure, also of groups split from this one."""
@@ -158,15 +166,13 @@ class Communicator(ABC):
             self._raise_unseen_failures()
             if self.usable:
                 self.agree_on("close")
-                self._disconnect([raw for _, raw in self._allocations.values()])
+                with self._in_step():
+                    self._disconnect([raw for _, raw in self._allocations.values()])
                 self._allocations.clear()
-                self.health.mark_closed()
-                self.health.witnesses.unregister(self.health)
+                self.health.retire()
                 self.control.close()
-                self.health.has_left = True
-        except CollectiveTimeout as error:
-            if not self._is_merely_deserted(error):
-                raise
+        except Deserted:
+            pass
         finally:
             self.abandon()
 
@@ -180,18 +186,8 @@ class Communicator(ABC):
             self._parent._children.remove(self)
             self._parent = None
 
-    def _is_merely_deserted(self, error: CollectiveTimeout) -> bool:
-        """Whether the others exited without closing, after all calls had finished."""
-        health = self.health
-        entry = health.journal.find(health.journal.count)
-        return bool(entry and entry[1].collective == "close" and error.missing_ranks) and all(
-            health.witnesses.has_left(health.key, r) for r in error.missing_ranks or ()
-        )
-
     def _raise_unseen_failures(self) -> None:
-        self.health.poll()
-        if self.health.failed_at is not None and not self.health.observed:
-            self.health.check()
+        self.health.raise_unobserved()
         for child in self._children:
             child._raise_unseen_failures()
 
@@ -201,6 +197,17 @@ class Communicator(ABC):
         self.health.journal.record(activity, user_frame())
         try:
             yield fingerprint_of(activity.description)
+        except BaseException as error:
+            self.health.interrupted(error)
+            raise
+
+    @contextlib.contextmanager
+    def _in_step(self) -> Iterator[None]:
+        """Around the later steps of an agreed call. Only our own errors reach all ranks alike."""
+        try:
+            yield
+        except CollectiveError:
+            raise
         except BaseException as error:
             self.health.interrupted(error)
             raise

@@ -5,9 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from ..errors import CollectiveError, CollectiveTimeout, MismatchError
-from .journal import CallRecord, Journal
+from .history import History
+from .journal import CallRecord
+from .wording import merge_alike, name_group, name_ranks
 
-_MOST_SHOWN = 16
+_MOST_STORIES = 16
 
 
 class Cause(enum.Enum):
@@ -43,65 +45,57 @@ class Testimony:
     issued: int
     started: int
     has_left: bool
+    #: The line that it is running now.
+    location: str | None = None
+    history: History = ()
 
 
 def diagnose(
     fault: Fault,
-    members: Sequence[int],
+    involved: Sequence[int],
     rank: int,
     testimonies: Mapping[int, Testimony],
     timeout: float,
     *,
-    could_ask: bool,
+    silence_is_absence: bool,
 ) -> CollectiveError:
-    """`members` are the world ranks involved; `testimonies` has those that answered, `rank` too."""
+    """`testimonies` has the world ranks that answered, and always `rank`, which saw the fault."""
     own = testimonies[rank].call
-    what = f"{own.collective} in group {abbreviate(own.members)}" if own else "a call"
-    if fault.cause is Cause.MISMATCH:
-        return MismatchError(f"ranks disagree on {what}:" + _each_rank(members, testimonies, ()))
+    what = f"{own.collective} in {name_group(own.members)}" if own else "a call"
+    silent = "no answer (dead, stopped, cut off, or holding the GIL)"
+    if not silence_is_absence:
+        silent = "no answer (without MPI_THREAD_MULTIPLE a rank answers only while it waits)"
 
-    missing = [r for r in members if r != rank and _is_missing(r, fault, testimonies)]
-    if not could_ask and not fault.absent:
-        return CollectiveTimeout(f"{what} did not finish within {timeout:g} s: {own}")
+    def stories(missing: Sequence[int]) -> str:
+        told = {
+            r: _story(testimonies[r], r in missing) if r in testimonies else silent
+            for r in involved
+        }
+        merged = merge_alike(told)
+        lines = [f"\n  {ranks}: {story}" for ranks, story in merged[:_MOST_STORIES]]
+        return "".join(lines) + "\n  and more" * (len(merged) > _MOST_STORIES)
+
+    if fault.cause is Cause.MISMATCH:
+        return MismatchError(f"ranks disagree on {what}{stories(())}")
+
     outcome = {
         Cause.DEADLINE: f"did not finish within {timeout:g} s",
         Cause.DEADLOCK: "is deadlocked",
         Cause.DEPARTURE: "can never finish",
         Cause.CONNECTION: "lost a connection",
     }[fault.cause]
-    calls = {t.call.description for r, t in testimonies.items() if t.call and r not in missing}
-    findings = [f"{_ranks(missing)} did not arrive"] if missing else []
-    if len(calls) > 1 and fault.number > 0:
+    if not (fault.absent or silence_is_absence or testimonies.keys() >= set(involved)):
+        return CollectiveTimeout(f"{what} {outcome}{stories(())}")
+
+    missing = sorted(r for r in involved if r != rank and _is_missing(r, fault, testimonies))
+    findings = [f"{name_ranks(missing)} did not arrive"] if missing else []
+    calls = (testimonies[r].call for r in involved if r in testimonies and r not in missing)
+    if len({call.description for call in calls if call}) > 1:
         findings.append("the ranks disagree on the call")
-    finding = " and ".join(findings) or "every rank arrived, so suspect the network or a GPU"
-    details = _each_rank(members, testimonies, missing)
-    return CollectiveTimeout(f"{what} {outcome}: {finding}{details}", missing)
-
-
-def recent_activity(journal: Journal, rank: int) -> str:
-    lines = [f"recent calls of rank {rank}, oldest first:"]
-    for record in journal.recent(_MOST_SHOWN, all_groups=True):
-        lines.append(f"  group {abbreviate(record.members)} [{record.algorithm}] {record}")
-    lines.append(f"totals in group {abbreviate(journal.members)}:")
-    for (collective, algorithm), counter in list(journal.counters.items()):
-        if counter.calls:
-            lines.append(
-                f"  {collective} [{algorithm}] {counter.calls} calls, {counter.bytes} bytes"
-            )
-    return "\n".join(lines)
-
-
-def abbreviate(ranks: Sequence[int]) -> str:
-    return f"[{_numbers(ranks)}]"
-
-
-def _numbers(ranks: Sequence[int]) -> str:
-    more = f", and {len(ranks) - _MOST_SHOWN} more" if len(ranks) > _MOST_SHOWN else ""
-    return ", ".join(map(str, ranks[:_MOST_SHOWN])) + more
-
-
-def _ranks(ranks: Sequence[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {_numbers(ranks)}"
+    finding = " and ".join(findings) or (
+        "every rank has made the call, so one came just too late, or a network or GPU is stuck"
+    )
+    return CollectiveTimeout(f"{what} {outcome}: {finding}{stories(missing)}", missing)
 
 
 def _is_missing(rank: int, fault: Fault, testimonies: Mapping[int, Testimony]) -> bool:
@@ -114,24 +108,18 @@ def _is_missing(rank: int, fault: Fault, testimonies: Mapping[int, Testimony]) -
     return testimonies[rank].issued < fault.number
 
 
-def _each_rank(
-    members: Sequence[int], testimonies: Mapping[int, Testimony], missing: Sequence[int]
-) -> str:
-    ranks_by_story: dict[str, list[int]] = {}
-    for rank in members:
-        ranks_by_story.setdefault(_story(testimonies.get(rank), rank in missing), []).append(rank)
-    stories = list(ranks_by_story.items())[: 2 * _MOST_SHOWN]
-    return "".join(f"\n  {_ranks(ranks)}: {story}" for story, ranks in stories)
-
-
-def _story(testimony: Testimony | None, is_missing: bool) -> str:
-    if testimony is None:
-        return "no answer (dead, stopped, cut off, or holding the GIL)"
-    if testimony.call and not is_missing:
-        return str(testimony.call)
-    state = "has left" if testimony.has_left else "not here"
-    if testimony.call:  # issued, yet its GPU has not got there
-        return f"{state}; its call at this point is {testimony.call}"
-    if testimony.last is None:
-        return f"{state}; it has made no call"
-    return f"{state}; last called {testimony.last} (group {abbreviate(testimony.last.members)})"
+def _story(testimony: Testimony, is_missing: bool) -> str:
+    call, last, location = testimony.call, testimony.last, testimony.location
+    if call and not is_missing:
+        return str(call)
+    if testimony.has_left:
+        now = "has left the group, by exiting or by an exception"
+    elif call and call.number > 0:
+        return f"has issued the call, but had not started it: {call}"
+    elif last and last.source == location:
+        return f"is in {name_group(last.members)}, at its last call, {last}"
+    else:
+        now = f"is at {location}" if location else "is elsewhere"
+    if last is None:
+        return f"{now}; it has made no call"
+    return f"{now}\n    last called, in {name_group(last.members)}: {last}"

@@ -5,35 +5,54 @@ import copy
 import os
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Protocol
 
 from ..errors import ArgumentError, CollectiveError
-from .diagnosis import Cause, Fault, Testimony, abbreviate, diagnose, recent_activity
-from .journal import Journal, as_record
+from .diagnosis import Cause, Fault, Testimony, diagnose
+from .journal import CallRecord, Journal, as_record
+from .wording import headline, name_group
 
 #: Names a group on all its ranks: its parent's key, which split made it, and which of the lists.
 Key = tuple[int, ...]
+
+#: How often a waiting rank looks up from its wait, to hear news of the others.
+_LISTEN_SECONDS = 0.02
+
+
+class Deserted(CollectiveError):
+    """Ranks left without closing the group, after all their calls. `close` takes this calmly."""
 
 
 class Witnesses(Protocol):
     """The other ranks, as far as they can be reached outside any collective."""
 
+    #: Whether a sound rank answers whatever it is doing.
+    always_answer: bool
+
     def register(self, health: "Health") -> None: ...
 
     def unregister(self, health: "Health") -> None: ...
 
-    def ask(self, key: Key, number: int, ranks: Sequence[int]) -> dict[int, Testimony] | None:
-        """Answers from those that give one in time. None if asking is impossible."""
+    def listen(self) -> None:
+        """Take in what the others have said."""
 
-    def announce(self, health: "Health", error: CollectiveError, report: str) -> None:
+    def ask(self, health: "Health", number: int) -> dict[int, Testimony]:
+        """What the ranks that answer in time, and this one, say of call `number`.
+
+        If another rank is already asking, this waits for that one to fail the group."""
+
+    def announce(
+        self, health: "Health", error: CollectiveError, testimonies: Mapping[int, Testimony]
+    ) -> None:
         """Show the report, and fail the group on its other ranks."""
 
-    def leave(self, health: "Health") -> None:
-        """Tell the group that this rank will make no more calls."""
+    def leave(self, health: "Health", finished: int) -> None:
+        """Tell the group that this rank takes part in no collective after number `finished`."""
 
-    def has_left(self, key: Key, rank: int) -> bool: ...
+    def departures(self, health: "Health") -> Mapping[int, int]:
+        """The ranks that have left, each with its `finished`."""
 
 
 class Monitor(Protocol):
@@ -86,9 +105,22 @@ class Health:
         key = (*self.key, self.journal.count, index)
         return Health(members, members.index(self.rank), self.timeout, self.witnesses, key, self)
 
+    @property
+    def can_fail(self) -> bool:
+        """A group that this rank has left still can, through the calls that its GPU has queued."""
+        return self.failed_at is None and (self.refusal is None or self.monitor is not None)
+
+    @property
+    def hides_garbage(self) -> bool:
+        """Whether an output is wrong, and the user has not been told."""
+        monitor = self.monitor
+        unobserved = self.failed_at is not None and not self.observed
+        return unobserved and monitor is not None and monitor.lost_results
+
     def poll(self) -> None:
         """Take note of a fault on the GPU."""
-        if self.monitor and not self.refusal and (fault := self.monitor.poll()):
+        monitor = self.monitor
+        if monitor and self.failed_at is None and (fault := monitor.poll()):
             self.fail(fault)
 
     def check(self) -> None:
@@ -101,6 +133,13 @@ class Health:
             self.observed = self.failed_at is not None
             raise error
 
+    def raise_unobserved(self) -> None:
+        """Raise a failure that the user has not seen, and would want to."""
+        self.poll()
+        is_news = self.failed_at is not None and not self.observed
+        if is_news and (not self.has_left or self.hides_garbage):
+            self.check()
+
     def give_up(self, cause: Cause, absent: Iterable[int] = ()) -> None:
         """Fail the current call and raise. `absent` are the positions known to be missing."""
         ranks = tuple(self.members[position] for position in absent)
@@ -110,66 +149,79 @@ class Health:
     def fail(self, fault: Fault) -> None:
         """Ask the other ranks what they did, report it, and refuse further calls."""
         with self._failing:
-            if self.refusal:
+            if not self.can_fail:
                 return
             if fault.cause is Cause.MISMATCH:
                 self._mismatch_at = fault.number
-            involved, entry = self.members, self.journal.find(fault.number)
-            if entry and entry[1].peer is not None:
-                involved = (self.rank, self.members[entry[1].peer])
-                fault = replace(fault, absent=involved[1:])
-            others = [rank for rank in involved if rank != self.rank]
-            answers = self.witnesses.ask(self.key, fault.number, others)
-            testimonies = {**(answers or {}), self.rank: self.testify(fault.number, own=True)}
+            elif self._is_deserted(fault):
+                self.adopt(Deserted(f"{name_group(self.members)} is closed"))
+                return
+            involved, peer = self.members, self._peer_in(fault.number)
+            if peer is not None:
+                involved, fault = (self.rank, peer), replace(fault, absent=(peer,))
+            testimonies = self.witnesses.ask(self, fault.number)
+            testimonies[self.rank] = replace(testimonies[self.rank], call=self._call(fault.number))
+            # A rank that waits on the host always answers, but one that waits for its GPU may not.
+            is_telling = self.witnesses.always_answer or self.monitor is None
             error = diagnose(
-                fault, involved, self.rank, testimonies, self.timeout, could_ask=answers is not None
+                fault, involved, self.rank, testimonies, self.timeout, silence_is_absence=is_telling
             )
-            self.condemn(error)
+            self._condemn(error, testimonies)
 
     def condemn(self, error: CollectiveError) -> None:
-        """Fail the group on every rank."""
-        if not self.refusal:
-            report = f"{type(error).__name__}: {error}\n{recent_activity(self.journal, self.rank)}"
-            self.witnesses.announce(self, error, report)
-            self.adopt(error)
+        """Fail the group on every rank, for a reason that needs no diagnosis."""
+        with self._failing:
+            if self.can_fail:
+                self._condemn(error, self.witnesses.ask(self, self.journal.current))
 
     def adopt(self, error: CollectiveError) -> None:
         """Fail the group on this rank."""
-        if not self.refusal:
+        if self.can_fail:
             self.failed_at, self.refusal = time.monotonic(), error
-            if self.monitor:
-                self.monitor.abort()
+            if monitor := self.monitor:
+                monitor.abort()
 
     def interrupted(self, error: BaseException) -> None:
         """A call ended half way, so this rank is out of step with the others."""
         if not self.refusal:
-            group = abbreviate(self.members)
-            self.adopt(CollectiveError(f"a call in group {group} was cut short by {error!r}"))
+            what = f"a call in {name_group(self.members)}"
+            self.adopt(CollectiveError(f"{what} was cut short by {headline(error)}"))
             self.observed = True
-            self.leave()
+            self.leave(mid_call=self.journal.current >= 0)
 
-    def leave(self) -> None:
+    def leave(self, *, mid_call: bool = False) -> None:
         if not self.has_left:
             self.has_left = True
-            self.witnesses.leave(self)
+            self.witnesses.leave(self, self.journal.count - mid_call)
 
     def mark_closed(self) -> None:
-        self.refusal = self.refusal or ArgumentError(f"group {abbreviate(self.members)} is closed")
+        if self.refusal is None:
+            self.refusal = ArgumentError(f"{name_group(self.members)} is closed; make a new one")
 
-    def testify(self, number: int, *, own: bool = False) -> Testimony:
-        journal = self.journal
-        if not own and self._mismatch_at is not None:
-            number = self._mismatch_at
-        elif not own and number < 0:  # each rank numbers its sends and recvs by itself
-            number = journal.current if journal.current < 0 else 0
-        entry, last = journal.find(number), journal.recent(1, all_groups=True)
-        return Testimony(
-            as_record(entry) if entry else None,
-            last[0] if last else None,
-            journal.count,
-            self.monitor.started if self.monitor else 0,
-            self.has_left,
-        )
+    def retire(self) -> None:
+        """All ranks have closed the group, so there is nothing more to watch or to tell."""
+        self.monitor, self.has_left = None, True
+        self.mark_closed()
+        self.witnesses.unregister(self)
+
+    def notice_departures(self) -> None:
+        """Fail if this rank has issued a collective that a rank which left will never join."""
+        issued = self.journal.count
+        gone = {r: n for r, n in self.witnesses.departures(self).items() if n < issued}
+        if gone:
+            self.fail(Fault(Cause.DEPARTURE, min(gone.values()) + 1, tuple(gone)))
+
+    def testify(self, number: int) -> Testimony:
+        journal, monitor = self.journal, self.monitor
+        if self._mismatch_at is not None:
+            call = self._call(self._mismatch_at)
+        elif number < 0:  # each rank numbers its sends and recvs by itself
+            call = self._call(journal.current) if journal.current < 0 else None
+        else:
+            call = self._call(number)
+        last = next(iter(journal.recent(1, all_groups=True)), None)
+        started = monitor.started if monitor else 0
+        return Testimony(call, last, journal.count, started, self.has_left)
 
     def wait(
         self,
@@ -178,28 +230,59 @@ class Health:
         *,
         deadline: bool = True,
     ) -> None:
-        """Poll `done` until it holds, the group fails, or the deadline passes."""
+        """Poll `done` until it holds, the group fails, or the deadline passes.
+
+        `absent` gives the positions that `done` still waits for, where that is known."""
+        if done():
+            return
+        next_look = _LISTEN_SECONDS
         for waited in backoff():
             if done():
                 return
-            if waited > 1e-3:
+            if waited > next_look:
+                next_look = waited + _LISTEN_SECONDS
+                self.witnesses.listen()
+                self.notice_departures()
                 self.check()
-                if deadline and waited > self.timeout:
+                departures = self.witnesses.departures(self)
+                if departures and (gone := [p for p in absent() if self.members[p] in departures]):
+                    self.give_up(Cause.DEPARTURE, gone)
+                if deadline and waited > self.timeout and not done():
                     self.give_up(Cause.DEADLINE, absent())
 
     @contextlib.contextmanager
     def blocking(self) -> Iterator[None]:
         """Around a library call with no deadline. If it overstays, the watchdog ends the job."""
+        was_sound = self.failed_at is None
         self.blocked_since = time.monotonic()
         try:
             yield
         finally:
             self.blocked_since = None
+            if was_sound and self.failed_at is not None:
+                self.check()  # the call came back only because it was aborted, or too late
+
+    def _call(self, number: int) -> CallRecord | None:
+        entry = self.journal.find(number)
+        return as_record(entry) if entry else None
+
+    def _peer_in(self, number: int) -> int | None:
+        entry = self.journal.find(number)
+        return None if not entry or entry[1].peer is None else self.members[entry[1].peer]
+
+    def _is_deserted(self, fault: Fault) -> bool:
+        entry, gone = self.journal.find(fault.number), self.witnesses.departures(self)
+        is_closing = entry is not None and entry[1].collective == "close"
+        return is_closing and any(rank in gone for rank in fault.absent)
+
+    def _condemn(self, error: CollectiveError, testimonies: Mapping[int, Testimony]) -> None:
+        if self.can_fail:  # or else another rank's verdict came while we were asking
+            self.witnesses.announce(self, error, testimonies)
+            self.adopt(error)
 
 
 def backoff() -> Iterator[float]:
     """Seconds waited so far, for ever, with pauses that stay a small share of them."""
-    yield 0.0
     start = time.monotonic()
     while True:
         waited = time.monotonic() - start

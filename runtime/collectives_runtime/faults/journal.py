@@ -1,7 +1,5 @@
 """A bounded record of a rank's recent calls, and counters of all of them."""
 
-import linecache
-import sys
 import zlib
 from collections import deque
 from dataclasses import dataclass
@@ -10,25 +8,18 @@ from types import CodeType, FrameType
 from typing import NamedTuple
 
 from ..algorithms import LaunchDimensions
+from .callers import describe_source
+from .callers import user_frame as user_frame
 
 #: More than the launches that CUDA queues, so the call that the GPU is stuck in is still here.
 CAPACITY = 2048
 
-_OUR_PACKAGES = ("collectives", "collectives_runtime", "contextlib")
 _ON_THE_HOST = LaunchDimensions("control")
 
 
 def fingerprint_of(description: str) -> int:
     """32 bits that ranks exchange in place of the description of a call."""
     return zlib.crc32(description.encode())
-
-
-def user_frame() -> FrameType:
-    """The innermost caller outside this library."""
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").split(".")[0] in _OUR_PACKAGES:
-        frame = frame.f_back
-    return frame
 
 
 @dataclass(slots=True)
@@ -38,7 +29,7 @@ class Counter:
     bytes: int = 0
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True, slots=True, eq=False)
 class Activity:
     """What is the same each time that one call is repeated."""
 
@@ -84,6 +75,8 @@ class Journal:
         #: The number of the latest call of any kind.
         self.current = 0
         self._transfers = 0
+        #: The split that made the group, which is its call 0.
+        self._origin: Entry | None = parent.find(parent.count) if parent else None
 
     def activity(
         self,
@@ -108,12 +101,16 @@ class Journal:
 
     def retract(self) -> None:
         """Forget the collective just recorded, which was refused before anything was sent."""
-        activity = self.entries.pop()[1]
+        entry = self.find(self.count)
         self.current = self.count = self.count - 1
-        activity.counter.calls -= 1
-        activity.counter.bytes -= activity.nbytes
+        if entry:
+            self.entries.remove(entry)
+            entry[1].counter.calls -= 1
+            entry[1].counter.bytes -= entry[1].nbytes
 
     def find(self, number: int) -> Entry | None:
+        if number == 0:
+            return self._origin
         # The copy is atomic, which matters to the watchdog's thread.
         entries = reversed(self.entries.copy())
         return next((e for e in entries if e[0] == number and e[1].journal is self), None)
@@ -126,8 +123,6 @@ class Journal:
 
 def as_record(entry: Entry) -> CallRecord:
     number, activity, code, instruction = entry
-    line = next((n for start, end, n in code.co_lines() if start <= instruction < end), None)
-    text = linecache.getline(code.co_filename, line or 0).strip()
     dimensions = activity.dimensions
     return CallRecord(
         number,
@@ -137,5 +132,5 @@ def as_record(entry: Entry) -> CallRecord:
         dimensions.algorithm,
         dimensions.blocks,
         dimensions.threads,
-        f"{code.co_filename}:{line}" + (f": {text}" if text else ""),
+        describe_source(code, instruction),
     )

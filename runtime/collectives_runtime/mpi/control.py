@@ -11,9 +11,11 @@ import numpy as np
 from mpi4py import MPI
 
 from ..control import own_list
-from ..errors import CollectiveTimeout
-from ..faults.diagnosis import Cause, abbreviate
+from ..errors import CollectiveError, CollectiveTimeout
+from ..faults.diagnosis import Cause
 from ..faults.health import Health, backoff
+from ..faults.wording import name_ranks
+from .startup import say
 from .watchdog import Watchdog, exit_patience
 
 DATA_TAG, _READY_TO_SEND, _READY_TO_RECEIVE = range(3)
@@ -39,21 +41,15 @@ class MpiControl:
         members = tuple(range(comm.size))
         return cls(copies[0], Health(members, comm.rank, timeout, Watchdog(copies[1], timeout)))
 
-    def wait(self, requests: list[Any], peer: int | None = None) -> None:
-        """`peer` is the one position that `requests` depend on, if it may have left."""
-        health = self.health
-
-        def done() -> bool:
-            if MPI.Request.Testall(requests):
-                return True
-            if peer is not None and health.witnesses.has_left(health.key, health.members[peer]):
-                health.give_up(Cause.DEPARTURE)
-            return False
-
+    def wait(self, requests: list[Any], peers: Sequence[int] = ()) -> None:
+        """`peers` are the positions that `requests` depend on, where that is known."""
         try:
-            health.wait(done)
-        except BaseException:
+            if not MPI.Request.Testall(requests):
+                self.health.wait(lambda: MPI.Request.Testall(requests), lambda: peers)
+        except BaseException as error:
             _abandoned.append(requests)
+            if isinstance(error, MPI.Exception):
+                self.health.give_up(Cause.CONNECTION)
             raise
 
     def gather(self, fingerprint: int, value: Any = None) -> list[Any]:
@@ -73,17 +69,25 @@ class MpiControl:
     def pair(self, peer: int, fingerprint: int, *, sending: bool) -> None:
         said, heard = (_READY_TO_SEND, _READY_TO_RECEIVE)[:: 1 if sending else -1]
         ours, theirs = np.array([fingerprint], np.int64), np.empty(1, np.int64)
-        self.wait([self.comm.Irecv(theirs, peer, heard), self.comm.Isend(ours, peer, said)], peer)
+        requests = [self.comm.Irecv(theirs, peer, heard), self.comm.Isend(ours, peer, said)]
+        self.wait(requests, [peer])
         if theirs[0] != fingerprint:
             self.health.give_up(Cause.MISMATCH)
 
     def split(self, groups: Sequence[Sequence[int]]) -> "MpiControl | None":
         index = own_list(groups, self.health.position)
         health = None if index is None else self.health.child(groups[index], index)
-        with self.health.blocking():  # MPI has no split that can be polled
-            comm = self.comm.Split(
-                MPI.UNDEFINED if index is None else index, health.position if health else 0
-            )
+        colour = MPI.UNDEFINED if index is None else index
+        try:
+            with self.health.blocking():  # MPI has no split that can be polled
+                comm = self.comm.Split(colour, health.position if health else 0)
+        except MPI.Exception as error:
+            if health:
+                health.retire()
+            raise CollectiveError(
+                "MPI could not make another communicator; it has only so many, so close the "
+                "groups that you no longer use"
+            ) from error
         return MpiControl(comm, health) if health else None
 
     def close(self) -> None:
@@ -107,8 +111,13 @@ def _wait_during_init(
         if waited > timeout:
             break
     _abandoned.append(requests)
-    # If the user catches the error, MPI_Finalize would wait for the same ranks for ever.
-    atexit.register(signal.alarm, math.ceil(exit_patience(timeout)))
+    atexit.register(_limit_finalize, math.ceil(exit_patience(timeout)))
     missing = [rank for rank, answer in (answers or {}).items() if not answer.Test()]
-    who = f"ranks {abbreviate(missing)} did not arrive" if missing else "a rank stopped answering"
+    who = f"{name_ranks(missing)} did not arrive" if missing else "a rank stopped answering"
     raise CollectiveTimeout(f"init did not finish within {timeout:g} s: {who}", missing or None)
+
+
+def _limit_finalize(seconds: int) -> None:
+    """MPI_Finalize may wait for ever for the ranks that init missed, and no thread outlives it."""
+    say(f"collectives: init had failed, so SIGALRM ends the job unless it exits in {seconds} s.")
+    signal.alarm(seconds)

@@ -1,50 +1,51 @@
-"""Messages about faults, which travel beside the collectives and never wait for them."""
+"""What the ranks of a world tell each other about faults, so that one of them reports for all."""
 
-import contextlib
 import threading
 import time
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from mpi4py import MPI
-
 from ..errors import CollectiveError
-from ..faults.diagnosis import Testimony, abbreviate, recent_activity
+from ..faults.callers import whereabouts
+from ..faults.diagnosis import Testimony
 from ..faults.health import Health, Key
+from ..faults.history import History, compare, condense
+from .mailbox import Mailbox
 from .startup import say
 
 #: How long ranks get to answer a question.
-ANSWER_SECONDS = 1.0
+ANSWER_SECONDS = 2.0
 #: A rank that leaves by an exception gets this long to show it, before others add their own.
 LEAVING_SECONDS = 1.0
 
-
-@dataclass(frozen=True)
-class Departure:
-    heard_at: float
-    #: Collectives that the rank had issued in the group.
-    issued: int
+#: What an inquiry is about: a group, or None for the end of the job.
+Topic = Key | None
 
 
 class Messenger:
-    """One rank's `Witnesses`. Any thread may use it, if MPI allows threads."""
+    """One rank's `Witnesses`. Any thread may use it."""
 
     def __init__(self, comm: Any) -> None:
-        self.comm = comm
+        self.rank: int = comm.rank
+        self.size: int = comm.size
+        self.mailbox = Mailbox(comm)
+        self.always_answer = self.mailbox.is_threaded
         self.groups: dict[Key, Health] = {}
-        self.departures: dict[Key, dict[int, Departure]] = {}
         #: Ranks whose processes are ending.
         self.exiting: set[int] = set()
-        self._owner = None if MPI.Query_thread() == MPI.THREAD_MULTIPLE else threading.get_ident()
+        #: The messages of the errors on which some rank has printed a report.
+        self.reported: set[str] = set()
+        #: What this rank says if it is asked why the job is ending.
+        self.last_words: Any = None
+        #: Whether it was asked that before it had anything to say.
+        self.was_asked_early = False
+        self._main_thread = threading.get_ident()
         self._lock = threading.RLock()
-        self._sending: list[Any] = []
-        self._answers: dict[Key, dict[int, Testimony]] = {}
-        self._has_sent = False
-
-    @property
-    def may_use_mpi(self) -> bool:
-        return self._owner in (None, threading.get_ident())
+        #: By group and rank: when we heard that it left, and the last collective it finished.
+        self._departures: dict[Key, dict[int, tuple[float, int]]] = {}
+        self._leaders: dict[Topic, int] = {}
+        self._answers: dict[Topic, dict[int, Any]] = {}
 
     def register(self, health: Health) -> None:
         self.groups[health.key] = health
@@ -52,68 +53,94 @@ class Messenger:
     def unregister(self, health: Health) -> None:
         del self.groups[health.key]
 
-    def ask(self, key: Key, number: int, ranks: Sequence[int]) -> dict[int, Testimony] | None:
-        if not self.may_use_mpi:
-            return None
-        answers = self._answers[key] = {}
-        self.send(ranks, "question", key, number)
-        end = time.monotonic() + ANSWER_SECONDS
-        while len(answers) < len(ranks) and time.monotonic() < end and not self.groups[key].refusal:
-            self.pump()
-            time.sleep(0.002)
-        # Without threads only waiting ranks answer, so silence proves nothing.
-        return dict(answers) if self._owner is None or len(answers) == len(ranks) else None
+    def listen(self) -> None:
+        with self._lock:
+            for sender, message in self.mailbox.receive():
+                self._handle(sender, *message)
 
-    def announce(self, health: Health, error: CollectiveError, report: str) -> None:
-        say(f"collectives, rank {health.rank}: {report}")
-        self.send(health.members, "failure", health.key, error)
+    def ask(self, health: Health, number: int) -> dict[int, Testimony]:
+        answers = self.inquire(health.key, health.members, number, lambda: not health.can_fail)
+        return answers | {self.rank: self._testify(health, number)}
 
-    def leave(self, health: Health) -> None:
-        self.send(health.members, "departure", health.key, health.journal.count)
+    def announce(
+        self, health: Health, error: CollectiveError, testimonies: Mapping[int, Testimony]
+    ) -> None:
+        histories = compare({rank: said.history for rank, said in testimonies.items()})
+        say(f"{histories}\ncollectives: {type(error).__name__}: {error}")
+        self.reported.add(str(error))
+        self._send(health.members, "failure", health.key, error)
+
+    def leave(self, health: Health, finished: int) -> None:
+        self._send(health.members, "departure", health.key, finished)
+
+    def departures(self, health: Health) -> dict[int, int]:
+        heard = self._departures.get(health.key, {}).copy()
+        latest = time.monotonic() - LEAVING_SECONDS
+        return {rank: finished for rank, (when, finished) in heard.items() if when < latest}
 
     def has_left(self, key: Key, rank: int) -> bool:
-        departure = self.departures.get(key, {}).get(rank)
-        return departure is not None and time.monotonic() - departure.heard_at > LEAVING_SECONDS
+        return rank in self.departures(self.groups[key])
 
-    def send(self, ranks: Iterable[int], *message: Any) -> None:
-        if not self.may_use_mpi:
-            return
+    def say_goodbye(self) -> None:
+        self._send(range(self.size), "exit", None, None)
+
+    def history(self) -> History:
+        return condense([health.journal for health in self.groups.copy().values()])
+
+    def inquire(
+        self, topic: Topic, ranks: Sequence[int], question: Any, is_settled: Callable[[], bool]
+    ) -> dict[int, Any]:
+        """The other ranks' answers, unless another rank asks too and settles the matter.
+
+        A rank that has been asked yields to the asker. Ranks that ask at the same moment each get
+        the other's question before its answer, and the higher one yields.
+        """
+        while self.mailbox.is_open and not is_settled():
+            answers: dict[int, Any] = {}
+            with self._lock:
+                self.listen()
+                if self._leaders.setdefault(topic, self.rank) == self.rank:
+                    self._answers[topic] = answers
+                    self._send(ranks, "question", topic, question)
+            end = time.monotonic() + ANSWER_SECONDS
+            while self._leaders[topic] == self.rank and not is_settled():
+                if len(answers) == len(ranks) - 1 or time.monotonic() > end:
+                    return answers.copy()
+                self._pause()
+            while not is_settled() and time.monotonic() < end + ANSWER_SECONDS:
+                self._pause()
+            del self._leaders[topic]  # if nothing is settled, the leader is stuck itself
+        return {}
+
+    def _pause(self) -> None:
+        time.sleep(0.002)
+        self.listen()
+
+    def _send(self, ranks: Sequence[int], *message: Any) -> None:
         with self._lock:
-            self._has_sent = True
-            for rank in ranks:
-                if rank != self.comm.rank:
-                    with contextlib.suppress(MPI.Exception):  # it will be reported as silent
-                        self._sending.append(self.comm.isend(message, rank))
+            self.mailbox.send(ranks, message)
 
-    def pump(self) -> None:
-        """Handle the messages that have come."""
-        if not self.may_use_mpi:
-            return
-        with self._lock, contextlib.suppress(MPI.Exception):
-            status = MPI.Status()
-            # Open MPI may need one probe to take a message in, and another to match it.
-            while message := self.comm.improbe(status=status) or self.comm.improbe(status=status):
-                self._handle(status.source, *message.recv())
-            self._sending = [request for request in self._sending if not request.Test()]
+    def _testify(self, health: Health, number: int) -> Testimony:
+        location = whereabouts(self._main_thread)
+        return replace(health.testify(number), location=location, history=self.history())
 
-    def close(self) -> None:
-        # MPI could deliver a stray message to a later communicator that reuses this one's id.
-        if not self._has_sent and not self.departures:
-            self.comm.Free()
-
-    def _handle(self, sender: int, kind: str, key: Key, content: Any) -> None:
-        health = self.groups.get(key)
+    def _handle(self, sender: int, kind: str, topic: Any, content: Any) -> None:
+        health = self.groups.get(topic)
         match kind:
-            case "question" if health:
-                self.send([sender], "answer", key, health.testify(content))
+            case "question" if health or topic is None:
+                if self._leaders.setdefault(topic, sender) == self.rank > sender:
+                    self._leaders[topic] = sender
+                if health:
+                    self._send([sender], "answer", topic, self._testify(health, content))
+                else:
+                    self.was_asked_early = self.last_words is None
+                    self._send([sender], "answer", topic, (self.history(), self.last_words))
             case "answer":
-                self._answers.get(key, {})[sender] = content
-            case "failure" if health and not health.refusal:
-                news = f"group {abbreviate(health.members)} failed on rank {sender}"
-                record = recent_activity(health.journal, health.rank)
-                say(f"collectives, rank {health.rank}: {news}; {record}")
+                self._answers[topic][sender] = content
+            case "failure" if health:
+                self.reported.add(str(content))
                 health.adopt(content)
             case "departure":
-                self.departures.setdefault(key, {})[sender] = Departure(time.monotonic(), content)
+                self._departures.setdefault(topic, {})[sender] = time.monotonic(), content
             case "exit":
                 self.exiting.add(sender)

@@ -10,20 +10,26 @@ from typing import Any, NoReturn
 
 from mpi4py import MPI
 
+from ..errors import CollectiveTimeout
 from ..faults.diagnosis import Cause, Fault
 from ..faults.health import Health
+from ..faults.wording import name_group, name_ranks
 from .messenger import Messenger
 from .startup import abort_job, say
 
 TICK_SECONDS = 0.1
 #: How long garbage may lie in an output array before the job is ended.
 UNOBSERVED_SECONDS = 10.0
+#: How long a blocked library call gets to come back, once its group has failed and aborted it.
+UNBLOCK_SECONDS = 2.0
 
-_running: list["Watchdog"] = []
+#: One for each world that has not been closed by all its ranks, oldest first.
+running: list["Watchdog"] = []
+os.register_at_fork(after_in_child=running.clear)
 
 
 def exit_patience(timeout: float) -> float:
-    """After a failure, how long an exiting rank waits for the others to exit too."""
+    """How long an exiting rank waits for ranks that have already missed a deadline."""
     return max(timeout, UNOBSERVED_SECONDS)
 
 
@@ -32,100 +38,109 @@ class Watchdog(Messenger):
 
     def __init__(self, comm: Any, timeout: float) -> None:
         super().__init__(comm)
-        self._timeout, self._pid = timeout, os.getpid()
+        self._timeout = timeout
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="collectives-watchdog", daemon=True)
-        self._thread.start()
-        _running.append(self)
         _stop_before_finalize()
 
+    def register(self, health: Health) -> None:
+        super().register(health)
+        if not health.key:  # not before, or a question could come that the world cannot answer
+            running.append(self)
+            self._thread.start()
+
     def unregister(self, health: Health) -> None:
-        super().unregister(health)
         if not health.key:
             self._stop()
-            self.close()
+            self.listen()
+            self.mailbox.close()
+        super().unregister(health)
+
+    def leave_all(self) -> None:
+        """The process is ending, or MPI is, with groups still open."""
+        for health in self.groups.copy().values():
+            while health.monitor and health.can_fail and not health.monitor.is_idle():
+                self._pause()
+                health.poll()  # each call on the GPU has its own deadline
+            health.poll()
+            if health.hides_garbage:
+                self._end_job(health, "is exiting with wrong results, and never saw")
+            health.leave()
+            health.mark_closed()
+        self.say_goodbye()
+
+    def wait_for_others(self) -> None:
+        """MPI_Finalize would wait for them too, but without answering them or a deadline."""
+        patience, deadline = exit_patience(self._timeout), None
+        while len(self.exiting) < self.size - 1:
+            self._pause()
+            if stalled := self._stalled_ranks():
+                deadline = deadline or time.monotonic() + patience
+                if time.monotonic() > deadline:
+                    say(
+                        f"collectives: rank {self.rank} has waited {patience:g} s to exit, and "
+                        f"{name_ranks(stalled)} still did not arrive. Ending the job."
+                    )
+                    abort_job()
+            time.sleep(0.01)
+        self._stop()
+
+    def _stalled_ranks(self) -> list[int]:
+        """Those that missed a deadline and have not left the group since. The rest may take as
+        long as they like, say to write a checkpoint."""
+        stalled: set[int] = set()
+        for health in self.groups.copy().values():
+            if isinstance(health.refusal, CollectiveTimeout):
+                suspects = health.refusal.missing_ranks or health.members
+                stalled |= set(suspects) - self.departures(health).keys()
+        return sorted(stalled - self.exiting - {self.rank})
 
     def _stop(self) -> None:
-        _running.remove(self)
+        running.remove(self)
         self._stopped.set()
         self._thread.join()
 
     def _run(self) -> None:
         try:
             while not self._stopped.wait(TICK_SECONDS):
-                self.pump()
-                for health in list(self.groups.values()):
+                self.listen()
+                for health in self.groups.copy().values():
                     self._watch(health)
         except Exception:
-            self._end_job(f"the watchdog failed:\n{traceback.format_exc()}")
+            say(f"{traceback.format_exc()}collectives: rank {self.rank}'s watchdog failed.")
+            abort_job()
 
     def _watch(self, health: Health) -> None:
         health.poll()
-        issued, blocked_since = health.journal.count, health.blocked_since
-        gone = tuple(
-            rank
-            for rank, departure in list(self.departures.get(health.key, {}).items())
-            if departure.issued < issued and self.has_left(health.key, rank)
-        )
-        if gone:
-            first_lost = min(self.departures[health.key][rank].issued for rank in gone) + 1
-            health.fail(Fault(Cause.DEPARTURE, first_lost, gone))
+        if self.mailbox.is_open:
+            health.notice_departures()
+        blocked_since = health.blocked_since
         if blocked_since is not None and time.monotonic() - blocked_since > health.timeout:
             health.fail(Fault(Cause.DEADLINE, health.journal.current))
+        if health.failed_at is None:
+            return
+        now, blocked_since = time.monotonic(), health.blocked_since
+        if blocked_since and now - max(blocked_since, health.failed_at) > UNBLOCK_SECONDS:
+            self._end_job(health, "is blocked in a library call, so it cannot raise")
+        if health.hides_garbage and now - health.failed_at > UNOBSERVED_SECONDS:
             self._end_job(
-                f"this rank is blocked in a library call, and cannot raise {health.refusal!r}"
-            )
-        if (
-            _hides_garbage(health)
-            and time.monotonic() - (health.failed_at or 0) > UNOBSERVED_SECONDS
-        ):
-            self._end_job(
-                f"nothing has raised this error for {UNOBSERVED_SECONDS:g} s: {health.refusal}"
+                health, f"has held wrong results for {UNOBSERVED_SECONDS:g} s without seeing"
             )
 
-    def _end_job(self, reason: str) -> NoReturn:
-        say(f"collectives, rank {self.comm.rank}: {reason}\nEnding the job.")
+    def _end_job(self, health: Health, trouble: str) -> NoReturn:
+        error = f"the {type(health.refusal).__name__} of {name_group(health.members)}"
+        say(f"collectives: rank {self.rank} {trouble} {error}. Ending the job.")
         abort_job()
-
-    def _say_goodbye(self) -> None:
-        for health in list(self.groups.values()):
-            if health.monitor and health.failed_at is None:
-                while not health.monitor.is_idle() and health.failed_at is None:
-                    time.sleep(0.01)  # each call on the GPU has its own deadline
-            health.poll()
-            if _hides_garbage(health):
-                self._end_job(f"exiting with an error that nothing has raised: {health.refusal}")
-            health.leave()
-        self.send(range(self.comm.size), "exit", (), None)
-
-    def _wait_for_others(self) -> None:
-        """MPI_Finalize would wait for them too, but without answering them or a deadline."""
-        deadline = None
-        while len(self.exiting) < self.comm.size - 1:
-            self.pump()
-            time.sleep(0.005)
-            if deadline is None and any(h.failed_at for h in list(self.groups.values())):
-                deadline = time.monotonic() + exit_patience(self._timeout)
-            if deadline and time.monotonic() > deadline:
-                late = sorted(set(range(self.comm.size)) - self.exiting - {self.comm.rank})
-                self._end_job(f"ranks {late} have not exited after a failure")
-        self._stop()
-
-
-def _hides_garbage(health: Health) -> bool:
-    if health.failed_at is None or health.observed:
-        return False
-    return health.monitor is not None and health.monitor.lost_results
 
 
 @atexit.register
 def _leave_open_worlds(*_: Any) -> None:
-    watchdogs = [watchdog for watchdog in _running if watchdog._pid == os.getpid()]
     try:
-        for watchdog in watchdogs:
-            watchdog._say_goodbye()
-        for watchdog in watchdogs:
-            watchdog._wait_for_others()
+        # All goodbyes come first, because ranks need not have made their worlds in one order.
+        for watchdog in running:
+            watchdog.leave_all()
+        while running:
+            running[0].wait_for_others()
     except BaseException as error:
         say(f"collectives: {error!r} while exiting. Ending the job.")
         abort_job()

@@ -1,8 +1,8 @@
 """Threads that meet as ranks would, and know at once when none of them can go on."""
 
 import threading
-from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..control import own_list
@@ -19,9 +19,15 @@ class _Meeting:
     result: Any = None
     is_over: bool = False
 
+    @property
+    def absent(self) -> tuple[int, ...]:
+        return tuple(rank for rank in self.ranks if rank not in self.arrivals)
+
 
 class Cluster:
     """The simulated ranks of one world. It is also their `Witnesses`."""
+
+    always_answer = True
 
     def __init__(self, size: int) -> None:
         self._lock = threading.RLock()
@@ -29,7 +35,10 @@ class Cluster:
         self._running = set(range(size))
         self._meetings: dict[Hashable, _Meeting] = {}
         self._waiting: dict[int, tuple[Health, _Meeting]] = {}
+        #: Those of `_waiting` that have been woken, and whose threads have yet to run.
+        self._woken: set[int] = set()
         self._healths: dict[tuple[Key, int], Health] = {}
+        self._departures: dict[Key, dict[int, int]] = {}
 
     def meet(
         self,
@@ -77,27 +86,33 @@ class Cluster:
         self._waiting[health.rank] = health, meeting
         try:
             self._break_deadlock()
-            if not self._wakeups[health.rank].wait_for(can_go_on, health.timeout):
+            timeout = min(health.timeout, threading.TIMEOUT_MAX)
+            if not self._wakeups[health.rank].wait_for(can_go_on, timeout):
                 self._fail(health, meeting, Cause.DEADLINE)
         finally:
             self._waiting.pop(health.rank, None)
+            self._woken.discard(health.rank)
         if not meeting.is_over:
             health.check()
 
     def _wake(self, rank: int) -> None:
         health, meeting = self._waiting.get(rank, (None, None))
         if health and meeting and (meeting.is_over or health.refusal):
-            del self._waiting[rank]
+            self._woken.add(rank)
             self._wakeups[rank].notify()
 
     def _break_deadlock(self) -> None:
-        if self._waiting and len(self._waiting) == len(self._running):
-            for _, (health, meeting) in sorted(self._waiting.items()):
-                self._fail(health, meeting, Cause.DEADLOCK)
+        if self._woken or len(self._waiting) < len(self._running):
+            return
+        stuck = [self._waiting[rank] for rank in sorted(self._waiting)]
+        # Ranks that wait for one that has left may, once they are told so, release the others.
+        forsaken = [wait for wait in stuck if self.departures(wait[0]).keys() & set(wait[1].absent)]
+        for health, meeting in forsaken or stuck:
+            self._fail(health, meeting, Cause.DEADLOCK)
 
     def _fail(self, health: Health, meeting: _Meeting, cause: Cause) -> None:
-        absent = tuple(rank for rank in meeting.ranks if rank not in meeting.arrivals)
-        health.fail(Fault(cause, health.journal.current, absent))
+        health.fail(Fault(cause, health.journal.current, meeting.absent))
+        self._wake(health.rank)
 
     def register(self, health: Health) -> None:
         with self._lock:
@@ -107,21 +122,38 @@ class Cluster:
         with self._lock:
             del self._healths[health.key, health.rank]
 
-    def ask(self, key: Key, number: int, ranks: Sequence[int]) -> dict[int, Testimony]:
-        found = ((rank, self._healths.get((key, rank))) for rank in ranks)
-        return {rank: health.testify(number) for rank, health in found if health}
+    def listen(self) -> None:
+        """Threads hear at once."""
 
-    def announce(self, health: Health, error: CollectiveError, report: str) -> None:
-        for rank in health.members:
-            if theirs := self._healths.get((health.key, rank)):
+    def ask(self, health: Health, number: int) -> dict[int, Testimony]:
+        testimonies = {}
+        with self._lock:
+            for theirs in self._members_of(health):
+                said = theirs.testify(number)
+                if said.last and theirs.rank in self._waiting:
+                    said = replace(said, location=said.last.source)
+                testimonies[theirs.rank] = said
+        return testimonies
+
+    def announce(
+        self, health: Health, error: CollectiveError, testimonies: Mapping[int, Testimony]
+    ) -> None:
+        """Nothing is printed, because `simulate` raises the error."""
+        with self._lock:
+            for theirs in self._members_of(health):
                 theirs.adopt(error)
-                self._wake(rank)
+                self._wake(theirs.rank)
 
-    def leave(self, health: Health) -> None:
-        """Nothing to tell: the others see a deadlock."""
+    def leave(self, health: Health, finished: int) -> None:
+        with self._lock:
+            self._departures.setdefault(health.key, {})[health.rank] = finished
 
-    def has_left(self, key: Key, rank: int) -> bool:
-        return self._healths[key, rank].has_left
+    def departures(self, health: Health) -> Mapping[int, int]:
+        return self._departures.get(health.key, {})
+
+    def _members_of(self, health: Health) -> list[Health]:
+        found = (self._healths.get((health.key, rank)) for rank in health.members)
+        return [theirs for theirs in found if theirs]
 
 
 class ThreadControl:

@@ -1,0 +1,123 @@
+"""An exception that nothing catches ends the whole job, with one report however many ranks raise.
+
+Left alone, the failed rank would wait in MPI_Finalize for ranks that are waiting for it.
+"""
+
+import functools
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Mapping
+from types import TracebackType
+from typing import NamedTuple, NoReturn
+
+from mpi4py import MPI
+
+from ..errors import CollectiveError
+from ..faults.callers import is_ours
+from ..faults.history import History, compare
+from ..faults.wording import headline, merge_alike
+from . import watchdog
+from .messenger import ANSWER_SECONDS, Messenger
+from .startup import abort_job, say
+
+#: Ranks that fail together get this long to reach their hooks, and so to share a report.
+_GATHER_SECONDS = 0.25
+
+_ending = threading.Lock()
+
+
+class _LastWords(NamedTuple):
+    text: str
+    #: Whether the exception is a group's failure, on which there has been a report already.
+    is_echo: bool
+
+
+@functools.cache
+def end_job_on_uncaught_exceptions() -> None:
+    pid, rank = os.getpid(), MPI.COMM_WORLD.rank
+    main_hook, thread_hook = sys.excepthook, threading.excepthook
+
+    def is_rank() -> bool:
+        return os.getpid() == pid and not MPI.Is_finalized()
+
+    def in_main(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
+        is_shown = main_hook is not sys.__excepthook__ or not is_rank()
+        try:
+            if is_shown:
+                main_hook(kind, error, at)
+        finally:
+            if is_rank():
+                _end_job(rank, error, is_shown=is_shown)
+
+    def in_thread(crash: threading.ExceptHookArgs) -> None:
+        error = crash.exc_value
+        if error is None or isinstance(error, SystemExit) or not is_rank():
+            thread_hook(crash)
+            return
+        try:
+            if thread_hook is not threading.__excepthook__:
+                thread_hook(crash)
+        finally:
+            _end_job(rank, error, is_shown=False)
+
+    sys.excepthook, threading.excepthook = in_main, in_thread
+
+
+def _end_job(rank: int, error: BaseException, *, is_shown: bool) -> NoReturn:
+    status = 130 if isinstance(error, KeyboardInterrupt) else 1
+    words = _last_words(error, is_shown=is_shown)
+
+    def end(report: str) -> NoReturn:
+        with _ending:  # never released, so only one thread speaks
+            say(report)
+            abort_job(status)
+
+    report = _report({rank: words}, {})
+    try:
+        # Nothing that goes wrong between the ranks may cost this one its traceback.
+        threading.Timer(2 * ANSWER_SECONDS, end, [report]).start()
+        if watchdog.running:
+            world = max(reversed(watchdog.running), key=lambda messenger: messenger.size)
+            report = _joint_report(world, rank, words) or report
+    finally:
+        end(report)
+
+
+def _joint_report(world: Messenger, rank: int, words: _LastWords) -> str | None:
+    """Returns only on the rank that is to report. That one ends the others."""
+    world.last_words = rank, words
+    if world.was_asked_early and not words.is_echo:
+        return None
+    time.sleep(_GATHER_SECONDS)
+    answers = world.inquire(None, range(world.size), None, lambda: False)
+    answers[world.rank] = world.history(), world.last_words
+    return _report(
+        dict(said for _, said in answers.values() if said),
+        {teller: calls for teller, (calls, _) in answers.items()},
+    )
+
+
+def _report(last_words: Mapping[int, _LastWords], histories: Mapping[int, History]) -> str:
+    causes = {rank: words.text for rank, words in last_words.items() if not words.is_echo}
+    is_news = len(causes) == len(last_words)
+    parts = [compare(histories)] if histories and is_news else []
+    for ranks, text in merge_alike(causes or {r: words.text for r, words in last_words.items()}):
+        parts.append(f"collectives: uncaught exception on {ranks}\n{text.rstrip()}")
+    return "\n".join([*parts, "collectives: ending the job."])
+
+
+def _last_words(error: BaseException, *, is_shown: bool) -> _LastWords:
+    is_reported = isinstance(error, CollectiveError) and any(
+        str(error) in world.reported for world in watchdog.running
+    )
+    is_echo = is_reported and error.__context__ is None
+    if is_shown:
+        return _LastWords(headline(error), is_echo)
+    if not is_echo:
+        return _LastWords("".join(traceback.format_exception(error)), is_echo)
+    frames = (step for step in traceback.walk_tb(error.__traceback__) if not is_ours(step[0]))
+    stack = "".join(traceback.StackSummary.extract(frames).format())
+    return _LastWords(f"Traceback (most recent call last):\n{stack}{headline(error)}", is_echo)
