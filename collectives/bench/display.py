@@ -98,7 +98,9 @@ class Display:
             self._print_summary(case, list(rows))
         stragglers = [row.straggler for row in results.rows if row.straggler is not None]
         for rank in sorted(set(stragglers)):
-            self.say(f"# Straggler: rank {rank} was far behind in {stragglers.count(rank)} rows.")
+            self.say(
+                f"# Straggler: rank {rank} was far behind in {stragglers.count(rank)} of the rows."
+            )
         for row in results.rows:
             if row.wrong:
                 self.say(

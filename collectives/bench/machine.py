@@ -26,7 +26,10 @@ def describe_run(job: Job) -> dict[str, Any]:
     bandwidth = statistics.median(bandwidths)
     if job.shares_gpu and world.topology.link == "shared":
         job.memory_limit = bandwidth
-    notes = straggler_notes(bandwidths, world.hosts)
+    if any(job.gather(world.hosts.count(world.hosts[world.rank]) > (os.cpu_count() or 1))):
+        notes = ["Ranks outnumber cores, so times include waiting for a core."]
+    else:
+        notes = straggler_notes(bandwidths, world.hosts)
     if job.shares_gpu:
         notes.append(
             f"{world.topology.ranks_per_gpu} ranks share a GPU. These figures say nothing about "

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from collectives.bench.heat import Entry, Heat
-from collectives.bench.timing import Schedule
+from collectives.bench.timing import FEWEST_CALLS, GRAPH_CALLS, Schedule
 from collectives.bench.workloads import Problem
 from collectives_runtime.algorithms import MAX_THREADS, algorithms_for
 from collectives_runtime.launch_dimensions import packets_per_piece, resident_blocks
@@ -12,6 +12,7 @@ from collectives_runtime.launch_dimensions import packets_per_piece, resident_bl
 _THREADS = (128, 256, 512)
 _HOPELESS = 2.0
 _FINALISTS = 3
+_ROUND_US = 1000
 
 
 def grids(kernel: str, problem: Problem, most_blocks: int) -> list[str]:
@@ -32,7 +33,6 @@ def grids(kernel: str, problem: Problem, most_blocks: int) -> list[str]:
 def sweep_entry(heat: Heat, method: str, most_blocks: int | None = None) -> Entry:
     """Find the winner in short races. It is then timed afresh, so luck here does not count."""
     schedule = heat.workload.schedule
-    brief = replace(schedule, rounds=3, calls=None, round_seconds=0.001)
     topology = heat.job.world.topology
     most_blocks = min(resident_blocks(topology), most_blocks or resident_blocks(topology))
     problem = max(heat.problems, key=lambda problem: problem.ranks)
@@ -46,11 +46,18 @@ def sweep_entry(heat: Heat, method: str, most_blocks: int | None = None) -> Entr
         return {e.algorithm: round(t.time_us, 3) for e, t in zip(admitted, timings, strict=True)}
 
     # A kernel's bare name runs it on its computed grid.
-    swept = times(algorithms_for(problem.collective), brief)
+    swept = times(
+        algorithms_for(problem.collective), replace(schedule, rounds=3, calls=FEWEST_CALLS)
+    )
     if not swept:
         return replace(Entry.of_library("sweep", method), refusal=refusals[0])
-    hopeful = [kernel for kernel in swept if swept[kernel] < _HOPELESS * min(swept.values())]
-    swept |= times([grid for k in hopeful for grid in grids(k, problem, most_blocks)], brief)
-    final = times(sorted(swept, key=swept.__getitem__)[:_FINALISTS], replace(brief, rounds=7))
+    best = min(swept.values())
+    hopeful = [kernel for kernel, time_us in swept.items() if time_us < _HOPELESS * best]
+    # All get one count of calls, so that a round's fixed cost weighs on them equally.
+    calls = max(FEWEST_CALLS, min(GRAPH_CALLS, int(_ROUND_US / best)))
+    candidates = [name for k in hopeful for name in (k, *grids(k, problem, most_blocks))]
+    screened = times(candidates, replace(schedule, rounds=3, calls=calls))
+    finalists = sorted(screened, key=screened.__getitem__)[:_FINALISTS]
+    final = times(finalists, replace(schedule, calls=calls))
     winner = min(final, key=final.__getitem__)
-    return replace(Entry.of_library(winner, method), algorithm="sweep", swept_us=swept)
+    return replace(Entry.of_library(winner, method), algorithm="sweep", swept_us=swept | screened)

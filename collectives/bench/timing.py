@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,26 @@ from collectives.bench.job import Job
 
 GRAPH_CALLS = 20
 _EAGER_CALLS = 2000
-_FEWEST_CALLS = 3
+FEWEST_CALLS = 3
 _SINGLE_CALLS = 200
+_ROUND_SECONDS = 0.02
+_EAGER_TRIALS = 3
+_GROWTH = 9
 _STRAGGLER_FACTOR = 1.25
+
+# Runs one round, and returns its seconds a call.
+_Runner = Callable[[], float]
 
 
 @dataclass(frozen=True)
 class Schedule:
-    """How to time. Without `calls`, a round has as many as fit in `round_seconds`."""
+    """How to time. Without `calls`, a round has as many as fill a fixed time."""
 
     timing: str = "eager"
     rotate: bool = False
     rounds: int = 7
     calls: int | None = None
     warmup: int = 1
-    round_seconds: float = 0.02
 
     @property
     def most_timed(self) -> int:
@@ -91,16 +96,18 @@ def race(job: Job, contenders: Sequence[Contender], schedule: Schedule) -> list[
     """Time each contender. They take turns round by round, so that drift touches all alike."""
     if not contenders:
         return []
-    counts = _calls_per_round(job, contenders, schedule)
-    prepare = _graph_round if schedule.timing == "graph" else _eager_round
-    entries = list(zip(contenders, counts, strict=True))
-    runners = [prepare(job, contender, count, schedule) for contender, count in entries]
-    rounds: list[list[float]] = [[] for _ in contenders]
+    counts = _first_counts(job, contenders, schedule)
+    runners = _prepare(job, contenders, counts, schedule)
+    by_round = []
     for _ in range(schedule.rounds):
-        for (contender, count), run, seconds in zip(entries, runners, rounds, strict=True):
-            _line_up(job, contender, schedule)
-            seconds.append(run() / count)
-    singles = [_single_calls(job, contender, count, schedule) for contender, count in entries]
+        by_round.append(_one_round(job, contenders, runners, schedule))
+        if schedule.timing == "eager" and not schedule.calls:
+            # When ranks lose their cores to other work, a call takes a thousand times as long.
+            bearable = _fitting_counts(job, by_round[-1], _GROWTH * _ROUND_SECONDS)
+            counts = np.minimum(counts, bearable).tolist()
+            runners = _prepare(job, contenders, counts, schedule)
+    rounds = list(zip(*by_round, strict=True))
+    singles = [_single_calls(job, c, n, schedule) for c, n in zip(contenders, counts, strict=True)]
 
     timings = []
     mine = [None if c.idle else pair for c, *pair in zip(contenders, rounds, singles, strict=True)]
@@ -113,6 +120,23 @@ def race(job: Job, contenders: Sequence[Contender], schedule: Schedule) -> list[
     return timings
 
 
+def _prepare(
+    job: Job, contenders: Sequence[Contender], counts: Sequence[int], schedule: Schedule
+) -> list[_Runner]:
+    prepare = _graph_round if schedule.timing == "graph" else _eager_round
+    return [prepare(job, c, count, schedule) for c, count in zip(contenders, counts, strict=True)]
+
+
+def _one_round(
+    job: Job, contenders: Sequence[Contender], runners: Sequence[_Runner], schedule: Schedule
+) -> list[float]:
+    seconds = []
+    for contender, run in zip(contenders, runners, strict=True):
+        _line_up(job, contender, schedule)
+        seconds.append(run())
+    return seconds
+
+
 def _line_up(job: Job, contender: Contender, schedule: Schedule) -> None:
     contender.reset()
     if schedule.rotate:
@@ -121,22 +145,30 @@ def _line_up(job: Job, contender: Contender, schedule: Schedule) -> None:
     job.barrier()
 
 
-def _calls_per_round(job: Job, contenders: Sequence[Contender], schedule: Schedule) -> list[int]:
+def _first_counts(job: Job, contenders: Sequence[Contender], schedule: Schedule) -> list[int]:
     """Warm every contender up, and agree between ranks on how many calls its rounds time."""
-    counts = []
     for contender in contenders:
         contender.reset()
         contender.calls[0]()
-        job.world.synchronize()
-        count = schedule.most_timed
-        if not schedule.calls:
-            job.barrier()
-            seconds = min(_wait_for(job, call) for call in contender.batch(1, 2))
-            count = min(count, max(_FEWEST_CALLS, int(schedule.round_seconds / seconds)))
-        if contender.lifetime:
-            count = min(count, contender.lifetime - schedule.warmup)
-        counts.append(count)
-    return np.min(job.gather(counts), axis=0).tolist()
+    job.device.synchronize()
+    most = schedule.most_timed
+    lasting = [min(most, c.lifetime - schedule.warmup) if c.lifetime else most for c in contenders]
+    limits = np.min(job.gather(lasting), axis=0)
+    if schedule.calls:
+        return limits.tolist()
+    # Trial rounds grow by steps, so that a slow call is never tried in large numbers.
+    trial = replace(schedule, timing="eager", rotate=False)
+    counts = np.minimum(limits, FEWEST_CALLS)
+    for _ in range(1 if schedule.timing == "graph" else _EAGER_TRIALS):
+        runners = _prepare(job, contenders, counts.tolist(), trial)
+        fitting = _fitting_counts(job, _one_round(job, contenders, runners, trial), _ROUND_SECONDS)
+        counts = np.minimum.reduce([fitting, limits, _GROWTH * counts])
+    return counts.tolist()
+
+
+def _fitting_counts(job: Job, seconds_per_call: list[float], budget: float) -> np.ndarray:
+    slowest = np.max(job.gather(seconds_per_call), axis=0)
+    return np.maximum(FEWEST_CALLS, budget / slowest).astype(int)
 
 
 def _wait_for(job: Job, call: Call) -> float:
@@ -146,9 +178,7 @@ def _wait_for(job: Job, call: Call) -> float:
     return time.perf_counter() - start
 
 
-def _eager_round(
-    job: Job, contender: Contender, count: int, schedule: Schedule
-) -> Callable[[], float]:
+def _eager_round(job: Job, contender: Contender, count: int, schedule: Schedule) -> _Runner:
     warm, timed = contender.batch(0, schedule.warmup), contender.batch(schedule.warmup, count)
 
     def run() -> float:
@@ -159,14 +189,12 @@ def _eager_round(
         for call in timed:
             call()
         job.device.synchronize()
-        return time.perf_counter() - start
+        return (time.perf_counter() - start) / count
 
     return run
 
 
-def _graph_round(
-    job: Job, contender: Contender, count: int, schedule: Schedule
-) -> Callable[[], float]:
+def _graph_round(job: Job, contender: Contender, count: int, schedule: Schedule) -> _Runner:
     warm = timed = job.device.capture(contender.batch(0, count))
     if len(contender.calls) > 1:
         timed = job.device.capture(contender.batch(count, count))
@@ -174,7 +202,7 @@ def _graph_round(
     def run() -> float:
         # The warm replay absorbs the ranks' skew, and runs while the host queues the timed one.
         warm()
-        return job.device.seconds(timed)
+        return job.device.seconds(timed) / count
 
     return run
 

@@ -138,6 +138,8 @@ def _syntax_message(path: Path, error: yaml.MarkedYAMLError) -> str:
         message += '. Put groups of this form in quotes: "[2,2]<=[4]"'
     elif "\t" in snippet:
         message += ". YAML takes spaces here, not tabs"
+    elif ":\N{NO-BREAK SPACE}" in (mark.buffer or ""):
+        message += ". A colon is followed by a no-break space; type a plain one"
     return f"{message}\n{snippet}".rstrip()
 
 

@@ -89,6 +89,7 @@ def test_the_same_file_saved_another_way_gives_the_same_run(read, content):
         (MINIMAL + "format: 2\n", ":3: format: this release reads format 1, not 2"),
         (MINIMAL + "name: a\ncases: [{}, {}]\n", "2 cases are called 'a'"),
         ("collective: all_reduce\nsizes:\n\t- 1K\n", ":3: not valid YAML"),
+        (MINIMAL.replace(" ", "\xa0", 1), "followed by a no-break space"),
         (MINIMAL.encode() + b"# gr\xf6\xdfe\n", "save the file as UTF-8"),
     ],
 )

@@ -214,12 +214,25 @@ def test_the_clash_with_nccl_tests_n_is_explained(small):
 
 def test_tune_saves_a_profile_that_later_jobs_follow(small, tmp_path):
     env = {"COLLECTIVES_PROFILE_DIR": str(tmp_path / "profiles")}
-    flags = ["-n", "2", "--backend", "host", "-c", "all_reduce", "-b", "1K", "-e", "4K"]
+    flags = ["-n", "2", "--backend", "host", "-c", "all_reduce", "-b", "1M", "-e", "4M"]
     run_cli("tune", *flags, env=env).check()
     (path,) = (tmp_path / "profiles").iterdir()
     profile = json.loads(path.read_text())
-    assert profile["choices"][-1]["max_bytes"] == 4096
+    assert profile["choices"][-1]["max_bytes"] == 4 << 20
     profile["choices"] = [{"collective": "all_reduce", "max_bytes": 1024, "algorithm": "mpi"}]
     path.write_text(json.dumps(profile))
     run_cli("bench", small, "--json", tmp_path / "r.json", env=env).check()
     assert [row.ran for row in load_results(tmp_path / "r.json").rows] == ["mpi", "shared-memory"]
+
+
+@pytest.mark.gpu
+def test_graphs_sweeps_and_peers_on_a_gpu(tmp_path):
+    (tmp_path / "gpu.yaml").write_text(
+        "backend: cuda\ncollective: all_reduce\nsizes: 16K\nrounds: 1\ncalls: 2\n"
+        "algorithm: [auto, sweep, nccl, mpi]\ntiming: [eager, graph]\nrotate: true\n"
+    )
+    run_cli("bench", tmp_path / "gpu.yaml", "-n", 2, "--json", tmp_path / "r.json").check()
+    rows = {(row.timing, row.algorithm): row for row in load_results(tmp_path / "r.json").rows}
+    assert len(rows) == 7  # A graph cannot capture MPI.
+    assert rows["graph", "nccl"].ran == "nccl"
+    assert rows["graph", "sweep"].blocks >= 1
