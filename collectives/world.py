@@ -36,6 +36,8 @@ def init(
         raise ArgumentError(f"topology must be a cc.Topology, not {topology!r}")
     if device is not None and backend in ("host", "simulated"):
         raise ArgumentError(f"device= names a GPU, which the {backend} back end does not use")
+    if comm is not None and backend == "simulated":
+        raise ArgumentError("comm= needs MPI, which simulated ranks do not use; use backend='host'")
     communicator = start_world(
         one_of(backend, BACKENDS, "backend"),
         as_seconds(timeout, "timeout"),

@@ -11,6 +11,9 @@ import numpy as np
 
 from .errors import ArgumentError
 
+#: About 30 years. Locks and timers overflow on much more.
+_LONGEST_WAIT = 10**9
+
 
 def as_int(value: Any, name: str, *, minimum: int | None = None) -> int:
     """`value` as a Python int. A bool or a whole float is more likely a slip than meant."""
@@ -57,14 +60,15 @@ def as_position(value: Any, name: str, group_size: int) -> int:
 def as_seconds(value: Any, name: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise ArgumentError(f"{name} must be a number of seconds, not {value!r}")
-    if not 0 < float(value) < math.inf:
+    seconds: Any = value
+    if not 0 < seconds < math.inf:
         raise ArgumentError(f"{name} must be positive and finite, not {value!r}")
-    return float(value)
+    return float(min(seconds, _LONGEST_WAIT))
 
 
 def one_of(value: Any, choices: Collection[str], name: str) -> str:
     if isinstance(value, str) and value in choices:
-        return value
+        return str(value)
     nearest = difflib.get_close_matches(str(value).lower(), choices, n=1)
     hint = f" (did you mean {nearest[0]!r}?)" if nearest else ""
     raise ArgumentError(f"unknown {name} {value!r}{hint}; use one of {', '.join(choices)}")

@@ -26,7 +26,10 @@ def write_atomically(path: Path, content: bytes) -> None:
 
 def cache_directory() -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return _private(Path(os.environ.get("COLLECTIVES_CACHE_DIR") or Path(base, "collectives")))
+    wanted = Path(os.environ.get("COLLECTIVES_CACHE_DIR") or Path(base, "collectives")).absolute()
+    if not _private(wanted).is_dir():  # the user cleared the cache during the run
+        _private.cache_clear()
+    return _private(wanted)
 
 
 def cached_file(name: str, key_parts: Iterable[str | bytes], build: Callable[[], bytes]) -> Path:

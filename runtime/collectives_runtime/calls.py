@@ -98,7 +98,7 @@ def check_call(
     """Raise ArgumentError, or return the call with its options in one canonical spelling."""
     one_of(kind, COLLECTIVES, "collective")
     parse_algorithm(algorithm, kind)
-    call = Call(kind, tuple(shape), as_dtype(dtype), group_size, algorithm)
+    call = Call(kind, tuple(shape), as_dtype(dtype), group_size, str(algorithm))
     checked = {name: options.pop(name, getattr(call, name)) for name in OPTIONS[kind]}
     if options:
         raise ArgumentError(f"{kind} takes {', '.join(checked)}, not {', '.join(options)}")

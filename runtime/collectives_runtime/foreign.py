@@ -1,5 +1,6 @@
 """Arrays of other libraries, borrowed without a copy: PyTorch tensors and DLPack."""
 
+import ctypes
 import sys
 from typing import Any
 
@@ -12,6 +13,23 @@ from .numerics import as_dtype
 Array = Any
 
 _DLPACK_CUDA = (2, 13)  # device and managed memory
+_DLPACK_READ_ONLY = 1
+
+
+class _DlpackHeader(ctypes.Structure):
+    """The start of a DLManagedTensorVersioned."""
+
+    _fields_ = (
+        ("version", ctypes.c_uint32 * 2),
+        ("context", ctypes.c_void_p),
+        ("deleter", ctypes.c_void_p),
+        ("flags", ctypes.c_uint64),
+    )
+
+
+_capsule_pointer = ctypes.PYFUNCTYPE(
+    ctypes.POINTER(_DlpackHeader), ctypes.py_object, ctypes.c_char_p
+)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
 
 def on_gpu(array: Any) -> bool:
@@ -48,12 +66,27 @@ def check_writable(owner: Any, array: Array) -> None:
     if isinstance(array, np.ndarray):
         writable = array.flags.writeable and not isinstance(owner, np.generic)
     else:  # CuPy has no read-only flag, so ask the owner
-        interface = None if owner is array or is_tensor(owner) else "__cuda_array_interface__"
-        writable = not interface or not getattr(owner, interface, {"data": (0, False)})["data"][1]
-    if writable and 0 in array.strides and array.size:
-        writable = all(step or n == 1 for step, n in zip(array.strides, array.shape, strict=True))
+        by_dlpack = not on_gpu(owner) and not is_tensor(owner) and hasattr(owner, "__dlpack__")
+        writable = not by_dlpack or lends_writably(owner)
     if not writable:
         raise ArgumentError("out is read-only; pass a writable array, or leave out unset")
+    if 0 in array.strides and array.size:
+        repeats = (n > 1 and not step for step, n in zip(array.strides, array.shape, strict=True))
+        if any(repeats):
+            raise ArgumentError(
+                "out is a broadcast view, and so read-only; pass a copy of it, or leave out unset"
+            )
+
+
+def lends_writably(owner: Any) -> bool:
+    """NumPy's rule for DLPack: only version 1 can say that a write is allowed."""
+    no_waiting = -1 if owner.__dlpack_device__()[0] in _DLPACK_CUDA else None
+    try:
+        capsule = owner.__dlpack__(stream=no_waiting, max_version=(1, 0))
+        header = _capsule_pointer(capsule, b"dltensor_versioned").contents
+    except (BufferError, RuntimeError, TypeError, ValueError):
+        return False
+    return not header.flags & _DLPACK_READ_ONLY
 
 
 def empty_tensor(like: Any, shape: tuple[int, ...]) -> Any:
@@ -73,6 +106,8 @@ def _borrow_tensor(tensor: Any) -> Array:
     dtype = as_dtype(str(tensor.dtype).removeprefix("torch."))
     if tensor.is_conj() or tensor.is_neg():
         raise BufferError("it is a lazy view; call resolve_conj().resolve_neg() first")
+    if tensor.numel() and not tensor.data_ptr():
+        raise BufferError("it has none of its own; pass the local tensor that holds its elements")
     if tensor.is_cuda:
         import cupy
 
@@ -94,5 +129,8 @@ def _borrow_dlpack(array: Any) -> Array:
         return cupy.from_dlpack(array)
     dtype = getattr(array, "dtype", None)
     if isinstance(dtype, np.dtype) and dtype.type.__module__ != np.__name__:
-        return np.asarray(array)  # NumPy's DLPack reader lacks bfloat16 and fp8
+        # NumPy's DLPack reader lacks bfloat16 and fp8. This may be a copy, so it is no `out`.
+        view = np.asarray(array).view()
+        view.flags.writeable = False
+        return view
     return np.from_dlpack(array)

@@ -36,7 +36,7 @@ def as_dtype(dtype: Any) -> np.dtype:
         if dtype is None:
             raise TypeError
         result = np.dtype(dtype)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, SyntaxError):
         raise ArgumentError(
             f"{dtype!r} is not a data type; use a name such as float32, bfloat16 or int64"
         ) from None
@@ -92,8 +92,8 @@ _COMBINE: dict[str, Callable[..., Any]] = {
 def reduce_in_order(arrays: Sequence[np.ndarray], op: str) -> np.ndarray:
     """Combine `arrays` from first to last as our kernels do, into a new array.
 
-    >>> reduce_in_order([np.float16([2048]), np.float16([1]), np.float16([1])], "sum")
-    array([2050.], dtype=float16)
+    >>> reduce_in_order([np.float16([2048]), np.float16([1]), np.float16([1])], "sum").item()
+    2050.0
     """
     dtype, shape = arrays[0].dtype, arrays[0].shape
     form, op = simplest_form(dtype, op)

@@ -1,6 +1,6 @@
 """Who reads which part of an all-gather, and the transfers that make the gather unnecessary."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import chain
@@ -27,16 +27,13 @@ def clamp_start(offset: int, extent: int, size: int) -> int:
     return min(max(offset, 0), extent - size)
 
 
-def window_transfers(
-    group: Sequence[int], target: int, start: int, slice_size: int, shard_size: int
-) -> Iterator[Transfer]:
-    """One transfer from each shard that the window at the clamped `start` touches."""
-    cursor, end = start, start + slice_size
-    while cursor < end:
-        position, source_start = divmod(cursor, shard_size)
-        length = min(shard_size - source_start, end - cursor)
-        yield Transfer(group[position], target, source_start, cursor - start, length)
-        cursor += length
+def shard_overlap(
+    position: int, shard_size: int, start: int, slice_size: int
+) -> tuple[int, int, int] | None:
+    """The run that a shard and a window share: its start in each of them, and its length."""
+    shard_start = position * shard_size
+    low, high = max(start, shard_start), min(start + slice_size, shard_start + shard_size)
+    return (low - shard_start, low - start, high - low) if low < high else None
 
 
 @dataclass(frozen=True)
@@ -52,12 +49,16 @@ class IndicesSpec:
     @cached_property
     def transfers(self) -> list[Transfer]:
         """The least that gives each rank its window, pieces of its own shard included."""
+        shard, size = self.shard_size, self.slice_size
+        if not size:
+            return []
         return [
-            transfer
+            Transfer(group[position], target, *run)
             for group, readers in zip(self.groups, self.readers, strict=True)
             for start, targets in readers.items()
             for target in targets
-            for transfer in window_transfers(group, target, start, self.slice_size, self.shard_size)
+            for position in range(start // shard, (start + size - 1) // shard + 1)
+            if (run := shard_overlap(position, shard, start, size))
         ]
 
 

@@ -25,7 +25,7 @@ class Choice:
 
     def __post_init__(self) -> None:
         one_of(self.collective, COLLECTIVES, "collective")
-        as_int(self.max_bytes, "max_bytes", minimum=0)
+        object.__setattr__(self, "max_bytes", as_int(self.max_bytes, "max_bytes", minimum=0))
         if parse_algorithm(self.algorithm, self.collective).algorithm == "unchecked":
             raise ValueError("a profile cannot switch the mismatch check off")
 

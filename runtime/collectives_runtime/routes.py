@@ -1,11 +1,11 @@
 """How a call's arrays look to a back end: flat, with each rank's piece in one run of elements."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from .calls import Call
-from .offset_map import Transfer, window_transfers
+from .offset_map import Transfer, shard_overlap
 
 View = Callable[[Any], Any]
 
@@ -36,30 +36,33 @@ def in_place_offset(call: Call, position: int) -> int | None:
 def incoming(call: Call, target: int) -> list[Transfer]:
     """What fills `target`'s result in a call that only moves data: at most one run from each
     position, its own included. A result that nothing fills is zeros."""
-    length, positions = piece_length(call), range(call.group_size)
-    if not length:
-        return []
-    match call.kind:
-        case "all_gather":
-            return [Transfer(s, target, 0, s * length, length) for s in positions]
-        case "all_to_all":
-            return [Transfer(s, target, target * length, s * length, length) for s in positions]
-        case "broadcast":
-            return [Transfer(call.root, target, 0, 0, length)]
-        case "permute":
-            return [Transfer(s, t, 0, 0, length) for s, t in call.pairs if t == target]
-    row = _row_length(call)
-    start, shard = call.offsets[target] * row, call.num_elements
-    return list(window_transfers(positions, target, start, call.size * row, shard))
+    return _transfers(call, ((source, target) for source in range(call.group_size)))
 
 
 def outgoing(call: Call, source: int) -> list[Transfer]:
     """The transfers that read `source`'s input, at most one to each position."""
-    length, positions = piece_length(call), range(call.group_size)
-    if length and call.kind in ("all_gather", "all_to_all"):  # spares a quadratic search
-        step = length if call.kind == "all_to_all" else 0
-        return [Transfer(source, t, t * step, source * length, length) for t in positions]
-    return [t for target in positions for t in incoming(call, target) if t.source == source]
+    return _transfers(call, ((source, target) for target in range(call.group_size)))
+
+
+def _transfers(call: Call, links: Iterable[tuple[int, int]]) -> list[Transfer]:
+    """What travels along each (source, target) link, where anything does."""
+    length = piece_length(call)
+    if not length:
+        return []
+    match call.kind:
+        case "all_gather":
+            return [Transfer(s, t, 0, s * length, length) for s, t in links]
+        case "all_to_all":
+            return [Transfer(s, t, t * length, s * length, length) for s, t in links]
+        case "broadcast":
+            return [Transfer(s, t, 0, 0, length) for s, t in links if s == call.root]
+        case "permute":
+            return [Transfer(s, t, 0, 0, length) for s, t in set(links) & set(call.pairs)]
+    row, shard = _row_length(call), call.num_elements
+    runs = (
+        (s, t, shard_overlap(s, shard, call.offsets[t] * row, call.size * row)) for s, t in links
+    )
+    return [Transfer(s, t, *run) for s, t, run in runs if run]
 
 
 def _row_length(call: Call) -> int:

@@ -25,9 +25,10 @@ class Topology:
     hosts: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        as_int(self.multiprocessors, "multiprocessors", minimum=1)
-        as_int(self.ranks_per_gpu, "ranks_per_gpu", minimum=1)
-        one_of(self.link, LINKS, "link")
+        # Plain values, because ranks compare topologies by their text.
+        for name in ("multiprocessors", "ranks_per_gpu"):
+            object.__setattr__(self, name, as_int(getattr(self, name), name, minimum=1))
+        object.__setattr__(self, "link", one_of(self.link, LINKS, "link"))
         object.__setattr__(self, "hosts", as_ints(self.hosts, "hosts"))
 
     def host_count(self, ranks: Sequence[int]) -> int:

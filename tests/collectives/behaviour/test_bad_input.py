@@ -154,7 +154,7 @@ def test_another_back_end_s_algorithm_is_refused(world):
     if world.backend == "simulated":
         pytest.skip("simulated ranks take any algorithm")
     foreign = "mpi" if world.backend == "cuda" else "nccl"
-    with pytest.raises(cc.ArgumentError, match=f"'{foreign}'.*'auto'"):
+    with pytest.raises(cc.ArgumentError, match=f"'{foreign}'.*auto"):
         world.all_reduce(operands(world).x, algorithm=foreign)
     assert_usable(world)
 

@@ -134,12 +134,10 @@ def test_dlpack_arrays_go_in_and_out(world):
     assert [download(a).tolist() for a in (total, out, x)] == [[2, 1], [0, 4, 2, 0], [2, 1]]
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_a_jax_array_is_an_input_but_no_output(world, dtype):
-    if world.backend == "cuda":
-        pytest.skip("JAX would claim most of the GPU in each rank")
-    x = pytest.importorskip("jax.numpy").asarray(np.ones(4, dtype))
-    assert world.all_reduce(x).tolist() == [2] * 4
+def test_a_dlpack_array_that_cannot_say_it_is_writable_is_no_output(world):
+    x = upload(world, np.float32([1, 2]))
+    old = Exported(x)
+    old.__dlpack__ = lambda stream=None: x.__dlpack__(stream=stream)
     with pytest.raises(cc.ArgumentError, match="read-only"):
-        world.all_reduce(x, out=x)
-    assert x.tolist() == [1] * 4
+        world.all_reduce(x, out=old)
+    assert download(world.all_reduce(old)).tolist() == [2, 4]

@@ -133,8 +133,8 @@ def rounding_values(rng, length, position):
 @pytest.mark.parametrize(("dtype", "op"), [("float32", "sum"), ("bfloat16", "sum")])
 def test_our_kernels_add_in_group_order(world, dtype, op):
     ours = through(world, dtype, op)[:1]
-    if ours == ("nccl",) or (world.backend == "host" and dtype == "float32"):
-        pytest.skip("this back end may use a library, which has its own order")
+    if ours == ("nccl",) or len(set(world.hosts)) > 1:
+        pytest.skip("these ranks use a library, which has its own order")
     with Trials(world) as check:
         check("all_reduce", (3001,), dtype, op=op, values=rounding_values, through=ours)
 

@@ -1,0 +1,62 @@
+import threading
+
+import numpy as np
+import pytest
+
+import collectives as cc
+
+
+def test_results_come_by_rank_and_no_thread_is_left():
+    before = threading.active_count()
+    results = cc.simulate(lambda w: (w.rank, w.backend, w.all_reduce(np.array(1)).item()), ranks=64)
+    assert results == [(rank, "simulated", 64) for rank in range(64)]
+    assert threading.active_count() <= before
+
+
+@pytest.mark.parametrize("error", [KeyError("mine"), SystemExit(3)], ids=repr)
+def test_a_rank_s_own_error_is_raised_and_not_its_echo(error):
+    def fail_on_one(world):
+        if world.rank == 2:
+            raise error
+        world.barrier()
+
+    with pytest.raises(type(error)) as caught:
+        cc.simulate(fail_on_one, 3)
+    assert caught.value is error
+    assert error.__notes__ == ["Raised on simulated rank 2 of 3."]
+
+
+def test_sends_that_wait_for_each_other_are_a_deadlock():
+    with pytest.raises(cc.CollectiveTimeout):
+        cc.simulate(lambda world: world.send(np.zeros(1), 1 - world.rank), 2)
+
+
+def test_a_rank_may_close_its_world_and_start_another_simulation():
+    def outer(world):
+        with world:
+            count = world.all_reduce(np.array(1)).item()
+        return cc.simulate(lambda inner: inner.size, count + 1, timeout=1e300)
+
+    assert cc.simulate(outer, 2) == [[3, 3, 3]] * 2
+
+
+def test_shapes_may_change_on_every_call():
+    def many_shapes(world):
+        totals = [world.all_reduce(np.ones(length)).sum() for length in range(1100)]
+        return totals == list(range(1100)), len(world._plans) < 1100
+
+    assert cc.simulate(many_shapes, 1) == [(True, True)]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"ranks": 0}, "ranks"),
+        ({"ranks": 2.0}, "ranks"),
+        ({"timeout": 0}, "timeout"),
+        ({"fn": 4}, "function"),
+    ],
+)
+def test_bad_input(arguments, cause):
+    with pytest.raises(cc.ArgumentError, match=cause):
+        cc.simulate(**{"fn": print, "ranks": 2, **arguments})

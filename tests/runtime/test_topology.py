@@ -1,0 +1,43 @@
+import numpy as np
+import pytest
+
+from collectives_runtime.errors import ArgumentError
+from collectives_runtime.topology import Gpu, Placement, Topology, topology_of
+
+A = Gpu("a", "H100", 132, frozenset("b"))
+B = Gpu("b", "H100", 114, frozenset("a"))
+C = Gpu("c", "H100", 132)
+PLACEMENTS = [Placement("n1", gpu) for gpu in (A, A, B, C)] + [Placement("n0", Gpu("d", "A", 108))]
+
+
+@pytest.mark.parametrize(
+    ("members", "link", "ranks_per_gpu", "multiprocessors", "hosts"),
+    [
+        ([0, 1], "shared", 2, 132, 1),
+        ([2, 0], "nvlink", 2, 114, 1),  # rank 1 crowds the GPU from outside the group
+        ([0, 1, 2], "nvlink", 2, 114, 1),
+        ([2, 3], "pcie", 1, 114, 1),
+        ([0, 2, 3, 4], "pcie", 2, 108, 2),
+    ],
+)
+def test_a_group_sees_its_worst_hardware(members, link, ranks_per_gpu, multiprocessors, hosts):
+    topology = topology_of(PLACEMENTS, members)
+    assert (topology.link, topology.ranks_per_gpu) == (link, ranks_per_gpu)
+    assert (topology.multiprocessors, topology.host_count(members)) == (multiprocessors, hosts)
+
+
+def test_hosts_without_gpus_are_numbered():
+    assert topology_of([Placement(host) for host in "xyx"], [0, 2]).hosts == (0, 1, 0)
+
+
+def test_equal_topologies_print_alike():
+    given = Topology(multiprocessors=np.int64(132), link=np.str_("nvlink"), hosts=np.arange(2))
+    assert repr(given) == repr(Topology(hosts=(0, 1)))
+
+
+@pytest.mark.parametrize(
+    "field", [{"multiprocessors": 0}, {"ranks_per_gpu": 1.5}, {"link": "NVL"}, {"hosts": 2}]
+)
+def test_bad_fields_are_named(field):
+    with pytest.raises(ArgumentError, match=next(iter(field))):
+        Topology(**field)
