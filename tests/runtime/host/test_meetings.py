@@ -1,0 +1,95 @@
+"""Ranks that disagree, come late or are interrupted, in a group that has shared memory."""
+
+import _thread
+import threading
+import time
+
+import numpy as np
+import pytest
+
+import collectives as cc
+from tests.support.processes import on_processes
+
+
+@on_processes(2)
+def test_ranks_that_disagree_are_told_whatever_path_each_took(world):
+    small, large = np.ones(8, np.float32), np.ones(100_000, np.float32)
+    rivals = {
+        "float32[100000]": lambda group: group.all_reduce(large),
+        "float32[0]": lambda group: group.all_reduce(small[:0]),
+        "int32[8]": lambda group: group.all_reduce(small.view(np.int32)),
+        "op='max'": lambda group: group.all_reduce(small, op="max"),
+        "algorithm='mpi'": lambda group: group.all_reduce(small, algorithm="mpi"),
+        "broadcast": lambda group: group.broadcast(small),
+        "barrier": lambda group: group.barrier(),
+        "split": lambda group: group.split([[0], [1]]),
+        "empty": lambda group: group.empty(8, "float32"),
+        "close": lambda group: group.close(),
+    }
+    for shown, rival in rivals.items():
+        group, out = world.split([[0, 1]]), np.zeros_like(small)
+        with pytest.raises(cc.MismatchError) as caught:
+            rival(group) if group.rank else group.all_reduce(small, out=out)
+        assert shown in str(caught.value)
+        assert "all_reduce(float32[8], op='sum')" in str(caught.value)
+        assert not out.any()
+        world.barrier()
+
+
+@on_processes(3)
+def test_the_deadline_names_the_absent_rank_and_a_late_call_fails_too(world):
+    group = world.split([[2, 0, 1]])
+    group._communicator.health.timeout = 0.5
+    x = np.ones(8)
+    if world.rank != 2:
+        with pytest.raises(cc.CollectiveTimeout, match="rank 2 did not arrive") as caught:
+            group.all_reduce(x)
+        assert caught.value.missing_ranks == (2,)
+    world.barrier()
+    with pytest.raises(cc.CollectiveTimeout):
+        group.all_reduce(x)
+
+
+@on_processes(2)
+def test_ctrl_c_ends_a_wait_and_the_peer_gets_no_result(world):
+    group, x = world.split([[0, 1]]), np.ones(8)
+    if world.rank == 0:
+        # The timer's thread runs only if the wait lets go of the GIL.
+        threading.Timer(0.2, _thread.interrupt_main).start()
+        with pytest.raises(KeyboardInterrupt):
+            group.all_reduce(x)
+    world.barrier()
+    if world.rank == 1:
+        with pytest.raises(cc.CollectiveTimeout, match="can never finish") as caught:
+            group.all_reduce(x)
+        assert caught.value.missing_ranks == (0,)
+
+
+@on_processes(2)
+def test_a_waiting_rank_leaves_its_core_to_others(world):
+    if world.rank == 1:
+        time.sleep(1)
+    used = time.thread_time()
+    world.barrier()
+    assert time.thread_time() - used < 0.2
+
+
+@on_processes(2)
+def test_a_second_thread_is_refused_while_a_call_waits(world):
+    group = world.split([[0, 1]])
+    if world.rank == 0:
+        errors = []
+
+        def wait_for_the_peer():
+            with pytest.raises(cc.CollectiveError) as caught:
+                group.barrier()
+            errors.append(str(caught.value))
+
+        threads = [threading.Thread(target=wait_for_the_peer) for _ in range(2)]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+        assert len(errors) == 2
+        assert all("give each thread a group of its own" in error for error in errors)
+    world.barrier()
