@@ -11,6 +11,7 @@ from ..topology import Gpu
 from . import driver
 
 _MULTIPROCESSOR_COUNT, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 16, 75, 76
+_MPS_ENABLED = 133
 _NO_DEVICE = 100
 OLDEST_ARCHITECTURE = 80
 
@@ -55,6 +56,10 @@ def unusable_reason() -> str | None:
 def architecture(device: int) -> int:
     """90 for compute capability 9.0."""
     return 10 * _attribute(device, _CAPABILITY_MAJOR) + _attribute(device, _CAPABILITY_MINOR)
+
+
+def has_mps(device: int) -> bool:
+    return bool(_attribute(device, _MPS_ENABLED))
 
 
 def describe_gpu(device: int) -> Gpu:

@@ -1,0 +1,42 @@
+// Any call that only moves data, for small arrays: each rank pushes each peer its piece.
+//
+// Ordering and reuse are the mailbox's. They hold in a broadcast or permute too, where data flows
+// one way, because headers always flow both ways. With nothing to move, this is a barrier.
+#include "mailbox.cuh"
+
+template <bool WHOLE>
+inline bool run(const Turn& turn, char* input, char* output) {
+  const Arguments& args = turn.args;
+  const Mailbox mailbox(turn);
+  const u32 me = args.position;
+
+  const bool agreed = mailbox.scatter(
+      [&](u32 at, Packet(&packets)[RANKS]) {
+        FOR_EACH_RANK(r) packets[r] = args.sent<WHOLE>(input, r).get(at);
+      },
+      [&](u32 at, Packet(&packets)[RANKS]) {
+        FOR_EACH_RANK(r) {
+          if (r != me && at < args.peers[r].send_bytes) mailbox.send(r, at, packets[r]);
+        }
+      });
+  if (!agreed) return false;
+
+  FOR_EACH_PACKET(at, 0, args.span) {
+    const Packet own = args.sent<WHOLE>(input, me).get(at);
+    const auto expected = [&](u32 r) { return at < args.peers[r].receive_bytes; };
+    Packet packets[RANKS];
+    FOR_EACH_RANK(r) packets[r] = own;
+    if (!mailbox.take(at, packets, 0, expected)) return false;
+    admit_next_kernel();
+    FOR_EACH_RANK(r) args.received<WHOLE>(output, r).set(at, packets[r]);
+    args.zeroed<WHOLE>(output).set(at, {});
+  }
+  return true;
+}
+
+KERNEL move_push(const __grid_constant__ Arguments args) {
+  const Turn turn(args);
+  char *input = args.input_address(), *output = args.output_address();
+  const bool whole = aligned(input, output, args.alignment);
+  if (!(whole ? run<true>(turn, input, output) : run<false>(turn, input, output))) turn.fail();
+}

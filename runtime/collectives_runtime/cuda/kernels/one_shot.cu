@@ -1,0 +1,39 @@
+// One-shot: each rank pushes its input to every peer, and reduces all of it. With SCATTER, it
+// pushes each peer only that peer's slice, which is a reduce-scatter. One trip over the link.
+//
+// Ordering and reuse are the mailbox's. In place is safe, because the thread that writes a packet
+// of the output is the only one that reads that packet of the input.
+#include "mailbox.cuh"
+#include "reduction.cuh"
+
+template <bool WHOLE>
+inline bool run(const Turn& turn, char* input, char* output) {
+  const Arguments& args = turn.args;
+  const Mailbox mailbox(turn);
+  const u32 me = args.position;
+
+  const bool agreed = mailbox.scatter(
+      [&](u32 at, Packet(&packets)[RANKS]) {
+        FOR_EACH_RANK(r) if (SCATTER || r == 0) packets[r] = args.sent<WHOLE>(input, r).get(at);
+      },
+      [&](u32 at, Packet(&packets)[RANKS]) {
+        FOR_EACH_RANK(r) if (r != me) mailbox.send(r, at, packets[SCATTER ? r : 0]);
+      });
+  if (!agreed) return false;
+
+  const u32 mine = SCATTER ? me : 0;
+  FOR_EACH_PACKET(at, 0, args.span) {
+    Packet parts[RANKS];
+    if (!mailbox.take_all(at, args.sent<WHOLE>(input, mine).get(at), parts)) return false;
+    admit_next_kernel();
+    args.received<WHOLE>(output, mine).set(at, reduce(parts));
+  }
+  return true;
+}
+
+KERNEL one_shot(const __grid_constant__ Arguments args) {
+  const Turn turn(args);
+  char *input = args.input_address(), *output = args.output_address();
+  const bool whole = aligned(input, output, args.alignment);
+  if (!(whole ? run<true>(turn, input, output) : run<false>(turn, input, output))) turn.fail();
+}

@@ -1,0 +1,74 @@
+// The numeric contract, for one ELEMENT type and OPERATOR: combine in group order, hold 16-bit
+// floats in float32, and round once. numerics.py is the same in NumPy.
+#pragma once
+#include "pieces.cuh"
+
+struct Float16 {
+  u16 bits;
+};
+struct BFloat16 {
+  u16 bits;
+};
+template <class Real>
+struct Complex {
+  Real real, imag;
+};
+
+// Products are rounded before they are added: the kernels are compiled without contraction.
+template <class Real>
+inline Complex<Real> operator*(Complex<Real> a, Complex<Real> b) {
+  return {a.real * b.real - a.imag * b.imag, a.real * b.imag + a.imag * b.real};
+}
+
+// Sums and products of integers come here unsigned, so they wrap.
+template <class T>
+inline T widen(T value) { return value; }
+inline u32 widen(u8 value) { return value; }
+inline u32 widen(u16 value) { return value; }
+inline float widen(Float16 value) { return from_float16(value.bits); }
+inline float widen(BFloat16 value) { return bit_cast<float>(static_cast<u32>(value.bits) << 16); }
+
+template <class Wide, class T>
+inline void narrow(Wide value, T& to) { to = value; }
+inline void narrow(float value, Float16& to) { to.bits = to_float16(value); }
+inline void narrow(float value, BFloat16& to) { to.bits = to_bfloat16(value); }
+
+enum class Operator { SUM, AVG, PROD, MIN, MAX, AND, OR, XOR };
+
+template <Operator OP = Operator::OPERATOR, class T>
+inline T combine(T a, T b) {
+  if constexpr (OP == Operator::SUM || OP == Operator::AVG) return a + b;
+  else if constexpr (OP == Operator::PROD) return a * b;
+  else if constexpr (OP == Operator::MIN) return b < a || b != b ? b : a;  // NaN wins
+  else if constexpr (OP == Operator::MAX) return b > a || b != b ? b : a;
+  else if constexpr (OP == Operator::AND) return a & b;
+  else if constexpr (OP == Operator::OR) return a | b;
+  else return a ^ b;
+}
+
+using Element = ELEMENT;
+
+// Reduces part(0) to part(count - 1).
+template <Operator OP = Operator::OPERATOR, class Part>
+inline Element reduce_element(u32 count, u32 divisor, Part part) {
+  auto total = widen(part(0));
+#pragma unroll 8
+  for (u32 r = 1; r < count; ++r) total = combine(total, widen(part(r)));
+  if constexpr (OP == Operator::AVG) total = total / static_cast<decltype(total)>(divisor);
+  Element result;
+  narrow(total, result);
+  return result;
+}
+
+inline Packet reduce(const Packet (&packets)[RANKS]) {
+  struct Lanes {
+    Element at[PACKET / sizeof(Element)];
+  };
+  Lanes parts[RANKS], result;
+  FOR_EACH_RANK(r) parts[r] = bit_cast<Lanes>(packets[r]);
+#pragma unroll
+  for (u32 lane = 0; lane < PACKET / sizeof(Element); ++lane) {
+    result.at[lane] = reduce_element(RANKS, RANKS, [&](u32 r) { return parts[r].at[lane]; });
+  }
+  return bit_cast<Packet>(result);
+}

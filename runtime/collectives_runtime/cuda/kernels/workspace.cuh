@@ -1,0 +1,93 @@
+// The memory that a group's kernels share, and their arguments. abi.py mirrors the arguments and
+// defines the sizes.
+#pragma once
+#include "pieces.cuh"
+#include "shifts.cuh"
+
+// One per rank and group, mapped by every peer.
+struct Workspace {
+  // This rank's alone: a failure bit, the number of calls so far, and the blocks' progress.
+  alignas(128) u64 counter;
+  // What each sender says about its call: [parity of the call][input or output][sender].
+  alignas(128) Packet headers[2][2][MAX_RANKS];
+  // The latest barrier that each block of each sender has reached.
+  u64 flags[MAX_BLOCKS][MAX_RANKS];
+  // The push protocols'. See mailbox.cuh.
+  u8 stood_for_empty[2 * MAILBOX_BYTES / PACKET];
+  alignas(128) Packet mailbox[2 * MAILBOX_BYTES / PACKET];
+  // The barrier protocols', for arrays that peers have not mapped.
+  Packet staging[STAGING_BYTES / PACKET];
+};
+static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);
+
+// In pinned host memory, so that the host reads and writes it while kernels run.
+struct Status {
+  u64 fault;  // 0, DEADLINE or MISMATCH
+  u64 abort;  // set by the host to end all waits
+  i64 number;  // of the call that failed
+  u64 absent;  // a bit for each position that had not arrived
+  u64 nccl_marks;  // odd while the GPU is inside an NCCL call
+  u64 nccl_started;
+  i64 nccl_number;
+  u64 verified;  // a bit for each peer whose mapping has been seen to work
+};
+constexpr u64 DEADLINE = 1, MISMATCH = 2;
+
+// What this rank has to do with one position of the group, which may be its own. In a reduction,
+// the piece that is sent is the slice which that position reduces, and its total is what returns.
+struct Peer {
+  Workspace* workspace;
+  i64 send_start;  // in this rank's input
+  i64 receive_start;  // in this rank's output
+  u32 send_bytes, receive_bytes;
+  i64 source_start;  // of the received piece, in the peer's input
+};
+
+// What small calls read comes first, to touch few lines of the constant cache.
+struct Arguments {
+  char* input;
+  char* output;
+  i64 number;
+  Workspace* own;
+  u32 input_shift_count, output_shift_count;
+  u32 fingerprint, position;
+  u32 span;  // bytes of the longest piece between any two ranks, rounded up to packets
+  u32 alignment;  // every start and length of a piece, or-ed together
+  u32 zero_bytes;  // of an output that nothing fills
+  u32 round;  // bytes of each piece that are staged at a time
+  Peer peers[MAX_RANKS];
+  // For a mapped array: what to add to its address to get each peer's address of it. Else null.
+  const i64* input_translation;
+  const i64* output_translation;
+  i64 zero_start;
+  i32 only_source;  // the one position that fills the output, or -1
+  u32 one_copy;  // each rank sends the same piece to all
+  Status* status;
+  u64 timeout_ns;
+  Shift input_shifts[MAX_SHIFTS], output_shifts[MAX_SHIFTS];
+
+  char* input_address() const { return shifted(input, input_shifts, input_shift_count); }
+  char* output_address() const { return shifted(output, output_shifts, output_shift_count); }
+
+  template <bool WHOLE, bool ONCE = false>
+  Piece<WHOLE, ONCE> sent(char* array, u32 r) const {
+    return {array + peers[r].send_start, peers[r].send_bytes};
+  }
+
+  template <bool WHOLE, bool ONCE = false>
+  Piece<WHOLE, ONCE> received(char* array, u32 r) const {
+    return {array + peers[r].receive_start, peers[r].receive_bytes};
+  }
+
+  template <bool WHOLE>
+  Piece<WHOLE> zeroed(char* array) const {
+    return {array + zero_start, zero_bytes};
+  }
+
+  // Row `row` of position r's staging area, at `at` bytes into the round. Rounds alternate.
+  Packet* staged(u32 r, u32 round_number, u32 row, u32 at) const {
+    return peers[r].workspace->staging + ((round_number % 2 * RANKS + row) * round + at) / PACKET;
+  }
+};
+
+constexpr Packet EMPTY = {0x7ff7c011ec71fe5aull, 0xfff3a5c3e19d4b70ull};

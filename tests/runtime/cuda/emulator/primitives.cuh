@@ -1,0 +1,132 @@
+// Takes the place of the kernels' primitives.cuh, so that the real source runs on CPUs.
+// Each block is an OS thread. Its CUDA threads are coroutines that take turns at every poll and
+// barrier, and at random accesses, so that a missing barrier shows as a wrong result.
+#pragma once
+#include <emmintrin.h>
+#include <sched.h>
+#include <ucontext.h>
+
+#include <atomic>
+#include <chrono>
+#include <cstring>
+#include <functional>
+#include <memory>
+#include <random>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "types.cuh"
+
+#define KERNEL static void
+#define __grid_constant__
+#define __shared__ static thread_local
+
+struct Index {
+  u32 x;
+};
+inline thread_local Index threadIdx, blockIdx, blockDim, gridDim;
+
+struct Block {
+  ucontext_t scheduler;
+  std::vector<ucontext_t> threads;
+  std::function<void()> kernel;
+  std::minstd_rand random;
+  u32 running, arrived = 0, generation = 0;
+  bool votes[2] = {};
+};
+inline thread_local Block* block;
+
+inline void relax() { swapcontext(&block->threads[threadIdx.x], &block->scheduler); }
+inline void stumble() {
+  if (block->random() % 16 == 0) relax();
+}
+
+inline bool __syncthreads_or(bool vote) {
+  const u32 generation = block->generation;
+  block->votes[generation % 2] |= vote;
+  if (++block->arrived == blockDim.x) {
+    block->arrived = 0;
+    block->votes[++block->generation % 2] = false;
+  }
+  while (block->generation == generation) relax();
+  return block->votes[generation % 2];
+}
+inline void __syncthreads() { __syncthreads_or(false); }
+
+inline void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+
+// Aligned 16-byte moves are atomic on x86 processors with AVX, and fault when misaligned.
+inline Packet load_relaxed(const Packet* from) {
+  stumble();
+  return bit_cast<Packet>(__m128i(*reinterpret_cast<const volatile __m128i*>(from)));
+}
+inline void store_relaxed(Packet* to, Packet value) {
+  stumble();
+  *reinterpret_cast<volatile __m128i*>(to) = bit_cast<__m128i>(value);
+}
+inline void load_relaxed_if(bool condition, const Packet* from, Packet& value) {
+  if (condition) value = load_relaxed(from);
+}
+inline Packet load_acquire(const Packet* from) { return load_relaxed(from); }
+template <bool>
+inline Packet load(const Packet* from) { return load_relaxed(from); }
+template <bool>
+inline void store(Packet* to, Packet value) { store_relaxed(to, value); }
+
+inline u64 load_relaxed(const u64* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
+inline u64 load_acquire(const u64* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
+inline void store_release(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
+inline u64 atomicOr(u64* to, u64 value) { return __atomic_fetch_or(to, value, __ATOMIC_RELAXED); }
+inline u64 atomicAdd(u64* to, u64 value) { return __atomic_fetch_add(to, value, __ATOMIC_RELAXED); }
+
+inline u64 nanoseconds() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
+inline void await_previous_kernel() {}
+inline void admit_next_kernel() {}
+
+inline float from_float16(u16 bits) { return bit_cast<_Float16>(bits); }
+inline u16 to_float16(float value) { return bit_cast<u16>(static_cast<_Float16>(value)); }
+inline u16 to_bfloat16(float value) {
+  const u32 bits = bit_cast<u32>(value);
+  return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+inline void run_block(u32 index, u32 blocks, u32 threads, std::function<void()> kernel) {
+  constexpr size_t STACK = 32 << 10;
+  static std::atomic<u32> seed;
+  Block state{{}, std::vector<ucontext_t>(threads), kernel, std::minstd_rand(++seed), threads};
+  block = &state, blockIdx = {index}, blockDim = {threads}, gridDim = {blocks};
+  const std::unique_ptr<char[]> stacks(new char[threads * STACK]);
+  for (u32 t = 0; t < threads; ++t) {
+    getcontext(&state.threads[t]);
+    state.threads[t].uc_stack = {&stacks[t * STACK], 0, STACK};
+    state.threads[t].uc_link = &state.scheduler;
+    makecontext(&state.threads[t], [] {
+      block->kernel();
+      block->threads[threadIdx.x].uc_link = nullptr;
+      --block->running;
+    }, 0);
+  }
+  while (state.running) {
+    for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
+      ucontext_t& thread = state.threads[threadIdx.x];
+      if (thread.uc_link) swapcontext(&state.scheduler, &thread);
+    }
+    sched_yield();
+  }
+}
+
+// Like cuLaunchKernel, but returns when the kernel has ended.
+template <class... Parameters, size_t... I>
+void run_grid(void (*kernel)(Parameters...), u32 blocks, u32 threads, void** arguments,
+              std::index_sequence<I...>) {
+  const auto call = [=] { kernel(*static_cast<Parameters*>(arguments[I])...); };
+  std::vector<std::thread> pool;
+  for (u32 b = 0; b < blocks; ++b) pool.emplace_back(run_block, b, blocks, threads, call);
+  for (std::thread& thread : pool) thread.join();
+}
+
+template <class... Parameters>
+void run_grid(void (*kernel)(Parameters...), u32 blocks, u32 threads, void** arguments) {
+  run_grid(kernel, blocks, threads, arguments, std::index_sequence_for<Parameters...>());
+}

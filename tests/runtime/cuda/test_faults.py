@@ -1,0 +1,120 @@
+"""Faults on the GPU, where a call has returned before it can fail."""
+
+import time
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import collectives as cc
+from tests.support.fault_tools import error_from, wait_for_failure
+from tests.support.gpu import cupy_of, second_world
+from tests.support.jobs import run_job
+
+DEADLINE = 1.0
+
+
+def hurry(group):
+    """Shorten the deadline, once NCCL has connected and the kernels are compiled."""
+    group.barrier()
+    communicator = group._communicator
+    communicator.health.timeout = DEADLINE
+    communicator._shared.peers = replace(communicator._shared.peers, timeout=DEADLINE)
+    group._plans.clear()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("algorithm", ["one-shot", "two-shot", "nccl"])
+def test_a_stalled_rank_is_named(world, algorithm):
+    x = cupy_of(world).asarray(np.ones(1000, np.float32))
+    with second_world(world) as doomed:
+        doomed.all_reduce(x, algorithm=algorithm)
+        hurry(doomed)
+        doomed.all_reduce(x, algorithm=algorithm)
+        doomed.synchronize()
+        began = time.monotonic()
+        if world.rank == 1:
+            wait_for_failure(doomed)
+        else:
+            doomed.all_reduce(x, algorithm=algorithm)
+        error = error_from(doomed.synchronize)
+        assert time.monotonic() - began < DEADLINE + 5
+        assert isinstance(error, cc.CollectiveTimeout)
+        assert error.missing_ranks == (1,)
+        assert "last called all_reduce(float32[1000]" in str(error)
+        assert isinstance(error_from(doomed.all_reduce, x), cc.CollectiveTimeout)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    "theirs",
+    [(256, "int32"), (0, "float32"), (8 << 20, "float32"), None],
+    ids=["equal bytes", "empty", "another protocol", "barrier"],
+)
+def test_mismatch_in_our_kernels(world, theirs):
+    cupy = cupy_of(world)
+
+    def disagree():
+        if world.rank == 0:
+            doomed.all_reduce(cupy.ndarray(256, "float32"))
+        elif theirs:
+            doomed.all_reduce(cupy.ndarray(*theirs))
+        else:
+            doomed.barrier()
+        doomed.synchronize()
+
+    with second_world(world) as doomed, pytest.raises(cc.MismatchError) as raised:
+        disagree()
+    assert 'doomed.all_reduce(cupy.ndarray(256, "float32"))' in str(raised.value)
+    assert (f"{theirs[1]}[{theirs[0]}]" if theirs else "barrier()") in str(raised.value)
+
+
+@pytest.mark.ranks(2)
+def test_check_compares_nccl_calls(world):
+    x = cupy_of(world).asarray(np.ones(4, np.int32))
+    with second_world(world, check=True) as doomed:
+        assert doomed.all_reduce(x, algorithm="nccl").get().tolist() == [2] * 4
+        with pytest.raises(cc.MismatchError, match=r"(?s)op='sum'.*op='max'"):
+            doomed.all_reduce(x, op=("sum", "max")[world.rank], algorithm="nccl")
+
+
+@pytest.mark.ranks(2)
+def test_the_deadline_report_shows_an_nccl_mismatch(world):
+    x = cupy_of(world).asarray(np.ones(4, np.float32))
+    with second_world(world) as doomed:
+        doomed.broadcast(x, algorithm="nccl")
+        hurry(doomed)
+        doomed.broadcast(x, root=1 - world.rank, algorithm="nccl")
+        error = error_from(doomed.synchronize)
+    assert isinstance(error, cc.CollectiveTimeout)
+    assert "root=0" in str(error) and "root=1" in str(error)
+
+
+@pytest.mark.gpu
+def test_an_unobserved_failure_ends_the_job():
+    source = """
+        import time, collectives as cc
+        world = cc.init(backend="cuda")
+        world.all_reduce(world.xp.ndarray(4 + world.rank, "float32"))
+        time.sleep(3600)
+    """
+    done = run_job(source, 2, gpus=True)
+    assert done.returncode != 0
+    assert "MismatchError" in done.stderr and "wrong results" in done.stderr
+
+
+@pytest.mark.gpu
+def test_closing_with_a_live_graph_finishes():
+    source = """
+        import numpy, collectives as cc
+        from tests.support.gpu import captured, own_stream
+        with cc.init(backend="cuda") as world, own_stream(world.xp) as stream:
+            x = world.xp.asarray(numpy.ones(4, "float32"))
+            work = lambda: [world.all_reduce(x, out=x, algorithm=a) for a in ("nccl", "auto")]
+            graph = captured(stream, work)
+            graph.launch(stream)
+        world.close()
+        left_open = cc.init(backend="cuda")
+        print("sum", left_open.all_reduce(x, algorithm="nccl").get()[0])
+    """
+    assert run_job(source, 2, gpus=True).check().stdout.count("sum 32.0") == 2

@@ -1,0 +1,100 @@
+import threading
+
+import numpy as np
+import pytest
+
+import collectives as cc
+from tests.support.gpu import KERNELS, captured, cupy_of, occupy_stream, own_stream
+
+
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("algorithm", [*KERNELS, "nccl"])
+@pytest.mark.parametrize("columns", [1025, 700], ids=["contiguous", "strided"])
+def test_one_graph_follows_new_device_offsets_on_each_of_100_replays(world, algorithm, columns):
+    cupy = cupy_of(world)
+    data = np.random.default_rng(0).integers(-99, 99, (world.size, 9, 1025)).astype(np.float32)
+    offsets = np.random.default_rng(1).integers(-3, 12, (100, world.size, 2), dtype=np.int32)
+    source, target = cupy.asarray(data[world.rank]), cupy.asarray(np.zeros_like(data[0]))
+    starts = cupy.asarray(np.zeros(2, np.int32))
+    x = cc.dynamic_slice(source, (starts[0], 0), (2, columns))
+    out = cc.dynamic_slice(target, (starts[1], 0), (2, columns))
+    with own_stream(cupy) as stream:
+        graph = captured(stream, lambda: world.all_reduce(x, out=out, algorithm=algorithm))
+        expected = target.get()
+        for step, clamped in zip(offsets, offsets.clip(0, 7), strict=True):
+            starts.set(step[world.rank])
+            graph.launch(stream)
+            row = clamped[world.rank, 1]
+            rows = [
+                part[at : at + 2, :columns] for part, at in zip(data, clamped[:, 0], strict=True)
+            ]
+            expected[row : row + 2, :columns] = sum(rows)
+            np.testing.assert_array_equal(target.get(), expected)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("algorithm", ["one-shot", "pull", "nccl"])
+def test_a_graph_of_the_other_collectives_replays_on_new_data(world, algorithm):
+    cupy, me = cupy_of(world), world.rank
+    x = cupy.asarray(np.zeros((3, 6), np.int16))
+    results = []
+
+    def work():
+        results[:] = [
+            world.all_gather(x, axis=1, algorithm=algorithm),
+            world.reduce_scatter(x, algorithm=algorithm),
+            world.all_to_all(x, algorithm=algorithm),
+            world.broadcast(x, root=2, algorithm=algorithm),
+            world.permute(x, [(0, 1)], algorithm=algorithm),
+        ]
+
+    with own_stream(cupy) as stream:
+        graph = captured(stream, work)
+        # Would take the graph's scratch memory, had that gone back to the pool.
+        bystanders = [cupy.asarray(np.full(54, 7, np.int16)) for _ in range(20)]
+        for seed in range(3):
+            data = np.random.default_rng(seed).integers(-99, 99, (3, 3, 6), dtype=np.int16)
+            x.set(data[me])
+            graph.launch(stream)
+            expected = np.hstack(data), data.sum(0)[[me]], data[:, me], data[2], data[0] * (me == 1)
+            for result, wanted in zip(results, expected, strict=True):
+                np.testing.assert_array_equal(result.get(), wanted)
+        assert all((array.get() == 7).all() for array in bystanders)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("algorithm", ["auto", "nccl"])
+def test_the_host_does_not_wait_for_a_device_offset(world, algorithm):
+    cupy = cupy_of(world)
+    buffer, start = cupy.asarray(np.arange(8, dtype=np.float32)), cupy.asarray(np.int64(6))
+    window = cc.dynamic_slice(buffer, (start,), (2,))
+    with own_stream(cupy) as stream:
+        world.all_reduce(window, out=window, algorithm=algorithm)
+        occupy_stream(0.3)
+        earlier_work = stream.record()
+        world.all_reduce(window, out=window, algorithm=algorithm)
+        assert not earlier_work.done
+    assert buffer.get().tolist() == [0, 1, 2, 3, 4, 5, 24, 28]
+
+
+@pytest.mark.ranks(2)
+def test_calls_on_two_streams_run_in_issue_order(world):
+    cupy = cupy_of(world)
+    x = cupy.asarray(np.ones(5, np.float32))
+    with own_stream(cupy):
+        occupy_stream(0.05)
+        world.all_reduce(x, out=x)
+        with cupy.cuda.Stream(non_blocking=True):
+            assert world.all_reduce(x).get().tolist() == [4] * 5
+
+
+@pytest.mark.ranks(2)
+def test_a_new_thread_uses_the_ranks_gpu(world):
+    cupy = cupy_of(world)
+    x = cupy.asarray(np.ones(5, np.float32))
+    world.all_reduce(x, out=x)
+    thread = threading.Thread(target=lambda: world.all_reduce(x, out=x))
+    thread.start()
+    thread.join()
+    world.synchronize()
+    assert x.get().tolist() == [4] * 5

@@ -1,0 +1,58 @@
+"""What the tests of the cuda back end share."""
+
+import contextlib
+import functools
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import collectives as cc
+
+KERNELS = ("one-shot", "two-shot-push", "two-shot")
+#: The two packets that the push protocols have to escape, as in kernels/workspace.cuh.
+RESERVED_PACKETS = np.array(
+    [[0x7FF7C011EC71FE5A, 0xFFF3A5C3E19D4B70], [0x7FF7C011EC71FE5A, 0xFFF3A5C3E19D4B71]], np.uint64
+)
+
+
+def cupy_of(world):
+    if world.backend != "cuda":
+        pytest.skip("needs the cuda back end")
+    return world.xp
+
+
+def second_world(world, **options):
+    """The same ranks under other options, and free to fail."""
+    return cc.init(backend="cuda", comm=world._communicator.control.comm, **options)
+
+
+@functools.cache
+def helper_kernel(name):
+    import cupy
+
+    source = Path(__file__).with_suffix(".cu").read_text()
+    return cupy.RawKernel(source, name, options=("-std=c++17",))
+
+
+def occupy_stream(seconds):
+    helper_kernel("occupy")((1,), (1,), (np.int64(seconds * 1e9),))
+
+
+@contextlib.contextmanager
+def own_stream(cupy):
+    cupy.cuda.runtime.deviceSynchronize()
+    with cupy.cuda.Stream(non_blocking=True) as stream:
+        yield stream
+    stream.synchronize()
+
+
+def captured(stream, work):
+    """`work` as a graph, after one warm-up run."""
+    work()
+    stream.begin_capture()
+    try:
+        work()
+    finally:
+        graph = stream.end_capture()
+    return graph
