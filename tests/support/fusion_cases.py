@@ -1,13 +1,13 @@
 """Computations with arguments, on which fused must equal unfused on every executor."""
 
 import itertools
-import math
 from types import SimpleNamespace
 
 import numpy as np
 
-from collectives.programs.array_type import BF16, DTYPES, F32, PRED, ArrayType, kind_of
+from collectives.programs.array_type import DTYPES, F32, PRED, ArrayType, kind_of
 from collectives.programs.fusion import fuse
+from collectives.programs.fusion.numpy_tiles import NumpyTiles
 from collectives.programs.ir import Computation, Instruction, constant, fill, parameter, reshape
 from collectives.programs.local_ops import evaluate, evaluate_computation
 from collectives.programs.pointwise import COMPARISONS, POINTWISE
@@ -113,6 +113,10 @@ class Case:
         expected = evaluate_computation(self.computation, self.arguments)
         for got, want in zip(self.run(run_fusion), expected, strict=True):
             assert_same(got, want, self.tolerance)
+
+
+def run_with_numpy(fusion, inputs, out):
+    NumpyTiles(fusion.attributes["plan"].tiled)(*inputs, out=out)
 
 
 def assert_same(got, want, tolerance=0.0):
@@ -319,11 +323,3 @@ def reductions():
     case.tolerance = 1e-5
     cases["softmax"] = case.giving(softmax(case.summable(F32, (37, 1000))))
     return cases
-
-
-def chain(length, dtype=BF16):
-    case = Case()
-    x = first = case.summable(dtype, (math.isqrt(length),))
-    for step in range(length):
-        x = op("negate", x) if step % 2 else op("maximum", x, first)
-    return case.giving(x)

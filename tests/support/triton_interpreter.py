@@ -1,4 +1,4 @@
-"""Runs generated kernels on NumPy arrays. Triton must be imported under TRITON_INTERPRET=1."""
+"""Checks generated kernels on NumPy arrays. Run it as a program, under TRITON_INTERPRET=1."""
 
 import functools
 from types import SimpleNamespace
@@ -11,9 +11,16 @@ from triton.runtime import interpreter
 from collectives.programs.fusion.gpu.compiler import define
 from collectives.programs.fusion.gpu.source import kernel_source
 from collectives.programs.pointwise import POINTWISE
+from tests.support import fusion_cases as cases
 
 #: The ops that need libdevice, which the interpreter lacks.
-LIBRARY_OPS = ("remainder", "round-nearest-even", "round-nearest-afz", "popcnt", "count-leading-zeros")
+_LIBRARY_OPS = (
+    "remainder",
+    "round-nearest-even",
+    "round-nearest-afz",
+    "popcnt",
+    "count-leading-zeros",
+)
 # Before Hopper, so that the kernels hold no assembly.
 _CAPABILITY = 80
 
@@ -39,3 +46,24 @@ def run_interpreted(fusion, inputs, out):
 def _as_tensor(array):
     dtype = "uint8" if array.dtype == bool else array.dtype.name
     return SimpleNamespace(dtype=dtype, data_ptr=lambda: array.ctypes.data)
+
+
+def main():
+    """The interpreter gets bfloat16 and `~` on unsigned types wrong, so only a GPU tests those."""
+    types = [name for name in cases.REAL_TYPES if name != "bf16"]
+    products, reductions = cases.products("f16"), cases.reductions()
+    chosen = {
+        **{name: products[name] for name in ("70x33x50 f32 f32", "1x96x257 f16 s8", "integers")},
+        **{name: products[name] for name in ("prologues on both sides", "scattered dimensions")},
+        **{name: reductions[name] for name in ("sum of (4, 5000) over (1,)", "any and all")},
+        **{f"ops on {t}": cases.every_op(t, without=_LIBRARY_OPS) for t in ("pred", "s8", "f16")},
+        **{f"conversions to {t}": cases.every_conversion(t, types) for t in ("u8", "s64", "f16")},
+        **{f"seed {seed}": cases.random_graph(seed, ("f32", "f16", "s32")) for seed in range(25)},
+    }
+    for name, case in chosen.items():
+        print(name, flush=True)
+        case.check(run_interpreted)
+
+
+if __name__ == "__main__":
+    main()

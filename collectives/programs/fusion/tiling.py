@@ -105,7 +105,7 @@ class TiledComputation:
         """
         firsts = [region.blocks.start for region in self.regions]
         region = self.regions[bisect_right(firsts, block) - 1]
-        program = self.program(region)
+        program = block_program(self.body, self.shape, region.box, share_axes=False)
         ranges = dict(zip(program.axes, self.positions(region, block), strict=True))
         summed = {value.along for value in program.values() if isinstance(value, Summed)}
         ranges |= {axis: range(axis.extent) for axis in summed}
@@ -135,10 +135,12 @@ def dot_in(instructions: Iterable[Instruction]) -> Instruction | None:
     return next((x for x in instructions if x.opcode == "dot"), None)
 
 
-def block_program(body: Computation, shape: Sequence[int], box: Sequence[range]) -> BlockProgram:
+def block_program(
+    body: Computation, shape: Sequence[int], box: Sequence[range], *, share_axes: bool = True
+) -> BlockProgram:
     axes = [Axis(f"i{d}", len(segment)) for d, segment in enumerate(box)]
     at = [Index.of(axis) + segment.start for axis, segment in zip(axes, box, strict=True)]
-    return BlockProgram(body, axes, ravel(at, shape))
+    return BlockProgram(body, axes, ravel(at, shape), share_axes=share_axes)
 
 
 def uncut(shape: Sequence[int]) -> Segments:
@@ -163,8 +165,3 @@ def segments_of(body: Computation) -> Segments:
             edges = {0, axis.extent}
         segments.append(tuple(itertools.starmap(range, itertools.pairwise(sorted(edges)))))
     return tuple(segments)
-
-
-def tile(body: Computation, tile_sizes: Sequence[int]) -> TiledComputation:
-    """Tile a fusion that holds no dot."""
-    return TiledComputation(body, body.results[0].shape, tuple(tile_sizes), segments_of(body))

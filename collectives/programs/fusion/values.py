@@ -118,11 +118,15 @@ def reachable(roots: Iterable[Value]) -> Iterator[Value]:
 class BlockProgram:
     """The values that give a fusion's root at the row-major `offset`, a function of `axes`."""
 
-    def __init__(self, body: Computation, axes: Sequence[Axis], offset: Index) -> None:
+    def __init__(
+        self, body: Computation, axes: Sequence[Axis], offset: Index, *, share_axes: bool = True
+    ) -> None:
+        """With `share_axes`, a reduce runs along one of `axes` where it can."""
         self.axes, self.offset = tuple(axes), offset
         self.product: Product | None = None
         self.starts: dict[Start, Value] = {}
         self.reads: dict[Read, Value] = {}
+        self._shareable = self.axes if share_axes else ()
         self._slots = {x: slot for slot, x in enumerate(body.parameters)}
         (root,) = body.results
         self.result = self._value(Read(root, unravel(offset, root.shape)))
@@ -148,7 +152,7 @@ class BlockProgram:
             case "dot":
                 return self.product or self._multiply(x)
             case "reduce":
-                along = summed_axis(x, axes_of([*at, *(g.index for g in guards)]), self.axes)
+                along = summed_axis(x, axes_of([*at, *(g.index for g in guards)]), self._shareable)
                 terms, initial = summed_reads(x, at, along)
                 operands = self._value(terms._replace(guards=guards)), self._value(initial)
                 return Reduce(x.dtype, operands, along=along, combiner=x.attributes["combiner"])
