@@ -54,12 +54,15 @@ class LibraryThunk(CollectiveThunk):
         self._library, self._memory, self._guard = library, memory, guard
         self._peers = [peer for peer in range(call.group_size) if peer != position]
         self._run: Callable[[Array, Array], None]
+        #: Whether any arithmetic is ours, for which a GPU must have loaded a kernel.
+        self.computes = False
         if call.kind in REDUCTIONS:
             self._form, self._op = simplest_form(call.dtype, call.op)
             # A sum divided once is exact where a library's average, which scales first, is not.
             self._divides = self._op == "avg" and self._form.itemsize >= 4
             native = library.reduces(call.kind, self._form, "sum" if self._divides else self._op)
             self._run = self._reduce_natively if native else self._reduce_ourselves
+            self.computes = self._divides or not native
         else:
             self._incoming = routes.incoming(call, position)
             self._outgoing = routes.outgoing(call, position)

@@ -8,6 +8,7 @@ from tests.support.trials import (
     EVERY_RANK,
     Place,
     Trials,
+    algorithms,
     download,
     every_call,
     overwrite,
@@ -134,3 +135,15 @@ def test_send_and_recv_take_any_strides(world):
             [104, 105, 106, 5],
             [108, 109, 110, 1],
         ]
+
+
+def test_elements_that_are_not_even_aligned_to_their_own_size(world):
+    values = np.arange(1000, dtype=np.float32)
+    with Trials(world) as check:
+        for algorithm in algorithms(world, "all_reduce"):
+            padding = bytes(world.rank)
+            raw = upload(world, np.frombuffer(padding + values.tobytes(), np.uint8))
+            x = raw[len(padding) :].view(np.float32)
+            world.all_reduce(x, out=x, algorithm=algorithm)
+            wanted = np.frombuffer(padding + (4 * values).tobytes(), np.uint8)
+            check.compare(download(raw), wanted, algorithm)
