@@ -18,6 +18,8 @@ from collectives.programs.pointwise import POINTWISE
 # These bound a kernel's compile time, and the depth to which its generator recurses.
 MAX_OPS = 96
 _MAX_READS = 256
+# Each reshape of a transpose doubles the length of an index.
+_MAX_INDEX_LEAVES = 32
 _GENERATORS = frozenset({"constant", "iota", "broadcast"})
 _VIEWS = frozenset({"reshape", "transpose", "reverse", "slice", "dynamic-slice"})
 _TILED = frozenset({*POINTWISE, *_GENERATORS, *_VIEWS, "concatenate", "pad", "reduce", "dot"})
@@ -126,6 +128,9 @@ class _Growing:
         reads = self.reads + len(places) * len(x.operands)
         if len(self.members) >= MAX_OPS + spare or reads > _MAX_READS + spare:
             return False
+        if x.opcode == "reshape":
+            lengths = (sum(1 for index in place for _ in index.leaves()) for place in places)
+            return max(lengths) <= _MAX_INDEX_LEAVES
         if x.opcode == "dot":
             offsets = {ravel(place, x.shape) for place in places}
             aligned = offsets == {ravel(self.place, self.root.shape)}
