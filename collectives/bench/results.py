@@ -163,10 +163,11 @@ def _cell(value: object) -> object:
 @contextmanager
 def _replacing(path: Path) -> Iterator[TextIO]:
     """Write beside `path` and rename, so that an interrupted run leaves a whole file."""
-    draft = path.with_name(f".{path.name}.part")
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.part")
     try:
         with draft.open("w", encoding="utf-8", newline="") as file:
             yield file
-        draft.replace(path)
+        draft.replace(target)
     except OSError as error:
         raise ResultsError(f"cannot write {path}: {error.strerror}") from None

@@ -28,8 +28,8 @@ class Output:
         for path in filter(None, (self.json, self.csv)):
             if path.resolve() in taken:
                 raise ResultsError(f"{path} is named twice, and would be overwritten; pick another")
-            if path.is_dir():
-                raise ResultsError(f"cannot write {path}: it is a folder; name a file in it")
+            if path.exists() and not path.is_file():
+                raise ResultsError(f"cannot save results as {path}; name an ordinary file")
             taken.add(path.resolve())
             path.parent.mkdir(parents=True, exist_ok=True)
 
@@ -47,8 +47,8 @@ class Output:
             raise ResultsError(failure)
 
 
-def exit_status(backend: str, tuned: bool, work: Callable[[Job], Results]) -> int:
-    """Do `work` as a rank. An error that all ranks share is raised on rank 0 alone."""
+def run_as_rank(backend: str, work: Callable[[Job], Results], *, tuned: bool) -> None:
+    """Do `work`. An error that all ranks share is raised on rank 0 alone."""
     with open_job(backend, tuned=tuned) as job:
         rank, failure = job.world.rank, None
         try:
@@ -61,7 +61,6 @@ def exit_status(backend: str, tuned: bool, work: Callable[[Job], Results]) -> in
             failure = error
     if failure and rank == 0:
         raise failure
-    return 0
 
 
 def run_benchmarks(job: Job, benchmarks: Sequence[Benchmark], output: Output) -> Results:

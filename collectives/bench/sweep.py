@@ -32,6 +32,8 @@ def grids(kernel: str, problem: Problem, most_blocks: int) -> list[str]:
 
 def sweep_entry(heat: Heat, method: str, most_blocks: int | None = None) -> Entry:
     """Find the winner in short races. It is then timed afresh, so luck here does not count."""
+    if heat.job.world.backend != "cuda":
+        return replace(Entry.of_library("sweep", method), refusal="grids exist only on GPUs")
     schedule = heat.workload.schedule
     topology = heat.job.world.topology
     most_blocks = min(resident_blocks(topology), most_blocks or resident_blocks(topology))

@@ -82,7 +82,7 @@ def bench(
     """
     from collectives.bench import config, starting
     from collectives.bench.files import DEFAULT_FILE, read_files
-    from collectives.bench.runner import Output, exit_status, run_benchmarks
+    from collectives.bench.runner import Output, run_as_rank, run_benchmarks
     from collectives.bench.sizes import parse_size
     from collectives.bench.yaml_file import choice
     from collectives_runtime.numerics import OPERATORS
@@ -105,7 +105,7 @@ def bench(
     if ranks and (first or last or factor) and not starting.is_started_rank():
         print(f"note: {starting.RANKS_HELP}", file=sys.stderr)
     status = starting.start_ranks(ranks, benchmarks, backend)
-    if status is None:
-        tuned = not untuned and all(benchmark.tuned for benchmark in benchmarks)
-        status = exit_status(backend, tuned, lambda job: run_benchmarks(job, benchmarks, output))
-    raise typer.Exit(status)
+    if status is not None:
+        raise typer.Exit(status)
+    tuned = not untuned and all(benchmark.tuned for benchmark in benchmarks)
+    run_as_rank(backend, lambda job: run_benchmarks(job, benchmarks, output), tuned=tuned)

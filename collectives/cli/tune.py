@@ -29,7 +29,7 @@ def tune(
     """
     from collectives.bench import starting
     from collectives.bench.config import BACKENDS
-    from collectives.bench.runner import Output, exit_status
+    from collectives.bench.runner import Output, run_as_rank
     from collectives.bench.sizes import parse_size, size_range
     from collectives.bench.tuning import Request, run_tuning
     from collectives.bench.yaml_file import choice
@@ -43,6 +43,6 @@ def tune(
     output = Output(json, progress=starting.on_terminal())
     output.check(inputs=[])
     status = starting.start_ranks(ranks, [], backend)
-    if status is None:
-        status = exit_status(backend, False, lambda job: run_tuning(job, request, output))
-    raise typer.Exit(status)
+    if status is not None:
+        raise typer.Exit(status)
+    run_as_rank(backend, lambda job: run_tuning(job, request, output), tuned=False)

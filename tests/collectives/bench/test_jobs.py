@@ -16,7 +16,7 @@ collective: [{", ".join(COLLECTIVES)}]
 sizes: 1000
 algorithm: [auto, mpi]
 cases:
-  - {{name: plain, algorithm: [auto, mpi, checked-mpi, torch], baseline: mpi, root: 1}}
+  - {{name: plain, algorithm: [auto, mpi, checked-mpi, torch, sweep], baseline: mpi, root: 1}}
   - {{name: mapped, arrays: group.empty, in_place: true, sizes: 300K}}
   - {{name: unequal, replica_groups: [[1], [2, 0]]}}
   - {{name: idle, replica_groups: [[2, 1]]}}
@@ -113,6 +113,7 @@ def test_an_idle_rank_is_not_timed(everything):
     "line",
     [
         "plain: torch: PyTorch's symmetric memory needs GPUs",
+        "plain: sweep: grids exist only on GPUs",
         "cold: all_reduce: graph timing needs the cuda back end",
         "tiny: all_gather: sizes under 48 B round down to nothing",
         "types: mpi: MPI has no portable sum of bfloat16",
@@ -214,7 +215,7 @@ def test_the_clash_with_nccl_tests_n_is_explained(small):
 
 def test_tune_saves_a_profile_that_later_jobs_follow(small, tmp_path):
     env = {"COLLECTIVES_PROFILE_DIR": str(tmp_path / "profiles")}
-    flags = ["-n", "2", "--backend", "host", "-c", "all_reduce", "-b", "1M", "-e", "4M"]
+    flags = ["-n", "2", "--backend", "host", "-c", "all_reduce", "-b", "4M", "-e", "4M"]
     run_cli("tune", *flags, env=env).check()
     (path,) = (tmp_path / "profiles").iterdir()
     profile = json.loads(path.read_text())

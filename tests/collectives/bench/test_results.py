@@ -1,5 +1,6 @@
 import csv
 import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,7 @@ from collectives.bench.results import (
     save_csv,
     save_json,
 )
+from collectives.bench.runner import Output
 from collectives.bench.summary import summarise, with_speedups
 from collectives.bench.timing import Timing
 from collectives.bench.tuning import choose
@@ -42,6 +44,19 @@ def test_results_survive_a_round_trip(tmp_path):
     save_json(results, tmp_path / "r.json")
     assert load_results(tmp_path / "r.json") == results
     assert [path.name for path in tmp_path.iterdir()] == ["r.json"]
+
+
+def test_saving_through_a_link_keeps_the_link(tmp_path):
+    (tmp_path / "latest.json").symlink_to("r.json")
+    save_json(Results(rows=[row()]), tmp_path / "latest.json")
+    assert load_results(tmp_path / "r.json").rows == [row()]
+
+
+def test_a_folder_or_a_pipe_is_not_replaced_by_results(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    for path in (tmp_path, tmp_path / "pipe"):
+        with pytest.raises(ResultsError, match="name an ordinary file"):
+            Output(json=path).check(inputs=[])
 
 
 def test_a_file_with_fewer_or_further_fields_opens(tmp_path):
