@@ -282,9 +282,13 @@ def _piecewise_transfer(
 
 
 def _while(
-    *carried: ArrayType, regions: "tuple[Computation, Computation]", on_host: Ints = ()
+    *carried: ArrayType,
+    regions: "tuple[Computation, Computation]",
+    on_host: Ints = (),
+    unplaced: object = None,
 ) -> Types:
-    """`on_host` numbers the carried scalars that the host keeps."""
+    """`on_host` numbers the carried scalars that the host keeps, and `unplaced` is the loop as
+    it was before they moved there."""
     condition, body = regions
     takes = condition.parameter_types == body.parameter_types == body.result_types == carried
     _need(takes, "its condition and body must take, and its body give, the operands' types")

@@ -1,5 +1,6 @@
 """Replays a program as one CUDA graph."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +18,15 @@ MAX_UNROLLED_ITERATIONS = 2048
 Launcher = Callable[[Sequence[Array], Sequence[Array]], int]
 
 
+@functools.cache
+def _capture_resources(device: int) -> tuple[Any, Any]:
+    """A stream, since the default one cannot be captured, and a pool for graphs' temporaries.
+
+    Graphs keep those addresses, so only graphs may reuse them; they run one after another.
+    """
+    return cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
+
+
 class GraphReplay:
     """A graph holds addresses, so there is one for each set of argument and result addresses.
 
@@ -28,9 +38,6 @@ class GraphReplay:
         self.replays = 0
         self._launch, self._memory = launch, memory
         self._graphs: OrderedDict[tuple[int, ...], Any] = OrderedDict()
-        self._stream = cupy.cuda.Stream(non_blocking=True)  # the default one cannot be captured
-        # Graphs keep the addresses of temporaries, which no one else may be handed.
-        self._pool = cupy.cuda.MemoryPool()
 
     def __call__(self, arguments: Sequence[Array], results: Sequence[Array]) -> None:
         stream = cupy.cuda.get_current_stream()
@@ -51,12 +58,13 @@ class GraphReplay:
         self._graphs.clear()
 
     def _capture(self, arguments: Sequence[Array], results: Sequence[Array]) -> Any:
-        with self._stream, cupy.cuda.using_allocator(self._pool.malloc):
-            self._stream.begin_capture()
+        stream, pool = _capture_resources(cupy.cuda.runtime.getDevice())
+        with stream, cupy.cuda.using_allocator(pool.malloc):
+            stream.begin_capture()
             try:
                 self._launch(arguments, results)
             finally:
-                graph = self._stream.end_capture()
+                graph = stream.end_capture()
         return graph
 
 

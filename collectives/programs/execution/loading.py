@@ -28,6 +28,7 @@ from collectives.programs.program import ids_of
 from collectives.programs.shape_rules import Groups
 from collectives_runtime.calls import Call
 from collectives_runtime.communicator import Communicator
+from collectives_runtime.errors import ArgumentError
 from collectives_runtime.foreign import Array
 from collectives_runtime.plans import Plan
 from collectives_runtime.thunks import AddressComputationThunk, Thunk
@@ -51,6 +52,13 @@ def _subgroup(parent: Communicator, groups: Groups) -> Communicator | None:
     if key not in known:
         known[key] = parent.split(key)
     return known[key]
+
+
+def _require_arithmetic(x: Instruction, xp: Any) -> None:
+    if xp is not np and any(y.dtype.name.startswith("float8") for y in (x, *x.operands)):
+        raise ArgumentError(
+            f"{x}: CuPy cannot compute with fp8; use bfloat16, or the host back end"
+        )
 
 
 def run_all(actions: Sequence[Action]) -> None:
@@ -118,6 +126,7 @@ class Loader:
         elif x.opcode == "fusion":
             inner = fusion.load(x, self._group)
         else:
+            _require_arithmetic(x, self._group.xp)
             inner = functools.partial(run_into, self._group.xp, x)
         cutouts = [side for side in (*step.inputs, step.output) if isinstance(side, Cutout)]
         if not cutouts or (
@@ -145,7 +154,7 @@ class Loader:
                 return functools.partial(np.copyto, arrays.on_host(target), arrays.on_host(source))
             if source.buffer.home is Home.HOST:  # by kernel argument, which a graph can capture
                 cell, written = arrays.on_host(source), arrays.index(target)
-                return lambda: table[written].fill(cell.flat[0])
+                return lambda: self._group.xp.copyto(table[written], cell.flat[0])
         read, written = arrays.index(source), arrays.index(target)
         return lambda: copy(table[written], table[read])
 

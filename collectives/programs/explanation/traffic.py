@@ -14,6 +14,7 @@ MAX_COUNTED_TRIPS = 10_000
 
 def trip_count(loop: Instruction) -> int | None:
     """None if data or the rank decides, or if there are too many trips to count."""
+    loop = loop.attributes.get("unplaced", loop)
     condition, body = regions(loop)
     constants = [index for index, x in enumerate(loop.operands) if x.opcode == "constant"]
     counters = known_counters(loop, constants)
@@ -23,8 +24,7 @@ def trip_count(loop: Instruction) -> int | None:
         return None
     test = Computation([condition.parameters[i] for i in counters], condition.results)
     step = Computation([body.parameters[i] for i in counters], [body.results[i] for i in counters])
-    hosted = [x.attributes["body"] for x in test.instructions if x.opcode == "host-computation"]
-    if any(x.opcode in IDS for part in (test, *hosted) for x in part.instructions):
+    if any(x.opcode in IDS for x in test.instructions + step.instructions):
         return None
     state = tuple(loop.operands[i].attributes["value"] for i in counters)
     for trips in range(MAX_COUNTED_TRIPS + 1):

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from collectives.programs.hlo.indexing_ops import combiner_of
 from collectives.programs.hlo.syntax import Module, Statement
-from collectives.programs.ir import COLLECTIVES, Computation, Instruction, cut, reshape
+from collectives.programs.ir import COLLECTIVES, Computation, Instruction, cut, fill, reshape
 from collectives.programs.shape_rules import Groups
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.replica_groups import GroupMode, flatten_groups, parse_groups
@@ -66,30 +66,50 @@ def read_collective(
         attributes["dimension"] = statement.integer("dimensions")
     if function is not None:
         attributes["combiner"] = combiner_of(function)
-        if not isinstance(attributes["combiner"], str):
-            raise ArgumentError(
-                "its to_apply is not a plain sum, product, minimum, maximum, and, or or xor; "
-                "all-gather the array and reduce it locally"
-            )
+        if attributes["combiner"] is function:
+            return [_reduce_locally(statement, x, groups, function) for x in operands]
     return [Instruction(opcode, [x], name, **attributes) for x in operands]
+
+
+def _reduce_locally(
+    statement: Statement, x: Instruction, groups: Groups, function: Computation
+) -> Instruction:
+    """The runtime knows only plain operators, so move the data and apply any other here."""
+    if statement.opcode.startswith("all-reduce"):
+        row, axis = reshape(x, (1, *x.shape)), 0
+        moved = Instruction("all-gather", [row], statement.name, groups=groups, dimension=axis)
+    else:
+        axis = statement.integer("dimensions")
+        moved = _exchange(statement, x, groups, axis)
+    total, *others = _pieces(moved, axis, len(groups[0]))
+    for other in others:
+        values = dict(zip(function.parameters, (total, other), strict=True))
+        for y in function.instructions:
+            if y.opcode == "constant":
+                values[y] = fill(y.copied({}), total.shape)
+            elif y.opcode != "parameter":
+                values[y] = y.changed(values[operand] for operand in y.operands)
+        total = values[function.results[0]]
+    return reshape(total, x.shape) if moved.opcode == "all-gather" else total
+
+
+def _exchange(statement: Statement, x: Instruction, groups: Groups, axis: int) -> Instruction:
+    return Instruction("all-to-all", [x], statement.name, groups=groups, split=axis, concat=axis)
+
+
+def _pieces(x: Instruction, axis: int, count: int) -> list[Instruction]:
+    length = x.shape[axis] // count
+    return [cut(x, axis, i * length, (i + 1) * length) for i in range(count)]
 
 
 def _all_to_all(
     statement: Statement, operands: Sequence[Instruction], groups: Groups
 ) -> list[Instruction]:
-    def exchange(x: Instruction, axis: int) -> Instruction:
-        return Instruction(
-            "all-to-all", [x], statement.name, groups=groups, split=axis, concat=axis
-        )
-
     if "dimensions" in statement.attributes:
-        return [exchange(x, statement.integer("dimensions")) for x in operands]
+        return [_exchange(statement, x, groups, statement.integer("dimensions")) for x in operands]
     if len(operands) != len(groups[0]) or len({x.type for x in operands}) != 1:
         raise ArgumentError(f"it needs {len(groups[0])} operands of one type, one for each member")
     shape = operands[0].shape
-    pieces = [reshape(x, shape or (1,)) for x in operands]
-    received, rows = (
-        exchange(Instruction("concatenate", pieces, dimension=0), 0),
-        pieces[0].shape[0],
-    )
-    return [reshape(cut(received, 0, i * rows, (i + 1) * rows), shape) for i in range(len(pieces))]
+    joined = Instruction("concatenate", [reshape(x, shape or (1,)) for x in operands], dimension=0)
+    received = _exchange(statement, joined, groups, 0)
+    return [reshape(piece, shape) for piece in _pieces(received, 0, len(operands))]

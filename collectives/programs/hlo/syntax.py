@@ -183,14 +183,16 @@ class _Scanner:
         self._counted_to = self.position
         return self._line
 
+    def cut_off(self, what: str) -> ArgumentError:
+        last_line = self.text.rstrip().count("\n") + 1
+        return error_at(
+            last_line, f"the text ends before {what}: it is cut off; pass the whole dump"
+        )
+
     def expected(self, what: str) -> ArgumentError:
         rest = self.text[self.position :].strip()
         if "\n" not in rest and not rest.endswith("}"):
-            self.position = min(self.position, len(self.text.rstrip()))
-            self._line, self._counted_to = 1, 0
-            return error_at(
-                self.line(), f"the text ends before {what}: it is cut off. Pass the whole dump"
-            )
+            return self.cut_off(what)
         found = rest[:60].splitlines()[0]
         return error_at(self.line(), f"expected {what}, but found {found!r}; pass XLA's own text")
 
@@ -224,6 +226,9 @@ class _Scanner:
                 if one_bracket and not closers:
                     end = match.end()
                     break
+        else:
+            if closers:
+                raise self.cut_off(f"a closing {closers[-1]!r}")
         if closers:
             raise self.expected(f"a closing {closers[-1]!r}")
         self.position = end

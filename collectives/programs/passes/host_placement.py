@@ -59,7 +59,7 @@ def _place_regions(x: Instruction, known: list[bool]) -> Instruction:
         return x.changed(x.operands, regions=tuple(place_on_host(b, shared) for b in regions(x)))
     carried = known_counters(x, [index for index, is_known in enumerate(known) if is_known])
     placed = tuple(place_on_host(region, carried) for region in regions(x))
-    return x.changed(x.operands, regions=placed, on_host=carried)
+    return x.changed(x.operands, regions=placed, on_host=carried, unplaced=x)
 
 
 def known_counters(loop: Instruction, known_at_first: Collection[int]) -> tuple[int, ...]:

@@ -22,7 +22,6 @@ from collectives.programs.pointwise import POINTWISE
 from collectives.programs.program import ids_of
 
 MAX_KNOWN_ELEMENTS = 1 << 16
-_EVALUATED = LOCAL | {"host-computation", "get-tuple-element"}
 
 
 class Ranks(NamedTuple):
@@ -54,7 +53,7 @@ def unknown_sources(
         if x.opcode == "constant" or x.opcode in IDS or x in given:
             continue
         source = next((sources[operand] for operand in x.operands if operand in sources), None)
-        if source or x.opcode not in _EVALUATED or x.type.size > MAX_KNOWN_ELEMENTS:
+        if source or x.opcode not in LOCAL or x.type.size > MAX_KNOWN_ELEMENTS:
             sources[x] = source or x
     return sources
 

@@ -104,7 +104,11 @@ def _require_saving(
 ) -> None:
     made = ancestors((found.value for found in fetches), stop=computation.users.__contains__)
     moving = [x for x in made if x.opcode in COLLECTIVES and x not in computation.users]
-    if sum(sum(bytes_received(x, ranks)) for x in moving) >= sum(bytes_received(collective, ranks)):
+    before, after = (
+        sum(sum(bytes_received(x, ranks)) for x in side) for side in ([collective], moving)
+    )
+    simpler = len(moving) == 1 and moving[0].opcode != collective.opcode
+    if after > before or (after == before and not simpler):
         raise Declined("its slices need as many bytes as the whole")
 
 
