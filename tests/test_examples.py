@@ -7,7 +7,13 @@ import pytest
 from tests.support.jobs import ROOT, run_job, run_python
 
 EXAMPLES = ROOT / "examples"
-SCRIPTS = ["data_parallel", "halo_exchange", "layerwise_reduce_scatter", "tensor_parallel"]
+SCRIPTS = [
+    "data_parallel",
+    "halo_exchange",
+    "layerwise_reduce_scatter",
+    "quantised_layer",
+    "tensor_parallel",
+]
 
 
 def load(name):

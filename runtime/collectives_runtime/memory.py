@@ -1,6 +1,7 @@
 """What thunks need of the memory that arrays live in."""
 
 import contextlib
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
@@ -52,7 +53,15 @@ class Memory(ABC):
         if is_tensor(owner):
             return empty_tensor(owner, shape)
         with self.scope(()):
+            return self.allocate(shape, dtype)
+
+    def allocate(self, shape: tuple[int, ...], dtype: np.dtype) -> Array:
+        """A new array on the current device and stream."""
+        try:
             return self.xp.ndarray(shape, dtype)
+        except ValueError:  # CuPy allocates no fp8, but views bytes as it
+            raw = self.xp.ndarray((math.prod(shape) * dtype.itemsize,), np.uint8)
+            return raw.view(dtype).reshape(shape)
 
     def scope(self, operands: Sequence[Any], label: str = "") -> AbstractContextManager[Any]:
         """Make current the device and stream on which `operands` are used."""

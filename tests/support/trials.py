@@ -24,12 +24,15 @@ PERIOD = 10_007
 
 def upload(group, values):
     """A copy of host `values` in the back end's memory."""
-    return group.xp.asarray(np.array(values, order="C"))
+    values = np.array(values, order="C")
+    return group.xp.asarray(_transferable(values)).view(values.dtype)
 
 
 def download(array):
     """A host copy of a contiguous array."""
-    return np.array(array) if isinstance(array, np.ndarray) else array.get()
+    if isinstance(array, np.ndarray):
+        return np.array(array)
+    return _transferable(array).get().view(array.dtype)
 
 
 def overwrite(array, values):
@@ -37,7 +40,12 @@ def overwrite(array, values):
     if isinstance(array, np.ndarray):
         array[...] = values
     else:
-        array.set(values)
+        _transferable(array).set(_transferable(values))
+
+
+def _transferable(array):
+    """CuPy holds fp8 only as a view of bytes."""
+    return array.view(np.uint8) if array.dtype.name.startswith("float8") else array
 
 
 def algorithms(group, kind):

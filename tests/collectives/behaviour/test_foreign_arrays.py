@@ -49,6 +49,7 @@ def test_tensors_of_any_type_move(world, torch, place, dtype):
     gathered = world.all_gather(place(world, pieces[world.rank]))
     assert gathered.dtype == pieces[0].dtype
     assert gathered.cpu().tolist() == pieces[0].tolist() + pieces[1].tolist()
+    assert world.broadcast(gathered[::3]).cpu().tolist() == [0, 1]
 
 
 def test_a_tensor_as_out_is_written_where_it_lies(world, torch, place):

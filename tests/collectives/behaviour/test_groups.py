@@ -25,8 +25,8 @@ def test_the_world_is_a_group(world):
     assert gathered_ranks(world, world) == list(range(world.size))
 
 
-@pytest.mark.ranks(2)
-def test_every_call_on_two_ranks(world):
+@pytest.mark.ranks(2, 8)
+def test_every_call_on_the_smallest_and_largest_groups(world):
     check_every_call(world)
 
 
@@ -95,7 +95,9 @@ def test_groups_of_five_six_and_seven(world, members, turn):
     with group, Trials(group) as check:
         choices = algorithms(group, "all_reduce")
         for length in (3, 4099):
-            check("all_reduce", (length,), through=[choices[turn % len(choices)]])
+            check("all_reduce", (length,), through=[choices[turn % len(choices)], choices[-1]])
+        choices = algorithms(group, "all_to_all")
+        check("all_to_all", (group.size, 37), through=[choices[turn % 2 % len(choices)]])
         assert group.members == tuple(members)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import reference
-from tests.support.trials import Place, Trials, algorithms, download, every_call, upload
+from tests.support.trials import EVERY_RANK, Place, Trials, algorithms, download, every_call, upload
 
 pytestmark = pytest.mark.ranks(3)
 
@@ -74,6 +74,8 @@ def test_any_type_moves_bit_for_bit(world, dtype):
         for kind, options in every_call(world.size, 21):
             if kind not in reference.REDUCTIONS:
                 check(kind, (21,), dtype, x=Place(at=1), out=Place(at=3), **options)
+        check("all_gather", (3, 5), dtype, axis=1, x=Place(layout="stepped"))
+        check("broadcast", (21,), dtype, x=Place(mapped=EVERY_RANK))
 
 
 def test_integers_wrap(world):
