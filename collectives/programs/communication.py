@@ -11,7 +11,7 @@ _OPTION_NAMES |= {"pairs": "pairs", "size": "size"}
 
 
 def groups_of(collective: Instruction, ranks: int) -> Groups:
-    """A permute's pairs name ranks, so it runs on the group of all."""
+    """A permute that was given no groups runs on the group of all ranks."""
     return collective.attributes.get("groups") or (tuple(range(ranks)),)
 
 
@@ -36,6 +36,9 @@ def call_of(collective: Instruction, group: tuple[int, ...]) -> Call:
     options, (x,) = options_of(collective), collective.operands
     if "offsets" in collective.attributes:
         options["offsets"] = [collective.attributes["offsets"][rank] for rank in group]
+    if "pairs" in options:
+        at = {rank: position for position, rank in enumerate(group)}
+        options["pairs"] = [(at[a], at[b]) for a, b in options["pairs"] if a in at]
     return check_call(method_of(collective), x.shape, x.dtype, len(group), **options)
 
 

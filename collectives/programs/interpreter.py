@@ -48,7 +48,7 @@ def _step(instruction: Instruction, operands: ByRank, ids: list[dict[str, int]])
         return {rank: np.array(ids[rank][opcode], instruction.dtype) for rank in operands}
     match opcode:
         case "while":
-            return _loop(*regions(instruction), operands, ids)
+            return _loop(instruction, operands, ids)
         case "conditional":
             return _branch(regions(instruction), operands, ids)
         case "get-tuple-element":
@@ -58,10 +58,8 @@ def _step(instruction: Instruction, operands: ByRank, ids: list[dict[str, int]])
     return {rank: evaluate(np, instruction, x) for rank, x in operands.items()}
 
 
-def _loop(
-    condition: Computation, body: Computation, carried: ByRank, ids: list[dict[str, int]]
-) -> ByRank:
-    running = carried
+def _loop(loop: Instruction, carried: ByRank, ids: list[dict[str, int]]) -> ByRank:
+    (condition, body), running = regions(loop), carried
     while running := {r: running[r] for r, (go,) in _run(condition, running, ids).items() if go}:
         running = _run(body, running, ids)
         carried = carried | running

@@ -46,7 +46,8 @@ class Instruction:
         self.operands = tuple(operands)
         self.attributes: Mapping[str, Any] = attributes
         self.name = name or opcode
-        self.types = infer_types(opcode, [t for x in self.operands for t in x.types], attributes)
+        given = [t for x in self.operands for t in x.types]
+        self.types: tuple[ArrayType, ...] = infer_types(opcode, given, attributes)
         self.serial = next(_serials)
 
     @property

@@ -6,6 +6,7 @@ from collectives.programs.ir import Computation
 from collectives.programs.lowering.lower import lower
 from collectives.programs.lowering.schedule import Schedule
 from collectives.programs.passes import pipeline
+from collectives.programs.passes.divergence import confine_permutes
 from collectives.programs.passes.known_values import Ranks
 from collectives.programs.passes.narrowing import Decision
 from collectives.programs.passes.pipeline import Target
@@ -26,4 +27,5 @@ def plan_program(program: Program, ranks: int, target: Target, *, optimize: bool
     entry, decisions = program.entry, list[Decision]()
     if optimize:
         entry, decisions = pipeline.optimize(entry, everyone, target)
+    entry = confine_permutes(entry, ranks)
     return Planned(program, everyone, target, entry, decisions, lower(entry, fold_updates=optimize))

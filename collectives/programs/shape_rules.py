@@ -267,7 +267,8 @@ def _all_to_all(x: ArrayType, *, groups: Groups, split: int, concat: int) -> Arr
     return _all_gather(_split(x, groups, split), groups=groups, dimension=concat)
 
 
-def _permute(x: ArrayType, *, pairs: Groups) -> ArrayType:
+def _permute(x: ArrayType, *, pairs: Groups, groups: Groups = ()) -> ArrayType:
+    """No pair crosses from one of `groups` to another."""
     _need(all(len(pair) == 2 for pair in pairs), "each pair is a source and a target")
     distinct = all(len(set(ends)) == len(pairs) for ends in zip(*pairs, strict=True))
     _need(distinct, "no rank may be a source twice, or a target twice")

@@ -38,6 +38,12 @@ def compile_program(group: "Group", program: Program, *, optimize: bool = True) 
     return Executable(group, plan_program(program, group.size, target, optimize=optimize))
 
 
+def _refuse_fp8(planned: Planned) -> None:
+    for x in planned.optimized.walk():
+        if any(t.dtype.name.startswith("float8") for t in x.types):
+            raise ArgumentError(f"{x}: CuPy has no fp8 arrays; use bfloat16, or the host back end")
+
+
 def _waits_for_device(step: Step) -> bool:
     if isinstance(step, Loop | Branch):
         return not step.predicate.known_to_host
@@ -57,6 +63,7 @@ class Executable:
         on_gpu = group.xp is not np
         with self._memory.scope(()):
             if on_gpu:
+                _refuse_fp8(planned)
                 fusion.precompile(x for x in planned.optimized.walk() if x.opcode == "fusion")
             self._loader = loader = Loader(group, planned)
             self._communicators = {group._communicator, *(owner for owner, _ in loader.plans)}
@@ -111,7 +118,7 @@ class Executable:
         except ArgumentError as error:
             raise ArgumentError(f"{self._who()}: {error}") from None
         array = region.view
-        if (array.dtype, array.shape) != wanted:
+        if array.dtype != wanted.dtype or array.shape != wanted.shape:
             raise ArgumentError(
                 f"{self._who()}: argument {number} is {ArrayType(array.dtype, array.shape)}, but "
                 f"must be {wanted}; pass this rank's shard, in that type"
@@ -146,6 +153,9 @@ class Executable:
             self._loader.launch, self._memory
         )
         self._run = replay
+        for communicator in self._communicators if uses_nccl else ():
+            # NCCL cannot close while a graph holds one of its calls.
+            communicator.before_teardown.append(replay.weak_dropper())
 
 
 def _as_scalar(number: Any, dtype: np.dtype) -> np.ndarray:

@@ -1,6 +1,7 @@
 """Replays a program as one CUDA graph."""
 
 import functools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -54,8 +55,10 @@ class GraphReplay:
             if len(self._graphs) > MAX_GRAPHS:
                 self._graphs.popitem(last=False)
 
-    def drop_graphs(self) -> None:
-        self._graphs.clear()
+    def weak_dropper(self) -> Callable[[], None]:
+        """A function that frees the graphs, and does not keep them alive."""
+        graphs = weakref.ref(self._graphs)
+        return lambda: (graphs() or OrderedDict()).clear()
 
     def _capture(self, arguments: Sequence[Array], results: Sequence[Array]) -> Any:
         stream, pool = _capture_resources(cupy.cuda.runtime.getDevice())

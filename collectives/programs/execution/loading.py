@@ -28,7 +28,6 @@ from collectives.programs.program import ids_of
 from collectives.programs.shape_rules import Groups
 from collectives_runtime.calls import Call
 from collectives_runtime.communicator import Communicator
-from collectives_runtime.errors import ArgumentError
 from collectives_runtime.foreign import Array
 from collectives_runtime.plans import Plan
 from collectives_runtime.thunks import AddressComputationThunk, Thunk
@@ -54,13 +53,6 @@ def _subgroup(parent: Communicator, groups: Groups) -> Communicator | None:
     return known[key]
 
 
-def _require_arithmetic(x: Instruction, xp: Any) -> None:
-    if xp is not np and any(y.dtype.name.startswith("float8") for y in (x, *x.operands)):
-        raise ArgumentError(
-            f"{x}: CuPy cannot compute with fp8; use bfloat16, or the host back end"
-        )
-
-
 def run_all(actions: Sequence[Action]) -> None:
     for action in actions:
         action()
@@ -76,18 +68,19 @@ class Loader:
         self.plans: dict[tuple[Communicator, Call], Plan] = {}
         #: Those that neither communicate nor steer, and so can be tried out alone.
         self.local_actions: list[Action] = []
-        self._iterations = 0
+        # Actions share this cell, not the loader: a cycle would delay freeing the buffers.
+        self._iterations = [0]
         self._actions = self._load(planned.schedule.steps)
 
     def launch(self, arguments: Sequence[Array], results: Sequence[Array]) -> int:
         """Launch every step, and return how many loop iterations that took."""
-        self._iterations = 0
+        self._iterations[0] = 0
         self.arrays.bind(arguments, results)
         try:
             run_all(self._actions)
         finally:
             self.arrays.unbind()
-        return self._iterations
+        return self._iterations[0]
 
     def _load(self, steps: Sequence[Step]) -> list[Action]:
         actions = []
@@ -114,7 +107,8 @@ class Loader:
         call = call_of(collective, members)
         communicator = _subgroup(self._group._communicator, groups)
         if communicator is None:  # a broadcast gives zeros to those that it leaves out
-            return lambda x, *, out: self._memory.zero(out)
+            zero = self._memory.zero
+            return lambda x, *, out: zero(out)
         if (communicator, call) not in self.plans:
             self.plans[communicator, call] = communicator.plan(call)
         return self.plans[communicator, call]
@@ -126,7 +120,6 @@ class Loader:
         elif x.opcode == "fusion":
             inner = fusion.load(x, self._group)
         else:
-            _require_arithmetic(x, self._group.xp)
             inner = functools.partial(run_into, self._group.xp, x)
         cutouts = [side for side in (*step.inputs, step.output) if isinstance(side, Cutout)]
         if not cutouts or (
@@ -154,7 +147,8 @@ class Loader:
                 return functools.partial(np.copyto, arrays.on_host(target), arrays.on_host(source))
             if source.buffer.home is Home.HOST:  # by kernel argument, which a graph can capture
                 cell, written = arrays.on_host(source), arrays.index(target)
-                return lambda: self._group.xp.copyto(table[written], cell.flat[0])
+                copyto = self._group.xp.copyto
+                return lambda: copyto(table[written], cell.flat[0])
         read, written = arrays.index(source), arrays.index(target)
         return lambda: copy(table[written], table[read])
 
@@ -180,14 +174,14 @@ class Loader:
 
     def _loop(self, step: Loop) -> Action:
         condition, body = self._load(step.condition), self._load(step.body)
-        goes_on = self._reader(step.predicate)
+        goes_on, iterations = self._reader(step.predicate), self._iterations
 
         def loop() -> None:
             run_all(condition)
             while goes_on():
                 run_all(body)
                 run_all(condition)
-                self._iterations += 1
+                iterations[0] += 1
 
         return loop
 

@@ -111,16 +111,17 @@ def _collective(planned: Planned, x: Instruction) -> Entry:
     entry = options_of(x) | {"bytes_received": bytes_received(x, planned.ranks.total)}
     if "groups" in x.attributes:
         entry["replica_groups"] = groups
-    call = call_of(x, groups[0])
+    largest = max(groups, key=len)
+    call = call_of(x, largest)
     if planned.target.backend == "cuda":
         dimensions = launch_dimensions(
             call.num_elements,
             call.dtype,
-            groups[:1],
+            [largest],
             topology=planned.target.topology,
             collective=call.kind,
             op=call.op,
-            rank=groups[0][0],
+            rank=largest[0],
         )
         entry |= asdict(dimensions)
     return entry

@@ -4,9 +4,8 @@ import numpy as np
 
 from collectives.programs.communication import bytes_received
 from collectives.programs.interpreter import interpret
-from collectives.programs.ir import COLLECTIVES, IDS, Computation, Instruction, regions
-from collectives.programs.passes.host_placement import known_counters
-from collectives.programs.passes.known_values import unknown_sources
+from collectives.programs.ir import COLLECTIVES, Computation, Instruction, regions
+from collectives.programs.passes.divergence import counters_of
 from collectives.programs.program import Program
 
 MAX_COUNTED_TRIPS = 10_000
@@ -14,19 +13,9 @@ MAX_COUNTED_TRIPS = 10_000
 
 def trip_count(loop: Instruction) -> int | None:
     """None if data or the rank decides, or if there are too many trips to count."""
-    loop = loop.attributes.get("unplaced", loop)
-    condition, body = regions(loop)
-    constants = [index for index, x in enumerate(loop.operands) if x.opcode == "constant"]
-    counters = known_counters(loop, constants)
-    if condition.results[0] in unknown_sources(
-        condition, {condition.parameters[i] for i in counters}
-    ):
+    if not (counters := counters_of(loop)):
         return None
-    test = Computation([condition.parameters[i] for i in counters], condition.results)
-    step = Computation([body.parameters[i] for i in counters], [body.results[i] for i in counters])
-    if any(x.opcode in IDS for x in test.instructions + step.instructions):
-        return None
-    state = tuple(loop.operands[i].attributes["value"] for i in counters)
+    state, test, step = counters
     for trips in range(MAX_COUNTED_TRIPS + 1):
         if not interpret(Program(test, 1), [state])[0][0]:
             return trips

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from typing import Any
 
 from collectives.programs.hlo.indexing_ops import combiner_of
 from collectives.programs.hlo.syntax import Module, Statement
@@ -61,7 +62,7 @@ def read_collective(
     groups = _read_groups(module, statement, opcode)
     if opcode == "all-to-all":
         return _all_to_all(statement, operands, groups)
-    attributes: dict[str, object] = {"groups": groups}
+    attributes: dict[str, Any] = {"groups": groups}
     if opcode in ("all-gather", "reduce-scatter"):
         attributes["dimension"] = statement.integer("dimensions")
     if function is not None:

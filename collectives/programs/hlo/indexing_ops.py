@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -84,7 +85,7 @@ def read_top_k(statement: Statement, x: Instruction) -> list[Instruction]:
     direction = "LT" if statement.attributes.get("largest") == "false" else "GT"
     before = compare(total_order_key(scalars[0]), direction, total_order_key(scalars[1]))
     arrays = [x, Instruction("iota", dtype=S32, shape=x.shape, dimension=last)]
-    attributes = {"dimension": last, "comparator": Computation(scalars, [before])}
+    attributes: dict[str, Any] = {"dimension": last, "comparator": Computation(scalars, [before])}
     return [cut(Instruction("sort", arrays, index=i, **attributes), last, 0, k) for i in (0, 1)]
 
 

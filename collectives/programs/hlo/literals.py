@@ -16,8 +16,8 @@ def parse_literal(text: str, array_type: ArrayType) -> np.ndarray:
     if "..." in text:
         raise ArgumentError(
             f"the values of this {array_type} constant were left out, as {{...}}; pass the array "
-            "as an argument of the function, or print the module with print_large_constants: "
-            "see 'Large constants' in docs/programs.md"
+            "as an argument of the function, or print the module with print_large_constants "
+            "(see 'Large constants' in docs/programs.md)"
         )
     words = _ELEMENT.findall(_NAN_PAYLOAD.sub("", text))
     dtype, kind = array_type.dtype, kind_of(array_type.dtype)

@@ -191,7 +191,7 @@ class _Scanner:
 
     def expected(self, what: str) -> ArgumentError:
         rest = self.text[self.position :].strip()
-        if "\n" not in rest and not rest.endswith("}"):
+        if "\n}" not in rest and not rest.endswith("}"):
             return self.cut_off(what)
         found = rest[:60].splitlines()[0]
         return error_at(self.line(), f"expected {what}, but found {found!r}; pass XLA's own text")

@@ -122,12 +122,10 @@ def matmul(a: Any, b: Any) -> Traced:
     if len(rhs.shape) > 2 and len(lhs.shape) > 1:
         batch = common_shape(lhs.shape[:-2], rhs.shape[:-2])
         lhs, rhs = (stretch(x, batch + x.shape[-2:]) for x in (lhs, rhs))
-    batched = dict.fromkeys(("lhs_batch", "rhs_batch"), tuple(range(len(batch))))
-    summed = {
-        "lhs_contracting": (len(lhs.shape) - 1,),
-        "rhs_contracting": (max(len(rhs.shape) - 2, 0),),
-    }
-    return Traced(Instruction("dot", [lhs, rhs], dtype=dtype, **batched, **summed))
+    axes: dict[str, Any] = dict.fromkeys(("lhs_batch", "rhs_batch"), tuple(range(len(batch))))
+    axes["lhs_contracting"] = (len(lhs.shape) - 1,)
+    axes["rhs_contracting"] = (max(len(rhs.shape) - 2, 0),)
+    return Traced(Instruction("dot", [lhs, rhs], dtype=dtype, **axes))
 
 
 def _binary(operation: str | Callable[[Any, Any], Traced], **options: Any) -> tuple[Any, Any]:

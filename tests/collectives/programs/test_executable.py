@@ -83,6 +83,22 @@ def test_data_decides_trips_and_offsets(world, optimize):
     assert_same(got, interpret(program, arguments)[world.rank])
 
 
+@pytest.mark.ranks(4)
+@pytest.mark.parametrize("optimize", [True, False])
+def test_halves_of_the_group_may_loop_a_different_number_of_times(world, optimize):
+    def swap_within_halves(i, x):
+        both = ops.all_gather(x, groups=[[0, 1], [2, 3]])
+        other = ops.dynamic_slice(both, [(1 - ops.partition_id() % 2) * 8, 0], [8, 3])
+        return other + ops.permute(x, pairs=[(0, 1), (3, 2)])
+
+    program = cc.trace(
+        lambda x: ops.fori_loop(0, 1 + ops.partition_id() // 2, swap_within_halves, x), ROWS
+    )
+    arguments = [[ROWS * rank] for rank in range(4)]
+    got = run(world, program, arguments, optimize=optimize)
+    assert_same(got, interpret(program, arguments)[world.rank])
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("optimize", [True, False])
 def test_bfloat16_rounds_after_every_op(world, optimize):
