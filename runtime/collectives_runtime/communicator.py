@@ -2,7 +2,7 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any, Self
 
@@ -35,6 +35,8 @@ class Communicator(ABC):
         self.members, self.position = health.members, health.position
         self.size = len(self.members)
         self.profile: Profile | None = None
+        #: Run once, when the group is closed or abandoned: to drop graphs that hold its calls.
+        self.before_teardown: list[Callable[[], None]] = []
         self._parent: Communicator | None = None
         self._children: list[Communicator] = []
         #: By address: the order number that all ranks share, and the array.
@@ -152,7 +154,7 @@ class Communicator(ABC):
     def synchronize(self) -> None:
         """Wait for this rank's calls, and raise any failure, also of groups split from this one."""
         monitor = self.health.monitor
-        if monitor:
+        if monitor and self.usable:
             self.health.wait(monitor.is_idle, deadline=False)  # each call has its own deadline
         self.health.check()
         self._raise_unseen_failures()
@@ -165,6 +167,8 @@ class Communicator(ABC):
                 self._children[-1].close()
             self._raise_unseen_failures()
             if self.usable:
+                self.synchronize()  # so that giving up on a rank that has left aborts no result
+                self._tear_down()
                 self.agree_on("close")
                 with self._in_step():
                     self._disconnect([raw for _, raw in self._allocations.values()])
@@ -182,9 +186,14 @@ class Communicator(ABC):
             child.abandon()
         self.health.leave()
         self.health.mark_closed()
+        self._tear_down()
         if self._parent:
             self._parent._children.remove(self)
             self._parent = None
+
+    def _tear_down(self) -> None:
+        while self.before_teardown:
+            self.before_teardown.pop()()
 
     def _raise_unseen_failures(self) -> None:
         self.health.raise_unobserved()

@@ -39,7 +39,7 @@ class MpiControl:
             _wait_during_init([request], timeout)
             copies.append(copy)
         members = tuple(range(comm.size))
-        return cls(copies[0], Health(members, comm.rank, timeout, Watchdog(copies[1], timeout)))
+        return cls(copies[0], Health(members, comm.rank, timeout, Watchdog(copies[1])))
 
     def wait(self, requests: list[Any], peers: Sequence[int] = ()) -> None:
         """`peers` are the positions that `requests` depend on, where that is known."""

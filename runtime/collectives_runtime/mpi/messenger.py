@@ -40,6 +40,7 @@ class Messenger:
         self.last_words: Any = None
         #: Whether it was asked that before it had anything to say.
         self.was_asked_early = False
+        self.end_was_reported = False
         self._main_thread = threading.get_ident()
         self._lock = threading.RLock()
         #: By group and rank: when we heard that it left, and the last collective it finished.
@@ -78,11 +79,11 @@ class Messenger:
         latest = time.monotonic() - LEAVING_SECONDS
         return {rank: finished for rank, (when, finished) in heard.items() if when < latest}
 
-    def has_left(self, key: Key, rank: int) -> bool:
-        return rank in self.departures(self.groups[key])
-
     def say_goodbye(self) -> None:
         self._send(range(self.size), "exit", None, None)
+
+    def announce_end(self) -> None:
+        self._send(range(self.size), "end", None, None)
 
     def history(self) -> History:
         return condense([health.journal for health in self.groups.copy().values()])
@@ -142,5 +143,7 @@ class Messenger:
                 health.adopt(content)
             case "departure":
                 self._departures.setdefault(topic, {})[sender] = time.monotonic(), content
+            case "end":
+                self.end_was_reported = True
             case "exit":
                 self.exiting.add(sender)

@@ -25,6 +25,7 @@ from .startup import abort_job, say
 
 #: Ranks that fail together get this long to reach their hooks, and so to share a report.
 _GATHER_SECONDS = 0.25
+_PATIENCE_SECONDS = 2 * ANSWER_SECONDS
 
 _ending = threading.Lock()
 
@@ -70,29 +71,35 @@ def _end_job(rank: int, error: BaseException, *, is_shown: bool) -> NoReturn:
     status = 130 if isinstance(error, KeyboardInterrupt) else 1
     words = _last_words(error, is_shown=is_shown)
 
-    def end(report: str) -> NoReturn:
+    def end(report: str | None) -> NoReturn:
         with _ending:  # never released, so only one thread speaks
-            say(report)
+            if report:
+                say(report)
             abort_job(status)
 
-    report = _report({rank: words}, {})
+    report: str | None = _report({rank: words}, {})
+    # Nothing that goes wrong between the ranks may cost this one its traceback.
+    fallback = threading.Timer(_PATIENCE_SECONDS, end, [report])
     try:
-        # Nothing that goes wrong between the ranks may cost this one its traceback.
-        threading.Timer(2 * ANSWER_SECONDS, end, [report]).start()
-        if watchdog.running:
-            world = max(reversed(watchdog.running), key=lambda messenger: messenger.size)
-            report = _joint_report(world, rank, words) or report
+        fallback.start()
+        world = max(reversed(watchdog.running), key=lambda open_: open_.size, default=None)
+        if world and (words.is_echo or not world.was_asked_early):
+            report = _joint_report(world, rank, words)
+        if report is None:
+            fallback.cancel()
+            time.sleep(_PATIENCE_SECONDS)  # the reporter's abort ends this rank too
     finally:
         end(report)
 
 
 def _joint_report(world: Messenger, rank: int, words: _LastWords) -> str | None:
-    """Returns only on the rank that is to report. That one ends the others."""
+    """None if another rank reports."""
     world.last_words = rank, words
-    if world.was_asked_early and not words.is_echo:
-        return None
     time.sleep(_GATHER_SECONDS)
-    answers = world.inquire(None, range(world.size), None, lambda: False)
+    answers = world.inquire(None, range(world.size), None, lambda: world.end_was_reported)
+    if world.end_was_reported:
+        return None
+    world.announce_end()
     answers[world.rank] = world.history(), world.last_words
     return _report(
         dict(said for _, said in answers.values() if said),

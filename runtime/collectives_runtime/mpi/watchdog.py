@@ -36,9 +36,8 @@ def exit_patience(timeout: float) -> float:
 class Watchdog(Messenger):
     """Runs from init until the world has closed on all ranks, or else until the process exits."""
 
-    def __init__(self, comm: Any, timeout: float) -> None:
+    def __init__(self, comm: Any) -> None:
         super().__init__(comm)
-        self._timeout = timeout
         self._stopped = threading.Event()
         self._thread = threading.Thread(target=self._run, name="collectives-watchdog", daemon=True)
         _stop_before_finalize()
@@ -71,7 +70,7 @@ class Watchdog(Messenger):
 
     def wait_for_others(self) -> None:
         """MPI_Finalize would wait for them too, but without answering them or a deadline."""
-        patience, deadline = exit_patience(self._timeout), None
+        patience, deadline = exit_patience(self.groups[()].timeout), None
         while len(self.exiting) < self.size - 1:
             self._pause()
             if stalled := self._stalled_ranks():

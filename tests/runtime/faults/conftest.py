@@ -1,0 +1,40 @@
+import textwrap
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support.jobs import run_job, run_python
+
+PRELUDE = """\
+import os, signal, sys, threading, time
+import collectives as cc
+from tests.support.fault_tools import *
+"""
+#: These jobs mostly sleep.
+AT_ONCE = 4
+
+
+def run(source, ranks, env):
+    source = PRELUDE + textwrap.dedent(source)
+    if ranks is None:
+        return run_python(source, env=env, timeout=120)
+    return run_job(source, ranks, env=env, timeout=120)
+
+
+@pytest.fixture(scope="module")
+def started_jobs(request):
+    run("start().close()", 2, None).check()  # compiles the host's kernels, under no short deadline
+    tests = (item for item in request.session.items if item.path == request.path)
+    with ThreadPoolExecutor(AT_ONCE) as pool:
+        yield {
+            test: pool.submit(run, *test.function.job)
+            for test in tests
+            if hasattr(test.function, "job")
+        }
+        pool.shutdown(cancel_futures=True)
+
+
+@pytest.fixture
+def job(request, started_jobs):
+    """The finished job that the test's `@runs` describes."""
+    return started_jobs[request.node].result()

@@ -1,0 +1,70 @@
+"""Memory and descriptors stay flat. COLLECTIVES_FULL_ENDURANCE=1 runs the full counts."""
+
+import json
+import os
+
+import pytest
+
+from tests.support.jobs import run_job, run_python
+
+GROUPS, CALLS = (1000, 1_000_000) if os.environ.get("COLLECTIVES_FULL_ENDURANCE") else (150, 20_000)
+
+JOB = """
+import gc, json, sys
+import psutil
+from collectives_runtime.faults.journal import CAPACITY
+from tests.support.fault_tools import *
+
+backend, groups, calls = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
+
+def make_groups(world, count):
+    for _ in range(count):
+        with world.split([[1, 0]]) as group:
+            group.all_reduce(group.empty(4, "int32"))
+
+def make_calls(world, count):
+    for _ in range(count):
+        world.all_reduce(X)
+
+def usage(world):
+    make_calls(world, CAPACITY)  # the record of recent calls is full, and of the same calls
+    world.barrier()
+    gc.collect()
+    process = psutil.Process()
+    with open("/proc/self/maps") as maps:
+        mappings = len(maps.readlines())
+    found = [process.memory_info().rss, sys.getallocatedblocks(), process.num_fds(), mappings]
+    world.barrier()
+    return np.array(found)
+
+def measure(world):
+    make_groups(world, min(groups, CAPACITY // 4))
+    growth, before = {}, [usage(world) for _ in range(2)][-1]
+    for name, work, count in (("groups", make_groups, groups), ("calls", make_calls, calls)):
+        work(world, count)
+        after = usage(world)
+        growth[name], before = (after - before).tolist(), after
+    if world.rank == 0:
+        print(json.dumps(growth))
+
+if backend == "simulated":
+    cc.simulate(measure, 2)
+else:
+    with start() as world:
+        measure(world)
+"""
+
+
+@pytest.mark.parametrize("backend", ["simulated", "host"])
+def test_groups_and_calls_leave_nothing_behind(backend):
+    arguments = backend, GROUPS, CALLS
+    if backend == "host":
+        done = run_job(JOB, 2, *arguments, timeout=600)
+    else:
+        done = run_python(JOB, *arguments, timeout=600)
+    print(f"growth in bytes, Python objects, descriptors and mappings: {done.check().stdout}")
+    for memory, objects, descriptors, mappings in json.loads(done.stdout).values():
+        assert memory < 2 << 20
+        assert objects < GROUPS  # less than one for each group, or call
+        assert descriptors == 0
+        assert mappings < 10

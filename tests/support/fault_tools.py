@@ -1,0 +1,100 @@
+"""What the ranks of a fault test use, and the mark that says which job a test judges."""
+
+import os
+import sys
+import threading
+import time
+
+import numpy as np
+import psutil
+
+import collectives as cc
+from collectives_runtime.faults.diagnosis import Cause, Fault
+
+X = np.ones(4, np.float32)
+#: Longer than any test, so a job that ends did not end by waiting this out.
+FOR_EVER = 3600
+
+
+def runs(source, *, ranks=3, env=None):
+    """Give a test its job's source. The fixture `job` is the outcome. No ranks, no launcher."""
+
+    def mark(test):
+        test.job = source, ranks, env
+        return test
+
+    return mark
+
+
+def start(**options):
+    return cc.init(backend="host", timeout=FOR_EVER, **options)
+
+
+def hurry(group, seconds=0.5):
+    """Shorten the deadline from here on. A short one in `init` would trip on a busy machine."""
+    health_of(group).timeout = seconds
+    return group
+
+
+def health_of(group):
+    return group._communicator.health
+
+
+def wait_for_failure(group):
+    """Be late for as long as it takes."""
+    while group._communicator.usable:
+        time.sleep(0.01)
+
+
+def error_from(call, *args, **options):
+    try:
+        call(*args, **options)
+    except cc.CollectiveError as error:
+        return error
+    raise AssertionError(f"{call} raised nothing")
+
+
+def note_call(group, description):
+    """Record a call that waits for nobody, as one on a GPU does."""
+    journal = health_of(group).journal
+    journal.record(journal.activity(description.partition("(")[0], description), sys._getframe(1))
+
+
+def declare_resources(world):
+    """Print what must be gone after the job: this process, and the shared files that we made."""
+    process = psutil.Process()
+    before = {region.path for region in process.memory_maps()}
+    world.split([range(world.size)]).empty(1 << 16, "int8")
+    maps = (region.path for region in process.memory_maps())
+    ours = [path for path in maps if path not in before and "shm" in path]
+    lines = [f"process {process.pid} from {process.create_time()}", *map("maps {}".format, ours)]
+    os.write(1, "\n".join([*lines, ""]).encode())
+    world.barrier()
+    time.sleep(0.2)  # for the launcher to forward it
+
+
+class FakeGpu:
+    """A `Monitor` whose queued call gives up when the test says so."""
+
+    def __init__(self, group):
+        self._health = health_of(group)
+        self._fault = None
+        self.aborted = threading.Event()
+        self.started = 0
+        self._health.monitor = self
+
+    def give_up(self, absent=(), started=None):
+        self._fault = Fault(Cause.DEADLINE, self._health.journal.count, absent, started)
+
+    def poll(self):
+        return self._fault
+
+    def abort(self):
+        self.aborted.set()
+
+    def is_idle(self):
+        return True
+
+    @property
+    def lost_results(self):
+        return self._fault is not None
