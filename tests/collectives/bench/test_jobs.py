@@ -81,7 +81,7 @@ def everything(tmp_path_factory):
     folder = tmp_path_factory.mktemp("everything")
     (folder / "all.yaml").write_text(EVERYTHING)
     files = ["--json", folder / "out/r.json", "--csv", folder / "r.csv"]
-    done = run_cli("bench", folder / "all.yaml", "-n", 3, *files).check()
+    done = run_cli("bench", folder / "all.yaml", "-n", 3, *files, timeout=180).check()
     return done.stdout, load_results(folder / "out/r.json"), folder / "r.csv"
 
 
