@@ -1,6 +1,5 @@
 """The host back end: shared memory within a host, and MPI otherwise."""
 
-import os
 from collections.abc import Callable
 
 import numpy as np
@@ -46,15 +45,7 @@ class HostCommunicator(Communicator):
         for rank, problem in zip(self.members, self.share(unusable_reason()), strict=True):
             if problem:
                 raise NoSegment(f"on rank {rank}, {problem}")
-        workspace = self._map(workspace_bytes(self.size))
-        return SharedMemory(self.control, workspace, shares_cores=self._shares_cores())
-
-    def _shares_cores(self) -> bool:
-        """Collective. Whether a rank that spins may be keeping a peer from running."""
-        cores = set().union(*self.share(os.sched_getaffinity(0)))
-        hosts = [place.host for place in self.job.placements]
-        on_this_host = hosts.count(hosts[self.health.rank])
-        return self.size > len(cores) or on_this_host > (os.cpu_count() or 1)
+        return SharedMemory(self.control, self._map(workspace_bytes(self.size)))
 
     def _map(self, nbytes: int) -> Segment:
         return map_segment(nbytes, self.members, self.position, self.share)

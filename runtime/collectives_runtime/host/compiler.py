@@ -19,6 +19,7 @@ _MODULE = "shared_memory_kernels"
 _SOURCES = Path(__file__).with_name("native")
 _FLAGS = (
     *("-std=gnu11", "-O2", "-ftree-vectorize", "-march=native", "-fPIC", "-fvisibility=hidden"),
+    *("-fpeel-loops", "-fno-builtin"),  # or GCC moves each tile through the stack with memcpy
     "-ffp-contract=off",  # a fused multiply-add would round differently from the contract
     "-fno-trapping-math",  # lets comparisons of floats vectorise, and changes no result
 )
@@ -51,7 +52,7 @@ def _library() -> Path:
     macros = _run_compiler("-dM", "-E", "-x", "c", os.devnull)
     interfaces = str(sysconfig.get_config_var("SOABI")), np.__version__
     sources = [path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]"))]
-    key = [*_compiler(), *sorted(macros.splitlines()), *interfaces, *sources]
+    key: list[str | bytes] = [*_compiler(), *sorted(macros.splitlines()), *interfaces, *sources]
     return cached_file(f"{_MODULE}.so", key, _build)
 
 

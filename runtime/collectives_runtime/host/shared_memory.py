@@ -21,11 +21,10 @@ from .compiler import kernels
 from .segments import Segment
 
 #: Small enough for a round's cells to stay in a core's own cache.
-_CELL_BYTES = 64 << 10
+_CELL_BYTES = 128 << 10
 #: Of each of a rank's two slots, which hold a cell for every rank.
 _MAX_SLOT_BYTES = 1 << 20
 _LINE_BYTES = 128
-_SPIN_NANOSECONDS = 100_000
 
 
 def workspace_bytes(ranks: int) -> int:
@@ -40,14 +39,13 @@ def _cell_bytes(ranks: int) -> int:
 class SharedMemory:
     """One rank's view of its group's workspace and mapped arrays."""
 
-    def __init__(self, control: MpiControl, workspace: Segment, *, shares_cores: bool) -> None:
+    def __init__(self, control: MpiControl, workspace: Segment) -> None:
         health = control.health
         self._position = health.position
         self.channel = kernels().Channel(
             size=len(workspace),
             position=health.position,
             cell_bytes=_cell_bytes(len(workspace)),
-            spin_nanoseconds=0 if shares_cores else _SPIN_NANOSECONDS,
             wait=partial(_wait, control),
             fail=partial(_fail, health),
         )

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "floats.h"
+#include "streaming.h"
 
 #define SAME(a) (a)
 #define SUM(a, b) ((a) + (b))
@@ -19,29 +20,41 @@
 #define TOTAL(total, count) (total)
 #define MEAN(total, count) ((total) / (count))
 
+// Inlined by force, since GCC takes a function that only prefetches for one that does nothing.
+__attribute__((always_inline)) static inline void prefetch_tile(struct operands operands,
+                                                                size_t at) {
+  for (int target = 0; target < operands.target_count; target++)
+    for (int line = 0; line < TILE_BYTES; line += CACHE_LINE_BYTES)
+      prefetch_to_write(operands.targets[target] + at + line);
+  for (int source = 0; source < operands.source_count; source++)
+    for (int line = 0; line < TILE_BYTES; line += CACHE_LINE_BYTES)
+      prefetch_to_read(operands.sources[source] + at + line);
+}
+
 // A tile is read from all sources before any target is written, so the two may coincide.
 // Its loops have a fixed length and touch only local memory, which lets compilers vectorise them.
-#define DEFINE_KERNEL(name, Stored, Wide, widen, narrow, combine, finish)                   \
-  static void name(struct operands operands, size_t bytes) {                                \
-    typedef Stored Element __attribute__((aligned(1), may_alias));                          \
-    enum { LENGTH = TILE_BYTES / sizeof(Stored) };                                          \
-    for (size_t at = 0; at < bytes; at += TILE_BYTES) {                                     \
-      Wide total[LENGTH];                                                                   \
-      const Element *first = (const Element *)(operands.sources[0] + at);                   \
-      const Element *second = (const Element *)(operands.sources[1] + at);                  \
+#define DEFINE_KERNEL(name, Stored, Wide, widen, narrow, combine, finish)                     \
+  static void name(struct operands operands, size_t bytes) {                                  \
+    typedef Stored Element __attribute__((aligned(1), may_alias));                            \
+    enum { LENGTH = TILE_BYTES / sizeof(Stored) };                                            \
+    for (size_t at = 0; at < bytes; at += TILE_BYTES) {                                       \
+      if (can_look_ahead(at, bytes)) prefetch_tile(operands, at);                             \
+      Wide total[LENGTH];                                                                     \
+      const Element *first = (const Element *)(operands.sources[0] + at);                     \
+      const Element *second = (const Element *)(operands.sources[1] + at);                    \
       for (int i = 0; i < LENGTH; i++) total[i] = combine(widen(first[i]), widen(second[i])); \
-      for (int source = 2; source < operands.source_count; source++) {                      \
-        const Element *next = (const Element *)(operands.sources[source] + at);             \
-        for (int i = 0; i < LENGTH; i++) total[i] = combine(total[i], widen(next[i]));      \
-      }                                                                                     \
-      Stored result[LENGTH];                                                                \
-      for (int i = 0; i < LENGTH; i++)                                                      \
-        result[i] = narrow(finish(total[i], operands.source_count));                        \
-      for (int target = 0; target < operands.target_count; target++) {                      \
-        Element *out = (Element *)(operands.targets[target] + at);                          \
-        for (int i = 0; i < LENGTH; i++) out[i] = result[i];                                \
-      }                                                                                     \
-    }                                                                                       \
+      for (int source = 2; source < operands.source_count; source++) {                        \
+        const Element *next = (const Element *)(operands.sources[source] + at);               \
+        for (int i = 0; i < LENGTH; i++) total[i] = combine(total[i], widen(next[i]));        \
+      }                                                                                       \
+      Stored result[LENGTH];                                                                  \
+      for (int i = 0; i < LENGTH; i++)                                                        \
+        result[i] = narrow(finish(total[i], operands.source_count));                          \
+      for (int target = 0; target < operands.target_count; target++) {                        \
+        Element *out = (Element *)(operands.targets[target] + at);                            \
+        for (int i = 0; i < LENGTH; i++) out[i] = result[i];                                  \
+      }                                                                                       \
+    }                                                                                         \
   }
 
 #define PLAIN(X, name, Type, combine) X(name, Type, Type, SAME, SAME, combine, TOTAL)
@@ -78,26 +91,27 @@ REAL_KERNELS(DEFINE_KERNEL)
 
 // The parts are held apart: where they alternate, GCC 12 fuses the multiplications and additions
 // in spite of -ffp-contract=off.
-#define DEFINE_COMPLEX_PRODUCT(name, Part)                                                   \
-  static void name(struct operands operands, size_t bytes) {                                 \
-    typedef Part Element __attribute__((aligned(1), may_alias));                             \
-    enum { LENGTH = TILE_BYTES / sizeof(Part) / 2 };                                         \
-    for (size_t at = 0; at < bytes; at += TILE_BYTES) {                                      \
-      Part real[LENGTH], imag[LENGTH];                                                       \
-      const Element *first = (const Element *)(operands.sources[0] + at);                    \
-      for (int i = 0; i < LENGTH; i++) real[i] = first[2 * i], imag[i] = first[2 * i + 1];   \
-      for (int source = 1; source < operands.source_count; source++) {                       \
-        const Element *next = (const Element *)(operands.sources[source] + at);              \
-        for (int i = 0; i < LENGTH; i++) {                                                   \
-          Part a = real[i], b = imag[i], c = next[2 * i], d = next[2 * i + 1];               \
-          real[i] = a * c - b * d, imag[i] = a * d + b * c;                                  \
-        }                                                                                    \
-      }                                                                                      \
-      for (int target = 0; target < operands.target_count; target++) {                       \
-        Element *out = (Element *)(operands.targets[target] + at);                           \
-        for (int i = 0; i < LENGTH; i++) out[2 * i] = real[i], out[2 * i + 1] = imag[i];     \
-      }                                                                                      \
-    }                                                                                        \
+#define DEFINE_COMPLEX_PRODUCT(name, Part)                                                 \
+  static void name(struct operands operands, size_t bytes) {                               \
+    typedef Part Element __attribute__((aligned(1), may_alias));                           \
+    enum { LENGTH = TILE_BYTES / sizeof(Part) / 2 };                                       \
+    for (size_t at = 0; at < bytes; at += TILE_BYTES) {                                    \
+      if (can_look_ahead(at, bytes)) prefetch_tile(operands, at);                          \
+      Part real[LENGTH], imag[LENGTH];                                                     \
+      const Element *first = (const Element *)(operands.sources[0] + at);                  \
+      for (int i = 0; i < LENGTH; i++) real[i] = first[2 * i], imag[i] = first[2 * i + 1]; \
+      for (int source = 1; source < operands.source_count; source++) {                     \
+        const Element *next = (const Element *)(operands.sources[source] + at);            \
+        for (int i = 0; i < LENGTH; i++) {                                                 \
+          Part a = real[i], b = imag[i], c = next[2 * i], d = next[2 * i + 1];             \
+          real[i] = a * c - b * d, imag[i] = a * d + b * c;                                \
+        }                                                                                  \
+      }                                                                                    \
+      for (int target = 0; target < operands.target_count; target++) {                     \
+        Element *out = (Element *)(operands.targets[target] + at);                         \
+        for (int i = 0; i < LENGTH; i++) out[2 * i] = real[i], out[2 * i + 1] = imag[i];   \
+      }                                                                                    \
+    }                                                                                      \
   }
 
 DEFINE_COMPLEX_PRODUCT(complex64_prod, float)

@@ -11,6 +11,7 @@
 _Static_assert(ATOMIC_INT_LOCK_FREE == 2, "atomics with locks do not work between processes");
 
 enum {
+  SPIN_NANOSECONDS = 20 * 1000,
   // Well above the time that waking takes, or ranks would take turns to fall asleep.
   AWAKE_NANOSECONDS = 1000 * 1000,
   DOZE_NANOSECONDS = 5 * 1000 * 1000,
@@ -59,7 +60,8 @@ bool has_arrived(const struct group *group, int rank) {
 bool doze(const struct group *group) {
   for (int rank = 0; rank < group->size; rank++) {
     if (has_arrived(group, rank)) continue;
-    _Atomic uint32_t *step = posted_step(group, rank), *sleepers = &header_of(group, rank)->sleepers;
+    _Atomic uint32_t *step = posted_step(group, rank),
+                     *sleepers = &header_of(group, rank)->sleepers;
     atomic_fetch_add(sleepers, 1);
     uint32_t seen = atomic_load(step);
     if (seen != group->step)
@@ -68,6 +70,22 @@ bool doze(const struct group *group) {
     if (!has_arrived(group, rank)) return false;
   }
   return true;
+}
+
+static void note_core(const struct group *group) {
+  _Atomic int *noted = &header_of(group, group->position)->core;
+  int core = sched_getcpu();
+  if (atomic_load_explicit(noted, memory_order_relaxed) != core)
+    atomic_store_explicit(noted, core, memory_order_relaxed);
+}
+
+static bool peer_needs_this_core(const struct group *group) {
+  int core = sched_getcpu();
+  for (int rank = 0; rank < group->size; rank++)
+    if (rank != group->position &&
+        atomic_load_explicit(&header_of(group, rank)->core, memory_order_relaxed) == core)
+      return true;
+  return false;
 }
 
 // Spins, then yields the core. Returns whether all arrived before it was time to sleep.
@@ -82,11 +100,12 @@ static bool wait_awake(const struct group *group) {
     int64_t time = now();
     if (!start) start = time;
     if (time - start > AWAKE_NANOSECONDS) return false;
-    if (time - start >= group->spin_nanoseconds) sched_yield();
+    if (time - start > SPIN_NANOSECONDS || peer_needs_this_core(group)) sched_yield();
   }
 }
 
 bool meet(struct group *group) {
+  note_core(group);
   post(group);
   if (wait_awake(group) || group->wait_patiently(group)) return true;
   withdraw(group);

@@ -43,6 +43,8 @@ struct header {
   struct slot slots[2];
   // Peers that are asleep on one of these slots.
   _Alignas(LINE_BYTES) _Atomic uint32_t sleepers;
+  // Where this rank last ran. Only a hint, on which no result depends.
+  _Atomic int core;
 };
 
 // Counting starts just short of the wrap, so that every test crosses it.
@@ -53,8 +55,6 @@ struct group {
   int size, position;
   // A slot's data is one cell for each rank.
   size_t cell_bytes;
-  // How long to wait without offering the core to another process.
-  int64_t spin_nanoseconds;
   // A row for each segment: its length, then where this process sees each rank's part of it.
   const uintptr_t *segments;
   size_t segment_count;

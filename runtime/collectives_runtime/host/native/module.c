@@ -64,12 +64,11 @@ static bool run_on_channel(Channel *self, const struct call *call, char *x, char
 }
 
 static PyObject *channel_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-  static char *names[] = {"size", "position", "cell_bytes", "spin_nanoseconds",
-                          "wait", "fail",     NULL};
+  static char *names[] = {"size", "position", "cell_bytes", "wait", "fail", NULL};
   struct group group = {.step = FIRST_STEP, .wait_patiently = wait_in_python};
   PyObject *wait, *fail;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "iinLOO", names, &group.size, &group.position,
-                                   &group.cell_bytes, &group.spin_nanoseconds, &wait, &fail))
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "iinOO", names, &group.size, &group.position,
+                                   &group.cell_bytes, &wait, &fail))
     return NULL;
   Channel *self = (Channel *)type->tp_alloc(type, 0);
   if (self) self->group = group, self->wait = Py_NewRef(wait), self->fail = Py_NewRef(fail);
@@ -123,8 +122,7 @@ static PyMethodDef channel_methods[] = {
 };
 
 static PyTypeObject ChannelType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "shared_memory_kernels.Channel",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shared_memory_kernels.Channel",
     .tp_basicsize = sizeof(Channel),
     .tp_new = channel_new,
     .tp_dealloc = (destructor)channel_dealloc,
@@ -132,9 +130,9 @@ static PyTypeObject ChannelType = {
 };
 
 static PyObject *collective_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
-  static char *names[] = {"channel", "fingerprint", "dtype",       "x_shape",         "out_shape",
-                          "x_bytes", "out_bytes",   "piece_bytes", "in_place_offset", "scatters",
-                          "kernel",  "root",        "routes",      NULL};
+  static char *names[] = {
+      "channel",     "fingerprint",     "dtype",    "x_shape", "out_shape", "x_bytes", "out_bytes",
+      "piece_bytes", "in_place_offset", "scatters", "kernel",  "root",      "routes",  NULL};
   struct call call = {.root = EVERY_RANK};
   PyObject *channel, *dtype, *x_shape, *out_shape, *routes = NULL;
   Py_ssize_t in_place_offset;
@@ -226,8 +224,7 @@ static PyMethodDef collective_methods[] = {
 };
 
 static PyTypeObject CollectiveType = {
-    PyVarObject_HEAD_INIT(NULL, 0)
-    .tp_name = "shared_memory_kernels.Collective",
+    PyVarObject_HEAD_INIT(NULL, 0).tp_name = "shared_memory_kernels.Collective",
     .tp_basicsize = sizeof(Collective),
     .tp_new = collective_new,
     .tp_dealloc = (destructor)collective_dealloc,

@@ -2,6 +2,8 @@
 
 #include <string.h>
 
+#include "streaming.h"
+
 // Up to here, copying the whole input costs less than a second meeting.
 enum { SMALL_BYTES = 4096 };
 
@@ -28,7 +30,7 @@ static char *mapped_or_null(const struct group *group, int rank, struct place pl
 // Every rank stages its whole input, and folds what it wants of all of them. One meeting.
 static enum outcome reduce_in_one_shot(struct group *group, const struct call *call, char *x,
                                        char *out) {
-  memcpy(cell_of(group, group->position, group->step + 1, 0), x, call->x_bytes);
+  copy(cell_of(group, group->position, group->step + 1, 0), x, call->x_bytes, false);
   enum outcome outcome = enter(group, (struct greeting){.fingerprint = call->fingerprint});
   if (outcome != DONE || !out) return outcome;
 
@@ -60,8 +62,8 @@ static void stage_round(const struct group *group, struct round round, const cha
   for (int rank = 0; rank < group->size; rank++) {
     size_t bytes = round_bytes(group, round, rank);
     if (bytes && rank != group->position)
-      memcpy(cell_of(group, group->position, group->step + 1, rank), x + round_start(round, rank),
-             bytes);
+      copy(cell_of(group, group->position, group->step + 1, rank), x + round_start(round, rank),
+           bytes, false);
   }
 }
 
@@ -70,8 +72,8 @@ static void collect_round(const struct group *group, struct round round, char *o
   for (int rank = 0; rank < group->size; rank++) {
     size_t bytes = round_bytes(group, round, rank);
     if (bytes && rank != group->position)
-      memcpy(out + round_start(round, rank), cell_of(group, group->position, group->step - 1, rank),
-             bytes);
+      copy(out + round_start(round, rank), cell_of(group, group->position, group->step - 1, rank),
+           bytes, true);
   }
 }
 
@@ -145,8 +147,8 @@ static void stage_pieces(const struct group *group, const struct call *call, con
     struct transfer transfer = call->routes[rank].outgoing;
     size_t bytes = portion(transfer.length, at, move_round_bytes(group, call));
     if (!bytes || rank == group->position) continue;
-    memcpy(cell_of(group, group->position, group->step + 1, call->scatters ? rank : 0),
-           x + transfer.source_start + at, bytes);
+    copy(cell_of(group, group->position, group->step + 1, call->scatters ? rank : 0),
+         x + transfer.source_start + at, bytes, false);
     if (!call->scatters) return;
   }
 }
@@ -162,7 +164,7 @@ static void pull_pieces(const struct group *group, const struct call *call, char
     char *target = out + transfer.target_start + at;
     char *source = inputs[rank] ? inputs[rank] + transfer.source_start + at
                                 : cell_of(group, rank, group->step, call->scatters ? me : 0);
-    if (target != source) memcpy(target, source, bytes);
+    if (target != source) copy(target, source, bytes, false);
   }
 }
 
