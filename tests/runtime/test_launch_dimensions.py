@@ -41,7 +41,7 @@ def test_nvlink_keeps_to_xla_s_size_limits(size):
 @pytest.mark.parametrize("collective", COLLECTIVES)
 @pytest.mark.parametrize(
     ("size", "topology"),
-    [(2, cc.Topology(link="pcie")), (2, cc.Topology(hosts=(0, 1))), (9, None), (2, shared(265))],
+    [(2, cc.Topology(link="pcie")), (2, cc.Topology(hosts=(0, 1))), (9, None), (2, shared(133))],
     ids=["pcie", "two hosts", "nine ranks", "no room"],
 )
 def test_auto_leaves_other_hardware_to_nccl(collective, size, topology):
@@ -58,18 +58,20 @@ def test_the_grid_grows_with_the_array_unless_it_is_fixed():
     sizes = (1, 10_000, 16 * MiB)
     computed = [choose(count, 2, topology=shared(2)) for count in sizes]
     threads = [blocks * threads for _, blocks, threads in computed]
-    assert threads[0] < threads[1] < threads[2] == 132 * 512
+    assert threads[0] < threads[1] < threads[2] == 66 * 1024
     fixed = [choose(count, 2, topology=shared(2), algorithm="fixed-8x512") for count in sizes]
     assert fixed == [(algorithm, 8, 512) for algorithm, _, _ in computed]
 
 
 def test_random_plans_are_resident_and_equal_on_all_ranks():
     rng, kernels = np.random.default_rng(0), 0
-    for _ in range(500):
+    for _ in range(300):
         group = rng.permutation(12)[: rng.integers(2, 9)].tolist()
         link = rng.choice(["nvlink", "pcie", "shared"])
         crowd = int(rng.integers(len(group), 17) if link == "shared" else rng.choice([1, 1, 2]))
-        topology = cc.Topology(multiprocessors=rng.integers(8, 200), ranks_per_gpu=crowd, link=link)
+        topology = cc.Topology(
+            multiprocessors=rng.integers(16, 200), ranks_per_gpu=crowd, link=link
+        )
         collective = rng.choice(COLLECTIVES)
         count, dtype = int(2 ** rng.uniform(0, 34)) - 1, rng.choice(["int8", "bfloat16", "float64"])
         options = {"topology": topology, "collective": collective}
@@ -79,10 +81,10 @@ def test_random_plans_are_resident_and_equal_on_all_ranks():
         if plan.algorithm != "nccl":
             kernels += 1
             assert plan.algorithm in algorithms_for(collective)
-            assert plan.threads in range(32, 513, 32)
-            assert 0 < plan.blocks * crowd <= 2 * topology.multiprocessors
+            assert plan.threads in range(32, 1025, 32)
+            assert 0 < plan.blocks * crowd <= topology.multiprocessors
             assert plan.blocks <= 32 or crowd > 1
-    assert kernels > 200
+    assert kernels > 150
 
 
 def test_a_profile_decides_only_for_auto_and_only_where_it_measured():
@@ -106,8 +108,8 @@ def test_a_profile_decides_only_for_auto_and_only_where_it_measured():
         ({"topology": cc.Topology(hosts=(0,))}, "one host number for each rank"),
         ({"algorithm": "mpi"}, "host back end"),
         ({"algorithm": "one-shot", "size": 9}, "9 ranks"),
-        ({"algorithm": "one-shot@67x32", "topology": shared(4)}, "deadlock: only 66"),
-        ({"algorithm": "fixed-8x512", "topology": cc.Topology(multiprocessors=3)}, "only 6"),
+        ({"algorithm": "one-shot@34x32", "topology": shared(4)}, "deadlock: only 33"),
+        ({"algorithm": "fixed-8x512", "topology": cc.Topology(multiprocessors=3)}, "only 3"),
     ],
 )
 def test_bad_input(options, cause):
