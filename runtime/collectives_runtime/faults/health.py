@@ -28,8 +28,8 @@ class Deserted(CollectiveError):
 class Witnesses(Protocol):
     """The other ranks, as far as they can be reached outside any collective."""
 
-    #: Whether a sound rank answers whatever it is doing.
-    always_answer: bool
+    def would_answer(self, health: "Health") -> bool:
+        """Whether a rank that waits in a call of this group answers a question from this thread."""
 
     def register(self, health: "Health") -> None: ...
 
@@ -130,7 +130,9 @@ class Health:
             error = copy.copy(self.refusal)
             if self.observed:
                 error.add_note("The group failed earlier, and refuses all further calls.")
-            self.observed = self.failed_at is not None
+            elif self.failed_at is not None:
+                self.observed = True
+                self.leave()  # so that exiting ranks do not take this one for stalled
             raise error
 
     def raise_unobserved(self) -> None:
@@ -161,8 +163,7 @@ class Health:
                 involved, fault = (self.rank, peer), replace(fault, absent=(peer,))
             testimonies = self.witnesses.ask(self, fault.number)
             testimonies[self.rank] = replace(testimonies[self.rank], call=self._call(fault.number))
-            # A rank that waits on the host always answers, but one that waits for its GPU may not.
-            is_telling = self.witnesses.always_answer or self.monitor is None
+            is_telling = self.witnesses.would_answer(self)
             error = diagnose(
                 fault, involved, self.rank, testimonies, self.timeout, silence_is_absence=is_telling
             )

@@ -30,7 +30,6 @@ class Messenger:
         self.rank: int = comm.rank
         self.size: int = comm.size
         self.mailbox = Mailbox(comm)
-        self.always_answer = self.mailbox.is_threaded
         self.groups: dict[Key, Health] = {}
         #: Ranks whose processes are ending.
         self.exiting: set[int] = set()
@@ -58,6 +57,10 @@ class Messenger:
         with self._lock:
             for sender, message in self.mailbox.receive():
                 self._handle(sender, *message)
+
+    def would_answer(self, health: Health) -> bool:
+        # Without threads a rank answers from its wait on the host, and a GPU's wait is not there.
+        return self.mailbox.is_threaded or (self.mailbox.is_open and health.monitor is None)
 
     def ask(self, health: Health, number: int) -> dict[int, Testimony]:
         answers = self.inquire(health.key, health.members, number, lambda: not health.can_fail)

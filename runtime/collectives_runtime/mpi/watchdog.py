@@ -85,7 +85,7 @@ class Watchdog(Messenger):
         self._stop()
 
     def _stalled_ranks(self) -> list[int]:
-        """Those that missed a deadline and have not left the group since. The rest may take as
+        """Those that missed a deadline and have not seen the error since. The rest may take as
         long as they like, say to write a checkpoint."""
         stalled: set[int] = set()
         for health in self.groups.copy().values():

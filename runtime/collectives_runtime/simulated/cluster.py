@@ -27,8 +27,6 @@ class _Meeting:
 class Cluster:
     """The simulated ranks of one world. It is also their `Witnesses`."""
 
-    always_answer = True
-
     def __init__(self, size: int) -> None:
         self._lock = threading.RLock()
         self._wakeups = [threading.Condition(self._lock) for _ in range(size)]
@@ -124,6 +122,9 @@ class Cluster:
 
     def listen(self) -> None:
         """Threads hear at once."""
+
+    def would_answer(self, health: Health) -> bool:
+        return True
 
     def ask(self, health: Health, number: int) -> dict[int, Testimony]:
         testimonies = {}

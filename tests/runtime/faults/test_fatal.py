@@ -85,6 +85,7 @@ def test_an_exception_inside_with_ends_the_job(job):
         "uncaught exception on rank 1\nTraceback",
         "LookupError: the cause",
     )
+    assert job.returncode == 1
     assert_nothing_left(job)
 
 
@@ -159,6 +160,7 @@ def test_the_users_own_exception_hook_still_runs(job):
 """)
 def test_ctrl_c_in_a_call_ends_the_job(job):
     assert_ended(job, "uncaught exception on rank 1\nTraceback", "\nKeyboardInterrupt")
+    assert job.returncode == 130
     assert_nothing_left(job)
 
 

@@ -90,6 +90,14 @@ def test_close_leaves_no_thread_or_descriptor(job):
     MPI.COMM_WORLD.Barrier()
 
     world = start()
+    if world.rank == 0:
+        note_call(world, "all_reduce(on a GPU)")
+        FakeGpu(world).give_up(started=1)
+        wait_for_failure(world)
+        assert error_from(world.synchronize).missing_ranks is None
+    MPI.COMM_WORLD.Barrier()
+
+    world = start()
     if world.rank != 1:
         assert "can never finish: rank 1" in str(error_from(world.barrier))
 """)
@@ -162,13 +170,13 @@ def test_a_caught_interrupt_fails_the_call_on_the_other_ranks(job):
 @runs("""
     from collectives_runtime.mpi import watchdog
 
-    watchdog.UNOBSERVED_SECONDS = 1
+    watchdog.UNOBSERVED_SECONDS = 3
     world = start()
     if world.rank == 1:
         wait_for_failure(world)
     assert error_from(hurry(world, 1).barrier).missing_ranks == (1,)
-    if world.rank == 0:
-        time.sleep(4)
+    if world.rank == 1:
+        time.sleep(5)
         print("checkpoint written")
 """)
 def test_a_rank_may_take_its_time_after_a_failure(job):
