@@ -11,8 +11,8 @@
 #define PRODUCT(a, b) ((a) * (b))
 // Without 1u, small integers would be multiplied as ints, whose overflow is undefined.
 #define WRAPPING_PRODUCT(a, b) (1u * (a) * (b))
-#define MINIMUM(a, b) (((a) < (b)) | ((a) != (a)) ? (a) : (b))
-#define MAXIMUM(a, b) (((a) > (b)) | ((a) != (a)) ? (a) : (b))
+#define MINIMUM(a, b) ((((a) < (b)) | ((a) != (a))) ? (a) : (b))
+#define MAXIMUM(a, b) ((((a) > (b)) | ((a) != (a))) ? (a) : (b))
 #define AND(a, b) ((a) & (b))
 #define OR(a, b) ((a) | (b))
 #define XOR(a, b) ((a) ^ (b))

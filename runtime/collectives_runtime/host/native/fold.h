@@ -6,6 +6,7 @@
 // Kernels work on whole tiles, which hold a whole number of elements of any type.
 enum { TILE_BYTES = 256 };
 
+// There are at least two sources.
 struct operands {
   char *const *sources;
   int source_count;
