@@ -155,6 +155,19 @@ def send_differs_from_recv(world):
     return error_from(world.synchronize)
 
 
+def different_programs(world):
+    op = "max" if world.rank == ODD_RANK else "sum"
+    return error_from(world.compile, cc.trace(lambda x: cc.ops.all_reduce(x, op=op), X))
+
+
+def late_for_a_program(world):
+    executable = world.compile(cc.trace(cc.ops.all_reduce, X))
+    if world.rank == ODD_RANK:
+        wait_for_failure(world)
+    hurry(world)
+    return error_from(executable, X)
+
+
 def both_send(world):
     pair = world.split([[0, 1]])
     return pair and error_from(hurry(pair).send, X, 1 - pair.rank)
@@ -213,6 +226,8 @@ CASES = {
         case.__name__: case
         for case in (
             send_differs_from_recv,
+            different_programs,
+            late_for_a_program,
             both_send,
             groups_in_different_orders,
             late_in_a_subgroup,

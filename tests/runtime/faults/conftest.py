@@ -11,7 +11,7 @@ import collectives as cc
 from tests.support.fault_tools import *
 """
 #: These jobs mostly sleep.
-AT_ONCE = 4
+AT_ONCE = 6
 
 
 def run(source, ranks, env):

@@ -2,6 +2,7 @@
 
 import pickle
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -12,16 +13,28 @@ from tests.support.jobs import run_job
 
 SUM = [3.0] * 4
 SOURCE_LINE = r" at \S+\.py:\d+: "
+TRANSPORTS = ["shared-memory", "mpi"]
 
 
-@pytest.fixture(scope="module", params=["simulated", "shared-memory", "mpi"])
-def outcomes(request, tmp_path_factory):
+@pytest.fixture(scope="module")
+def real_outcomes(tmp_path_factory):
+    """By transport, rank and case. The jobs mostly wait for deadlines, so they run together."""
+
+    def run(transport, folder):
+        run_job(["-m", fault_cases.__name__], 3, folder, transport, timeout=300).check()
+        return [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(3)]
+
+    with ThreadPoolExecutor() as pool:
+        results = pool.map(run, TRANSPORTS, map(tmp_path_factory.mktemp, TRANSPORTS))
+        return dict(zip(TRANSPORTS, results, strict=True))
+
+
+@pytest.fixture(params=["simulated", *TRANSPORTS])
+def outcomes(request):
     """A function from the name of a case to what each rank returned."""
     if request.param == "simulated":
         return lambda name: cc.simulate(CASES[name], 3)
-    folder = tmp_path_factory.mktemp("outcomes")
-    run_job(["-m", fault_cases.__name__], 3, folder, request.param, timeout=240).check()
-    by_rank = [pickle.loads((folder / str(rank)).read_bytes()) for rank in range(3)]
+    by_rank = request.getfixturevalue("real_outcomes")[request.param]
     return lambda name: [cases[name] for cases in by_rank]
 
 
@@ -62,6 +75,18 @@ def test_a_late_rank_is_named_with_its_last_call(outcomes, name):
             f"{name} in group [0, 1, 2] did not finish within 0.5 s: rank 1 did not arrive\n"
         )
         assert re.search(r"last called.* all_gather\(.*" + SOURCE_LINE, story(error, "rank 1"))
+
+
+def test_ranks_must_compile_the_same_program(outcomes):
+    for error in outcomes("different_programs"):
+        assert isinstance(error, cc.MismatchError)
+        assert story(error, "rank 1").startswith("compile(program")
+
+
+def test_a_late_rank_is_named_from_inside_a_program(outcomes):
+    for error in outcomes("late_for_a_program"):
+        assert error.missing_ranks == (1,)
+        assert re.match(r"all_reduce\(float32\[4\].*" + SOURCE_LINE, story(error, "ranks 0, 2"))
 
 
 def test_two_sends_wait_for_each_other(outcomes):

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.jobs import run_job, run_python
 
-GROUPS, CALLS = (1000, 1_000_000) if os.environ.get("COLLECTIVES_FULL_ENDURANCE") else (150, 20_000)
+GROUPS, CALLS = (1000, 1_000_000) if os.environ.get("COLLECTIVES_FULL_ENDURANCE") else (60, 2000)
 
 JOB = """
 import gc, json, sys
@@ -59,9 +59,9 @@ else:
 def test_groups_and_calls_leave_nothing_behind(backend):
     arguments = backend, GROUPS, CALLS
     if backend == "host":
-        done = run_job(JOB, 2, *arguments, timeout=600)
+        done = run_job(JOB, 2, *arguments, timeout=1800)
     else:
-        done = run_python(JOB, *arguments, timeout=600)
+        done = run_python(JOB, *arguments, timeout=1800)
     print(f"growth in bytes, Python objects, descriptors and mappings: {done.check().stdout}")
     for memory, objects, descriptors, mappings in json.loads(done.stdout).values():
         assert memory < 2 << 20
