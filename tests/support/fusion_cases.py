@@ -155,6 +155,12 @@ def every_conversion(type_name, sources=REAL_TYPES):
     return case.giving(op("concatenate", *rows, dimension=0))
 
 
+def uneven_pieces(type_name):
+    case = Case()
+    pieces = [case.awkward(DTYPES[type_name], (3, length)) for length in (301, 718, 5)]
+    return case.giving(op("concatenate", *pieces, dimension=1))
+
+
 def random_graph(seed, type_names=("f32", "f16", "bf16", "s32", "s8")):
     """Exactly rounded pointwise ops, movements and exact reductions, on awkward shapes."""
     case = Case(seed)

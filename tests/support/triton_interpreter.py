@@ -38,7 +38,7 @@ for name in ("maximum", "minimum"):
 def run_interpreted(fusion, inputs, out):
     plan = fusion.attributes["plan"]
     source = kernel_source(plan, _CAPABILITY)
-    kernel = define(source._replace(text=source.text.replace("bf16x6", "ieee")))
+    kernel = define(source._replace(text=source.text.replace("device.float32_dot", "tl.dot")))
     with np.errstate(all="ignore"):
         kernel[(plan.tiled.num_blocks,)](*map(_as_tensor, (*inputs, out)))
 
@@ -53,6 +53,7 @@ def main():
     types = [name for name in cases.REAL_TYPES if name != "bf16"]
     products, reductions = cases.products("f16"), cases.reductions()
     chosen = {
+        "uneven pieces": cases.uneven_pieces("f16"),
         **{name: products[name] for name in ("70x33x50 f32 f32", "1x96x257 f16 s8", "integers")},
         **{name: products[name] for name in ("prologues on both sides", "scattered dimensions")},
         **{name: reductions[name] for name in ("sum of (4, 5000) over (1,)", "any and all")},

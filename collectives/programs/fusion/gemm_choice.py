@@ -15,7 +15,9 @@ from collectives.programs.fusion.groups import Group
 from collectives.programs.fusion.loop_choice import plan_loop
 from collectives.programs.fusion.operands import (
     F16,
+    Matrix,
     before_widening,
+    least_depth,
     multiplied_dtype,
     only_widens,
     stored_matrices,
@@ -28,13 +30,16 @@ from collectives.programs.ir import Computation, Instruction
 
 #: Up to this many multiply-adds, another launch costs more than any choice could save.
 SMALL_PRODUCT = 1 << 27
-_SHARED_MEMORY = 200 << 10
+_SHARED_MEMORY = 220 << 10
+# The cost of splitting a float32 in three, and of an int8 matrix whose lines do not run along k.
+_SPLITTING_OPS, _BYTE_TRANSPOSING_OPS = 2, 12
 _CUBLAS_TYPES = {(DTYPES[name],) * 2 for name in ("f16", "bf16", "f32", "f64", "c64", "c128")}
 _CUBLAS_TYPES |= {(F16, F32), (BF16, F32)}
 #: For 16-bit operands; the depth is scaled to keep its bytes for other types.
 _TILES = (
     Tiles(128, 256, 64, 8, 4),
     Tiles(128, 128, 64, 8, 5),
+    Tiles(64, 256, 128, 4, 5),
     Tiles(64, 128, 64, 4, 5),
     Tiles(64, 64, 128, 4, 5),
     Tiles(32, 64, 128, 4, 6),
@@ -57,8 +62,7 @@ def plan_gemm(group: Group, dot: Instruction, multiprocessors: int) -> list[tupl
     small = math.prod(ProductShape.of(dot)) <= SMALL_PRODUCT
     cuts = [()] if small else _prologue_cuts(group, dot)
     routes = [route for cut in cuts for route in _routes(group, dot, cut, multiprocessors, small)]
-    fused = min((r for r in routes if not r.others and not r.plan.cublas), key=_time)
-    best = min(routes, key=_time)
+    fused, best = routes[0], min(routes, key=lambda route: route.microseconds)
     plan = best.plan
     if best is not fused:
         how = "cuBLAS multiplies" if plan.cublas else "the prologue runs apart"
@@ -88,12 +92,11 @@ def tile_product(body: Computation, shape: ProductShape, m: int, n: int) -> Tile
     return TiledComputation(body, shape[first:3], (1, m, n)[first:], uncut(shape[first:3]))
 
 
-def _time(route: Route) -> float:
-    return route.microseconds
-
-
 def _prologue_cuts(group: Group, dot: Instruction) -> list[tuple[Instruction, ...]]:
-    """Each operand may be left fused, or be written to memory before or after it is widened."""
+    """Each operand may be left fused, or be stored before or after it is widened.
+
+    The first choice cuts nothing.
+    """
     choices = []
     for operand in dot.operands:
         chain = [operand]
@@ -109,25 +112,22 @@ def _routes(
     def part(root: Instruction, *stored: Instruction) -> Group:
         return Group(root, group.members - {*cut, *stored} | {root})
 
-    def streaming(*parts: Group) -> float:
-        return sum(gemm_cost.streaming_time([x.root, *x.inputs()]) for x in parts)
+    def streaming(parts: list[Group]) -> float:
+        return sum(gemm_cost.kernel_time(x.arrays()) for x in parts)
 
     shape, prologues = ProductShape.of(dot), [part(x) for x in dict.fromkeys(cut)]
     product = part(group.root)
-    for busy, plan in tiled_plans(product.body(), multiprocessors):
-        # Arithmetic hides most of the wait for memory, or the other way round.
-        time = math.hypot(busy, streaming(product)) + streaming(*prologues)
-        yield Route(time, product, plan, prologues)
+    busy, plan = min(tiled_plans(product.body(), multiprocessors), key=lambda pair: pair[0])
+    time = gemm_cost.kernel_time(product.arrays(), busy) + streaming(prologues)
+    yield Route(time, product, plan, prologues)
 
     product = part(dot)
     if not small and (bare := plan_cublas(product.body())):
         others = prologues + ([] if dot is group.root else [part(group.root, dot)])
         matrices = [x for x in stored_matrices(bare.tiled.program(bare.tiled.regions[0])) if x]
-        aligned = all(x.aligned for x in matrices)
-        busy = gemm_cost.cublas_time(shape, matrices[0].dtype, aligned, multiprocessors)
-        yield Route(
-            math.hypot(busy, streaming(product)) + streaming(*others), product, bare, others
-        )
+        dtype, aligned = matrices[0].dtype, all(x.aligned for x in matrices)
+        time = gemm_cost.cublas_time(shape, dtype, aligned, product.arrays(), multiprocessors)
+        yield Route(time + streaming(others), product, bare, others)
 
 
 def tiled_plans(body: Computation, multiprocessors: int) -> Iterator[tuple[float, Plan]]:
@@ -154,38 +154,40 @@ def _operands(program: BlockProgram, dtype: np.dtype) -> tuple[Operand, Operand]
     assert program.product is not None
     along = program.product.along
 
-    def cost(value: Value, aligned: bool) -> Operand:
+    def cost(value: Value, matrix: Matrix | None) -> Operand:
         values = [x for x in reachable([value]) if along in x.axes and len(x.axes) > 1]
         loaded = sum(x.dtype.itemsize for x in values if isinstance(x, Load))
         ops = sum(isinstance(x, Apply) for x in values) + (value.dtype != dtype)
-        return Operand(loaded, ops, aligned)
+        if dtype == F32:
+            ops += _SPLITTING_OPS
+        elif dtype.itemsize == 1 and matrix and matrix.within_line != along:
+            ops += _BYTE_TRANSPOSING_OPS
+        return Operand(loaded, ops, matrix.aligned if matrix else along.extent % 16 == 0)
 
-    lhs, rhs = (
-        cost(before_widening(value), matrix.aligned if matrix else along.extent % 16 == 0)
-        for value, matrix in zip(program.product.operands, stored_matrices(program), strict=True)
-    )
+    values = map(before_widening, program.product.operands)
+    lhs, rhs = map(cost, values, stored_matrices(program))
     return lhs, rhs
 
 
 def _fitted_tiles(
     shape: ProductShape, dtype: np.dtype, operands: tuple[Operand, Operand]
 ) -> Iterator[Tiles]:
-    least_k = 32 if dtype.itemsize == 1 else 16
+    lhs, rhs = operands
+    least_k = least_depth(dtype)
     for tiles, flip in itertools.product(_TILES, (False, True)):
         m, n = (tiles.n, tiles.m) if flip else (tiles.m, tiles.n)
-        if dtype == F32 and m * n > 128 * 128:  # its partial sums need a second accumulator
+        m, n = (min(t, max(next_power_of_two(x), 16)) for t, x in ((m, shape.m), (n, shape.n)))
+        warps = tiles.warps if m * n >= 128 * 128 else 4
+        if dtype == F32 and m * n > 2048 * warps:  # its partial sums need a second accumulator
             continue
-        m, n = (
-            min(size, max(next_power_of_two(x), 16)) for size, x in ((m, shape.m), (n, shape.n))
-        )
+        # The tensor cores' fast instruction needs 64 rows, and takes those from registers.
+        transposed = n >= 64 and (m < 64 or rhs.ops > lhs.ops)
+        # Each stage holds both operands as loaded; a computed one may be held once more.
+        loaded = m * lhs.loaded_bytes + n * rhs.loaded_bytes
+        held = m * (lhs.ops > (not transposed)) + n * (rhs.ops > transposed)
+        held *= 6 if dtype == F32 else dtype.itemsize
         k = max(min(tiles.k * 2 // dtype.itemsize, next_power_of_two(shape.k)), least_k)
-        # Each operand is held once as loaded, and once more if it is computed or split.
-        loaded = m * operands[0].loaded_bytes + n * operands[1].loaded_bytes
-        held = (m + n) * (6 if dtype == F32 else dtype.itemsize * any(x.ops for x in operands))
         while k > least_k and k * (3 * loaded + held) > _SHARED_MEMORY:
             k //= 2
         stages = min(tiles.stages, (_SHARED_MEMORY // k - held) // max(loaded, 1))
-        warps = tiles.warps if m * n >= 128 * 128 else 4
-        # The tensor cores' fast instruction needs 64 rows, and takes those from registers.
-        transposed = n >= 64 and (m < 64 or operands[1].ops > operands[0].ops)
         yield Tiles(m, n, k, warps, max(stages, 1), transposed)

@@ -40,6 +40,10 @@ class Group:
     def inputs(self) -> list[Instruction]:
         return [x for x in self.contents() if x not in self.members]
 
+    def arrays(self) -> list[Instruction]:
+        """All that the kernel reads or writes."""
+        return [*self.inputs(), self.root]
+
     def body(self) -> Computation:
         copies = {x: parameter(x.type, x.name) for x in self.inputs()}
         parameters = list(copies.values())

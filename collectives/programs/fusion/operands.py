@@ -47,6 +47,11 @@ def multiplied_dtype(dot: Instruction) -> np.dtype | None:
     return F32 if all(x.dtype == F32 for x in dot.operands) else None
 
 
+def least_depth(dtype: np.dtype) -> int:
+    """The fewest positions of k that tensor cores take at once."""
+    return 32 if dtype.itemsize == 1 else 16
+
+
 def before_widening(value: Value) -> Value:
     while isinstance(value, Apply) and only_widens(value.instruction):
         value = value.operands[0]

@@ -3,12 +3,14 @@
 import functools
 import json
 import linecache
+from dataclasses import replace
 from importlib import metadata
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from collectives.programs.fusion.gpu.source import KernelSource
-from collectives.programs.fusion.operands import ALIGNMENT
+from collectives.programs.fusion.gpu.source import KernelSource, kernel_source
+from collectives.programs.fusion.operands import ALIGNMENT, least_depth, multiplied_dtype
+from collectives.programs.fusion.plan import Plan
 from collectives_runtime.cache import cached_file
 from collectives_runtime.errors import CollectiveError
 
@@ -39,6 +41,28 @@ def compile_kernel(source: KernelSource, capability: int) -> CompiledKernel:
     cubin = cached_file(f"{source.name}.cubin", key, lambda: compiled().asm["cubin"])
     described = cached_file(f"{source.name}.json", key, facts)
     return CompiledKernel(cubin, *json.loads(described.read_bytes()))
+
+
+def compile_to_fit(
+    plan: Plan, capability: int, shared_bytes: int
+) -> tuple[KernelSource, CompiledKernel]:
+    """Plans assume an H100's shared memory. With less, keep fewer or shorter steps in flight."""
+    multiplied = multiplied_dtype(plan.tiled.dot) if plan.tiled.dot else None
+    while True:
+        source = kernel_source(plan, capability)
+        compiled = compile_kernel(source, capability)
+        if compiled.shared_bytes <= shared_bytes:
+            return source, compiled
+        if multiplied is not None and plan.stages <= 3 and plan.depth > least_depth(multiplied):
+            plan = replace(plan, depth=plan.depth // 2)
+        elif plan.stages > 1:
+            plan = replace(plan, stages=plan.stages - 1)
+        else:
+            raise CollectiveError(
+                f"a fusion with tiles of {plan.tiled.tile_sizes} needs {compiled.shared_bytes} "
+                f"bytes of shared memory, and this GPU has {shared_bytes}; run its ops one by one "
+                "with compile(program, optimize=False)"
+            )
 
 
 def define(source: KernelSource) -> Any:

@@ -82,3 +82,34 @@ def saturate(x, dtype: tl.constexpr, lowest: tl.constexpr, highest: tl.constexpr
     too_large = x >= (highest + 1) * 1.0
     inside = tl.where(too_large | (x != x), 0.0, tl.maximum(x, lowest * 1.0))
     return tl.where(too_large, tl.full((), highest, dtype), inside.to(dtype))
+
+
+@triton.jit
+def split_leading_bits(x):
+    """A float32 as its leading 8 bits, in bfloat16, and the exact rest. Cutting cannot overflow."""
+    bits = x.to(tl.uint32, bitcast=True)
+    leading = (bits >> 16).to(tl.uint16).to(tl.bfloat16, bitcast=True)
+    return leading, x - (bits & 0xFFFF0000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def split_in_three(x):
+    # Adding zero sets a NaN's leading bits, so that it is not cut down to an infinity.
+    high, rest = split_leading_bits(x + 0.0)
+    middle, rest = split_leading_bits(rest)
+    low, _ = split_leading_bits(rest)
+    return high, middle, low
+
+
+@triton.jit
+def float32_dot(a, b):
+    """A product on tensor cores that keeps all 24 bits of its operands; TF32 would keep 11."""
+    a_high, a_middle, a_low = split_in_three(a)
+    b_high, b_middle, b_low = split_in_three(b)
+    small = tl.dot(a_low, b_high)
+    small = tl.dot(a_high, b_low, small)
+    small = tl.dot(a_middle, b_middle, small)
+    small = tl.dot(a_middle, b_high, small)
+    small = tl.dot(a_high, b_middle, small)
+    # The rest of an infinity is NaN. The high parts alone give the right result then.
+    return tl.dot(a_high, b_high, tl.where(small == small, small, 0.0))

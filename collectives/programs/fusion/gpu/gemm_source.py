@@ -67,10 +67,10 @@ def write_gemm(lines: Lines, plan: Plan, *, hopper: bool) -> list[Descriptor]:
             else _computed(operands[axis], scopes[axis].at({k: first}), k, dtype)
             for axis in (rows, columns)
         )
-        # Six bfloat16 products keep all 24 bits of float32 operands; Triton's default keeps 11.
-        precision = ', input_precision="bf16x6"' if dtype == F32 else ""
-        options = f"out_dtype={type_name(wide)}{precision}"
-        lines.add(f"{total} = tl.dot({left}, {right}, {total}, {options})")
+        if dtype == F32:
+            lines.add(f"{total} += device.float32_dot({left}, {right})")
+        else:
+            lines.add(f"{total} = tl.dot({left}, {right}, {total}, out_dtype={type_name(wide)})")
         if hopper and _passes_through_registers(program, plan, dtype):
             lines.add(_WAIT_FOR_TENSOR_CORES)
 

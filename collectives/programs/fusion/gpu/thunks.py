@@ -10,7 +10,7 @@ from typing import Any
 
 import cupy
 
-from collectives.programs.fusion.gpu.compiler import compile_kernel
+from collectives.programs.fusion.gpu.compiler import compile_kernel, compile_to_fit
 from collectives.programs.fusion.gpu.cublas import CublasProduct
 from collectives.programs.fusion.gpu.source import kernel_source
 from collectives.programs.fusion.gpu.tensor_map import TensorMap
@@ -38,8 +38,8 @@ class TritonKernel:
     """Launches a generated kernel on the addresses of its inputs and its output."""
 
     def __init__(self, plan: Plan) -> None:
-        source = kernel_source(plan, _capability())
-        compiled = compile_kernel(source, _capability())
+        shared_bytes = cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]
+        source, compiled = compile_to_fit(plan, _capability(), shared_bytes)
         self._pointers = [ctypes.c_uint64() for _ in range(len(plan.tiled.body.parameters) + 1)]
         layouts = zip(source.descriptors, compiled.descriptor_layouts, strict=True)
         self._maps = [TensorMap(x.matrix, layout) for x, layout in layouts]

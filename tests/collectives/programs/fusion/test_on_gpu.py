@@ -77,6 +77,23 @@ def test_large_products_with_ragged_edges(lhs, rhs, flip):
     case.check(lambda *arrays: run_on_gpu(*arrays, captured=True))
 
 
+@pytest.mark.parametrize("seed", range(24))
+def test_large_products_of_random_shapes(seed):
+    rng = np.random.default_rng(seed)
+    m, n = rng.choice([1, 7, 48, 200, 777, 1024, 2056], 2).tolist()
+    k = min(max((1 << 28) // (m * n), 512), 8192) + int(rng.choice([0, 0, 8, 5]))
+    lhs, rhs = rng.choice(["bf16 bf16", "bf16 s8", "f16 f16", "f32 f32", "f32 s8"]).split()
+    flip, batch = rng.integers(2, size=2).tolist(), (2,) * (seed % 4 == 0)
+    cases.quantised_product(m, n, k, lhs, rhs, flip=flip, batch=batch).check(run_on_gpu)
+
+
+@pytest.mark.parametrize("rhs_contracting", [0, 1])
+def test_large_integer_products(rhs_contracting):
+    case = Case()
+    a, b = (case.awkward(DTYPES["s8"], (rows, 1040)) for rows in (200, 1040))
+    case.giving(dot(a, b, DTYPES["s32"], ((1,), (rhs_contracting,)))).check(run_on_gpu)
+
+
 @pytest.mark.parametrize("weights", ["bf16", "s8"])
 @pytest.mark.parametrize("prologue", [False, True])
 def test_the_largest_and_smallest_tiles_agree(prologue, weights):
@@ -94,6 +111,19 @@ def test_float32_products_keep_their_precision():
     (got,) = case.giving(dot(a, b, contracting=((1,), (1,)))).run(run_on_gpu)
     want = case.arguments[0].astype(np.float64) @ case.arguments[1].T
     assert np.linalg.norm(got - want) < 1e-6 * np.linalg.norm(want)  # TF32 gives 3e-4
+
+
+def test_float32_products_take_extreme_numbers():
+    case, limits = Case(), np.finfo(F32)
+    barely_nan = np.uint32(0x7F800001).view(F32)
+    column = [limits.max, limits.min, 1e-30, 1 + limits.eps, -np.inf, barely_nan]
+    a, b = case.given(np.array(column, F32)[:, None]), case.given(np.float32([[1, -0.5]]))
+    case.giving(dot(a, b)).check(run_on_gpu)
+
+
+@pytest.mark.parametrize("type_name", ["u8", "bf16", "f64"])
+def test_pieces_that_start_within_a_sector(type_name):
+    cases.uneven_pieces(type_name).check(run_on_gpu)
 
 
 @pytest.mark.parametrize("contracting", [((2,), (1,)), ((1,), (2,))])

@@ -11,7 +11,7 @@ import pytest
 
 from collectives.programs.array_type import BF16, DTYPES, F32, ArrayType
 from collectives.programs.fusion.gemm_choice import tiled_plans
-from collectives.programs.fusion.gpu.compiler import compile_kernel
+from collectives.programs.fusion.gpu.compiler import compile_kernel, compile_to_fit
 from collectives.programs.fusion.gpu.source import kernel_source
 from collectives.programs.ir import Computation, parameter
 from tests.support import fusion_cases as cases
@@ -91,6 +91,14 @@ def test_operands_in_registers_are_not_in_flight_when_a_step_ends():
     code = machine_code(product_plans(BF16, DTYPES["s8"])[0])
     rest_of_the_step = code.rsplit("HGMMA", 1)[1].split(" BRA ")[0]
     assert re.search(r"WARPGROUP.DEPBAR.LE gsb0, 0x0\b", rest_of_the_step)
+
+
+def test_a_product_shrinks_to_fit_an_older_gpu():
+    plan = replace(product_plans(BF16, BF16)[0], stages=3, depth=64)
+    source, compiled = compile_to_fit(plan, 80, 60 << 10)
+    assert compiled.shared_bytes <= 60 << 10
+    assert "range(0, 2048, 32)" in source.text
+    assert not source.descriptors
 
 
 def test_racing_processes_compile_without_pytorch_and_later_ones_without_triton(tmp_path):
