@@ -82,7 +82,11 @@ class Group:
         >>> on_ranks(3, lambda g: g.all_reduce(np.array([g.rank, 10])))
         [[3, 30], [3, 30], [3, 30]]
         """
-        return self._run(("all_reduce", algorithm, op), x, out)
+        try:  # `_run`, spelled out: this is the call for which a tenth of a microsecond counts
+            plan = self._plans[x.shape, x.dtype, "all_reduce", algorithm, op]
+        except (KeyError, AttributeError, TypeError):
+            plan = None
+        return (plan or self._plan(("all_reduce", algorithm, op), x)).run(x, out, _getframe(1))
 
     def reduce(
         self, x: Any, *, op: str = "sum", root: int = 0, out: Any = None, algorithm: str = "auto"
@@ -244,7 +248,7 @@ class Group:
     def _run(self, request: tuple[Any, ...], x: Any, out: Any) -> Any:
         """`request` is the collective, the algorithm, and the options in the order of OPTIONS."""
         try:
-            plan = self._plans[request, x.shape, x.dtype]
+            plan = self._plans[(x.shape, x.dtype, *request)]
         except (KeyError, AttributeError, TypeError):
             plan = None
         return (plan or self._plan(request, x)).run(x, out, _getframe(2))
@@ -259,7 +263,7 @@ class Group:
         if len(self._plans) >= _MAX_PLANS:
             del self._plans[next(iter(self._plans))]
         with contextlib.suppress(AttributeError, TypeError):  # DLPack promises neither attribute
-            self._plans[request, x.shape, x.dtype] = plan
+            self._plans[(x.shape, x.dtype, *request)] = plan
         return plan
 
     @contextlib.contextmanager

@@ -13,7 +13,7 @@ COLLECTIVES = (*REDUCTIONS, *MOVES)
 
 HOST_ALGORITHMS = ("mpi", "shared-memory")
 WARP = 32
-MAX_THREADS = 512
+MAX_THREADS = 1024
 
 
 @dataclass(frozen=True)

@@ -29,9 +29,12 @@ MAX_KERNEL_RANKS = 8
 MAX_BLOCKS = 512
 #: On a GPU of its own, a waiting kernel leaves the rest to the user's computation.
 UNSHARED_BLOCKS = 32
+XLA_THREADS = 512
 
 #: XLA's limits on bytes x group size. They are the NVLink defaults, which we have not measured.
 XLA_ONE_SHOT_LIMIT, XLA_TWO_SHOT_LIMIT = 2 * MiB, 32 * MiB
+
+_WHOLE_INPUT_TO_ALL = ("all_reduce", "reduce", "all_gather", "broadcast")
 
 NCCL = LaunchDimensions("nccl")
 
@@ -51,7 +54,7 @@ def launch_dimensions(
     """The algorithm, blocks and threads for `rank`'s group, given the length of one rank's input.
 
     >>> launch_dimensions(4096, "float32", [[0, 1, 2, 3]])
-    LaunchDimensions(algorithm='one-shot', blocks=9, threads=128)
+    LaunchDimensions(algorithm='one-shot', blocks=5, threads=256)
     """
     dtype = as_dtype(dtype)
     nbytes = as_int(num_elements, "num_elements", minimum=0) * dtype.itemsize
@@ -81,7 +84,7 @@ def launch_dimensions(
     if asked.algorithm == "fixed-8x512":
         asked = LaunchDimensions(_best_kernel(collective, nbytes, size, topology), 8, 512)
     elif asked.algorithm == "auto":
-        too_large = _exchanged(collective, nbytes, size) > XLA_TWO_SHOT_LIMIT
+        too_large = _busiest_link(collective, nbytes, size) > XLA_TWO_SHOT_LIMIT
         if topology.link == "pcie" or (topology.link == "nvlink" and too_large):
             return NCCL
         asked = LaunchDimensions(_best_kernel(collective, nbytes, size, topology))
@@ -98,10 +101,10 @@ def launch_dimensions(
 def resident_blocks(topology: Topology) -> int:
     """The most blocks per rank that are sure to run side by side.
 
-    The kernels are compiled so that two full blocks fit on a multiprocessor. A small block counts
-    as a full one, or it could fragment the room that another group's blocks need.
+    Each block counts as a whole multiprocessor. Two could fit on one, but then ranks that wait on
+    a shared GPU could hold a part of every one, and starve the computation that they wait for.
     """
-    return min(MAX_BLOCKS, 2 * topology.multiprocessors // topology.ranks_per_gpu)
+    return min(MAX_BLOCKS, topology.multiprocessors // topology.ranks_per_gpu)
 
 
 def kernel_obstacle(group: tuple[int, ...], topology: Topology) -> str | None:
@@ -133,20 +136,21 @@ def _group_of(rank: int, replica_groups: Any) -> tuple[int, ...]:
     raise ArgumentError(f"rank {rank} is in none of {format_groups(groups)}; pass rank= a member")
 
 
-def _exchanged(collective: str, nbytes: int, size: int) -> int:
-    """Bytes that a rank has to take in if every piece is sent once, straight to it."""
-    return nbytes if collective in ("reduce_scatter", "all_to_all") else nbytes * size
+def _busiest_link(collective: str, nbytes: int, size: int) -> int:
+    """Bytes in or out of the busiest rank, if every piece goes straight to its readers."""
+    return nbytes * size if collective in _WHOLE_INPUT_TO_ALL else nbytes
 
 
 def _best_kernel(collective: str, nbytes: int, size: int, topology: Topology) -> str:
     smallest, *_, largest = algorithms_for(collective)
-    exchanged = _exchanged(collective, nbytes, size)
     if topology.link != "shared":
-        return smallest if exchanged <= XLA_ONE_SHOT_LIMIT else largest
-    # Measured with all ranks on one H100, where the traffic of every rank meets in one L2.
+        fits = _busiest_link(collective, nbytes, size) <= XLA_ONE_SHOT_LIMIT
+        return smallest if fits else largest
+    # Measured with all ranks on one H100, where pushes win while all of them fit well in its L2.
     if largest == "pull":
-        return smallest if exchanged * size <= 4 * MiB else largest
-    if nbytes * size * (size - 1) <= 2 * MiB:
+        per_rank = nbytes * size if collective == "all_gather" else nbytes
+        return smallest if per_rank * size <= 6 * MiB else largest
+    if nbytes * size * (size - 1) <= 4 * MiB:
         return smallest
     return "two-shot-push" if nbytes * size <= 4 * MiB else largest
 
@@ -155,13 +159,16 @@ def _grid(
     algorithm: str, collective: str, nbytes: int, size: int, topology: Topology
 ) -> LaunchDimensions:
     """One packet a thread where the budget allows, spread over many multiprocessors."""
-    budget = resident_blocks(topology)
+    budget, most_threads = resident_blocks(topology), MAX_THREADS
     if topology.link != "shared" or topology.ranks_per_gpu == 1:
-        budget = min(budget, UNSHARED_BLOCKS)
-    # With a warp to spare, the one that compares the ranks' calls has no data to delay.
-    wanted = packets_per_piece(algorithm, collective, nbytes, size) + WARP
-    threads = next((t for t in (128, 256) if wanted <= t * budget), MAX_THREADS)
-    return LaunchDimensions(algorithm, min(budget, _ceil_div(wanted, threads)), threads)
+        budget, most_threads = min(budget, UNSHARED_BLOCKS), XLA_THREADS
+    packets = packets_per_piece(algorithm, collective, nbytes, size)
+    threads = 128 if algorithm == "two-shot-push" else 256
+    while threads * budget < packets and threads < most_threads:
+        threads *= 2
+    # In a push, one warp compares the ranks' calls. With no data of its own it delays nothing.
+    wanted = packets if algorithm in ("two-shot", "pull") else packets + WARP
+    return LaunchDimensions(algorithm, min(budget, _ceil_div(wanted, threads) or 1), threads)
 
 
 def _xla_rule(
@@ -173,6 +180,6 @@ def _xla_rule(
     one_shot = nbytes * size <= XLA_ONE_SHOT_LIMIT
     elements = num_elements if one_shot else num_elements // size
     wanted = WARP * max(1, _ceil_div(elements, 4 * WARP))
-    threads = min(MAX_THREADS, 1 << (wanted - 1).bit_length())
+    threads = min(XLA_THREADS, 1 << (wanted - 1).bit_length())
     blocks = min(32, resident, _ceil_div(wanted, threads))
     return LaunchDimensions("one-shot" if one_shot else "two-shot", blocks, threads)

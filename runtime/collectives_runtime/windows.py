@@ -30,59 +30,85 @@ class Region(NamedTuple):
 
 
 class Window:
-    """`sizes` elements of `buffer` from `starts`, which are read and clamped at each use."""
+    """`sizes` elements of `buffer` from `starts`, which are read and clamped at each use.
 
-    __slots__ = ("_array", "_starts", "buffer", "dtype", "shape")
+    Users make one for each call, so this does its work in one pass and makes no view until asked.
+    """
+
+    __slots__ = ("_array", "_starts", "buffer", "dtype", "extent", "offset", "shape", "shifts")
 
     def __init__(self, buffer: Any, starts: Sequence[Any], sizes: Sequence[int]) -> None:
         self.buffer = buffer
         self._array = array = borrow(buffer, "the buffer")
-        self.dtype = array.dtype
+        self.dtype, extents, strides = array.dtype, array.shape, array.strides
         starts, sizes = as_tuple(starts, "starts"), as_tuple(sizes, "sizes")
-        if not len(starts) == len(sizes) == array.ndim:
+        if not len(starts) == len(sizes) == len(extents):
             raise ArgumentError(
-                f"a window on shape {array.shape} needs {array.ndim} starts and sizes, "
+                f"a window on shape {extents} needs {len(extents)} starts and sizes, "
                 f"not {len(starts)} and {len(sizes)}"
             )
-        self.shape = tuple([as_int(size, "a size", minimum=0) for size in sizes])
-        for size, extent in zip(self.shape, array.shape, strict=True):
-            if size > extent:
+        #: By axis: a clamped int, 0 for a start on the GPU, or a NumPy array to read at each use.
+        self._starts: list[Any] = []
+        #: Bytes from the buffer's start that the int starts give; None if the host reads others.
+        self.offset: int | None = 0
+        self.shifts: tuple[Shift, ...] = ()
+        self.shape: tuple[int, ...] = ()
+        #: For a back end to remember where the window lies.
+        self.extent: Any = None
+        for axis, start in enumerate(starts):
+            size = as_int(sizes[axis], "a size", minimum=0)
+            limit = extents[axis] - size
+            if limit < 0:
                 raise ArgumentError(
-                    f"sizes {self.shape} exceed the buffer's shape {array.shape}; "
+                    f"sizes {sizes} exceed the buffer's shape {extents}; "
                     "only starts are clamped, so pass smaller sizes"
                 )
-        self._starts = [start if type(start) is int else self._check(start) for start in starts]
+            if type(start) is not int:
+                start = _check_start(start, array)
+            if type(start) is int:
+                start = clamp_start(start, extents[axis], size)
+                if self.offset is not None:
+                    self.offset += start * strides[axis]
+            elif type(start) is np.ndarray:
+                self.offset = None
+            else:
+                if limit:
+                    self.shifts += (Shift(start, limit, strides[axis]),)
+                start = 0
+            self._starts.append(start)
+            self.shape += (size,)
 
     def __repr__(self) -> str:
         return f"<window {self.shape} on {self.dtype.name}{list(self._array.shape)}>"
 
-    def _check(self, start: Any) -> int | Array:
+    def region(self) -> Region:
+        array, index = self._array, []
+        for start, size, extent in zip(self._starts, self.shape, array.shape, strict=True):
+            start = clamp_start(int(start), extent, size)
+            index.append(slice(start, start + size))
+        return Region(array[tuple(index)] if index else array, self.shifts)
+
+    def is_contiguous(self) -> bool:
+        """In a row-major buffer: every axis after the first that is longer than 1 is whole."""
+        for axis, size in enumerate(self.shape[:-1], 1):
+            if size > 1:
+                return self.shape[axis:] == self._array.shape[axis:]
+        return True
+
+
+def _check_start(start: Any, array: Array) -> int | Array:
+    if type(start) is not type(array):
         if not hasattr(start, "__dlpack__"):
             return as_int(start, "a start")
         start = borrow(start, "a start")
-        if start.ndim or start.dtype.kind not in "iu":
-            raise ArgumentError(
-                "a start must be an int or a 0-d integer array, not an array of "
-                f"{start.dtype.name} with shape {start.shape}"
-            )
-        if type(self._array) is np.ndarray and on_gpu(start):
+        if type(array) is np.ndarray and on_gpu(start):
             raise ArgumentError("a start is on the GPU but the buffer is not; pass int(start)")
-        return start
-
-    def region(self) -> Region:
-        array, index, shifts = self._array, [], []
-        for start, size, extent, stride in zip(
-            self._starts, self.shape, array.shape, array.strides, strict=True
-        ):
-            if size == extent:
-                start = 0
-            elif type(start) is int or type(start) is np.ndarray:
-                start = clamp_start(int(start), extent, size)
-            else:
-                shifts.append(Shift(start, extent - size, stride))
-                start = 0
-            index.append(slice(start, start + size))
-        return Region(array[tuple(index)] if index else array, tuple(shifts))
+    if start.ndim or start.dtype.kind not in "iu":
+        raise ArgumentError(
+            "a start must be an int or a 0-d integer array, not an array of "
+            f"{start.dtype.name} with shape {start.shape}"
+        )
+    return start
 
 
 def region_of(operand: Any, name: str) -> Region:

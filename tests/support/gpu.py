@@ -10,10 +10,8 @@ import pytest
 import collectives as cc
 
 KERNELS = ("one-shot", "two-shot-push", "two-shot")
-#: The two packets that the push protocols have to escape, as in kernels/workspace.cuh.
-RESERVED_PACKETS = np.array(
-    [[0x7FF7C011EC71FE5A, 0xFFF3A5C3E19D4B70], [0x7FF7C011EC71FE5A, 0xFFF3A5C3E19D4B71]], np.uint64
-)
+#: The first words of a packet that the push protocols have to escape, as in kernels/workspace.cuh.
+RESERVED_WORDS = (0xFFE7C01A, 0xFFE7C01B)
 
 
 def cupy_of(world):
@@ -24,7 +22,9 @@ def cupy_of(world):
 
 def second_world(world, **options):
     """The same ranks under other options, and free to fail."""
-    return cc.init(backend="cuda", comm=world._communicator.control.comm, **options)
+    communicator = world._communicator
+    timeout = communicator.health.timeout
+    return cc.init(backend="cuda", comm=communicator.control.comm, timeout=timeout, **options)
 
 
 @functools.cache

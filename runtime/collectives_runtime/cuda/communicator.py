@@ -9,7 +9,7 @@ import cupy
 import numpy as np
 
 from .. import routes
-from ..algorithms import REDUCTIONS, LaunchDimensions
+from ..algorithms import LaunchDimensions
 from ..calls import Call
 from ..communicator import Communicator
 from ..errors import ArgumentError
@@ -22,6 +22,7 @@ from ..profiles import Choice
 from ..thunks import CollectiveThunk
 from . import discovery, nccl
 from .compiler import Module
+from .eager import compiled_shortcut
 from .kernel_thunk import KernelThunk
 from .memory import DeviceMemory
 from .monitor import DeviceMonitor
@@ -38,6 +39,7 @@ class CudaCommunicator(Communicator):
         with self.memory.scope(()):
             self.health.monitor = self._monitor = DeviceMonitor(self.memory, self.health)
             self.memory.function(Module("copy"))
+            compiled_shortcut()
             cupy.cuda.runtime.deviceSynchronize()
             return super().connect()
 
@@ -46,6 +48,7 @@ class CudaCommunicator(Communicator):
         identity = self.share(nccl.unique_id() if self.position == 0 else None)[0]
         with self.health.blocking():
             self._nccl = nccl.NcclLibrary(self.memory, self.size, self.position, identity)
+            self._nccl.warm_up()
         self._monitor.nccl = self._nccl
         if kernel_obstacle(self.members, self.topology):
             return
@@ -115,9 +118,10 @@ class CudaCommunicator(Communicator):
                 compare()
             self._monitor.watch_nccl(launch)
 
-        if call.kind in REDUCTIONS:
+        thunk = LibraryThunk(call, self.position, self._nccl, self.memory, guard)
+        if thunk.computes:
             self.memory.load_fold(call.dtype, call.op)
-        return LibraryThunk(call, self.position, self._nccl, self.memory, guard)
+        return thunk
 
     def _transfer(self, array: Array, peer: int, fingerprint: int, *, sending: bool) -> None:
         if self.job.check:

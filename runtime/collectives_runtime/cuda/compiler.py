@@ -1,7 +1,6 @@
 """Our CUDA sources, compiled on demand with NVRTC. This needs no GPU."""
 
 import functools
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,7 +49,6 @@ class Module:
             "OPERATOR": self.operator,
             "SCATTER": int(self.scatter),
             "CHECKED": int(self.checked),
-            "TRIGGER": os.environ.get("X_TRIGGER", "1"),
         }
         return [f"-D{name}={value}" for name, value in {**CONSTANTS, **own}.items()]
 

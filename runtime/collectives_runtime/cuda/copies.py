@@ -15,10 +15,11 @@ _Dimension = tuple[int, int, int]
 def copy_arguments(target: Region, source: Region, to: int, from_: int) -> Iterator[abi.Copy]:
     """For each launch. `to` and `from_` are the addresses of the two views."""
     shifts = (*target.shifts, *source.shifts)
-    if len(shifts) > abi.MAX_COPY_SHIFTS:
+    most = max(len(target.shifts), len(source.shifts))
+    if most > abi.MAX_COPY_SHIFTS:
         raise ArgumentError(
-            f"windows have {len(shifts)} starts on the GPU, and the limit is "
-            f"{abi.MAX_COPY_SHIFTS}; pass some as ints"
+            f"a window has {most} starts on the GPU, and the limit is {abi.MAX_COPY_SHIFTS}; "
+            "pass some as ints"
         )
     (run, _, _), *outer = _merged(target, source)
     steps = [stride for _, *strides in outer for stride in strides] + [s.stride for s in shifts]
@@ -31,10 +32,10 @@ def copy_arguments(target: Region, source: Region, to: int, from_: int) -> Itera
         origins = [
             (t + i * to_stride, f + i * from_stride) for t, f in origins for i in range(extent)
         ]
-    count, counts = math.prod(d[0] for d in inner), (len(target.shifts), len(source.shifts))
-    for origin in origins:
-        arguments = abi.Copy(*origin, count, unit, len(inner), *counts, tuple(inner))
-        abi.pack_shifts(arguments.shifts, shifts)
+    count = math.prod(extent for extent, _, _ in inner)
+    for output, input_ in origins:
+        arguments = abi.Copy(input_, output, count, unit, len(inner), 0, tuple(inner))
+        abi.pack_shifts(arguments, abi.as_packed(source.shifts), abi.as_packed(target.shifts))
         yield arguments
 
 

@@ -90,10 +90,18 @@ class Launcher:
         self.fire = functools.partial(
             libcuda().cuLaunchKernelEx,
             ctypes.byref(self.config),
-            ctypes.c_void_p.from_param(function.value),
+            function,
             ctypes.byref(pointers),
             None,
         )
+        self._pointers, self._function = pointers, function
+
+    @property
+    def addresses(self) -> tuple[int | None, ...]:
+        """Of cuLaunchKernelEx and of its first three arguments, to do in C what `fire` does."""
+        launch_kernel = ctypes.cast(libcuda().cuLaunchKernelEx, ctypes.c_void_p).value
+        config, pointers = ctypes.addressof(self.config), ctypes.addressof(self._pointers)
+        return launch_kernel, config, self._function.value, pointers
 
     def launch(self, stream: int) -> None:
         self.config.stream = stream

@@ -1,6 +1,5 @@
 """From a call and its launch dimensions to a kernel and its arguments. This needs no GPU."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -15,8 +14,6 @@ from .compiler import Module
 
 #: Kernels address a piece with 32 bits, so a longer one takes several launches.
 MAX_SPAN = 1024 * MiB
-#: Slices of an all-reduce start on a cache line.
-_LINE = 128
 #: What the ranks of a GPU stage at a time, together. More would push it out of the L2 cache.
 _STAGED_BYTES_PER_GPU = 24 * MiB
 
@@ -71,7 +68,10 @@ def arguments_for(call: Call, dimensions: LaunchDimensions, peers: Peers) -> lis
         room = MAX_SPAN
     else:
         phases = 2 if dimensions.algorithm == "two-shot-push" else 1
-        room = abi.MAILBOX_BYTES // (phases * size * _LINE) * _LINE
+        room = abi.MAILBOX_BYTES // (phases * size * abi.CACHE_LINE) * abi.CACHE_LINE
+
+    rows = 1 if dimensions.algorithm == "pull" and _each_sends_one_piece(call) else size
+    staged_peer = next((t.target for t in outgoing if t.target != t.source), peers.position)
 
     launches = []
     for begin in range(0, max(piece_bytes, 1), room):
@@ -82,9 +82,9 @@ def arguments_for(call: Call, dimensions: LaunchDimensions, peers: Peers) -> lis
         arguments = peers.arguments()
         arguments.fingerprint = fingerprint_of(str(call))
         arguments.span = -(-within(piece_bytes) // PACKET) * PACKET
-        arguments.round = _round(size, dimensions, peers.ranks_per_gpu)
+        arguments.rows, arguments.staged_peer = rows, staged_peer
+        arguments.round = _round(rows, dimensions, peers.ranks_per_gpu)
         arguments.only_source = incoming[0].source if len(incoming) == 1 else -1
-        arguments.one_copy = call.kind in ("all_gather", "broadcast")
         if not incoming:
             arguments.zero_start, arguments.zero_bytes = begin, within(piece_bytes)
         for transfer in outgoing:
@@ -110,9 +110,9 @@ def _transfers(call: Call, algorithm: str, me: int) -> tuple[int, list[Transfer]
     if call.kind not in REDUCTIONS:
         return length, routes.outgoing(call, me), routes.incoming(call, me)
     stride = length if call.kind == "reduce_scatter" else 0
-    if algorithm.startswith("two-shot"):
-        lines = -(-call.nbytes // (call.group_size * _LINE))
-        length = stride = lines * _LINE // call.dtype.itemsize
+    if algorithm.startswith("two-shot"):  # each slice starts on a cache line
+        lines = -(-call.nbytes // (call.group_size * abi.CACHE_LINE))
+        length = stride = lines * abi.CACHE_LINE // call.dtype.itemsize
     outgoing, incoming = [], []
     for r in range(call.group_size):
         start = r * stride
@@ -122,9 +122,21 @@ def _transfers(call: Call, algorithm: str, me: int) -> tuple[int, list[Transfer]
     return length, outgoing, incoming
 
 
-def _round(size: int, dimensions: LaunchDimensions, ranks_per_gpu: int) -> int:
+def _each_sends_one_piece(call: Call) -> bool:
+    """Whether every rank's readers all want the same piece, so that it is staged only once."""
+    if call.kind in REDUCTIONS:
+        return False
+    by_source = (routes.outgoing(call, source) for source in range(call.group_size))
+    return all(
+        len({(t.source_start, t.length) for t in transfers if t.target != t.source}) <= 1
+        for transfers in by_source
+    )
+
+
+def _round(rows: int, dimensions: LaunchDimensions, ranks_per_gpu: int) -> int:
     """Bytes of each piece to stage at a time: a whole number of packets for each thread."""
-    rows = 2 * size
+    buffers = 2 * rows
     sweep = (dimensions.blocks or 1) * (dimensions.threads or 1) * PACKET
-    wanted = int(os.environ.get("X_STAGED", _STAGED_BYTES_PER_GPU)) // (ranks_per_gpu * rows)
-    return min(max(1, wanted // sweep) * sweep, abi.STAGING_BYTES // (rows * _LINE) * _LINE)
+    wanted = _STAGED_BYTES_PER_GPU // (ranks_per_gpu * buffers)
+    sweeps = 1 << max(0, (wanted // sweep).bit_length() - 1)  # a power of two fills unrolled loops
+    return min(sweeps * sweep, abi.STAGING_BYTES // (buffers * abi.CACHE_LINE) * abi.CACHE_LINE)

@@ -85,7 +85,7 @@ class DeviceMemory(Memory):
     def scratch(self, shape: tuple[int, ...], dtype: np.dtype) -> Iterator[Array]:
         stream = self.stream().ptr
         if not driver.capture_id(stream):
-            yield cupy.ndarray(shape, dtype)  # the pool reuses it only on this stream
+            yield self.allocate(shape, dtype)  # the pool reuses it only on this stream
             return
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         spare = self._captured[stream, nbytes]

@@ -66,6 +66,15 @@ class NcclLibrary:
                 "needs a GPU of its own; NCCL_DEBUG=WARN shows other causes"
             ) from None
 
+    def warm_up(self) -> None:
+        """NCCL opens connections and loads its kernels in the first call, blocking the host. That
+        must happen now, while no kernel of this group can be waiting for the rank."""
+        with self._memory.scratch((1,), np.dtype("float32")) as word:
+            self._memory.zero(word)
+            stream, at = self._memory.stream(), word.data.ptr
+            self._comm.allReduce(at, at, 1, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr)
+            stream.synchronize()
+
     def reduces(self, kind: str, dtype: np.dtype, op: str) -> bool:
         # NCCL's min and max drop NaN.
         return op in (_OPS if dtype.name in _INTEGERS else ("sum", "prod")) and dtype in _TYPES

@@ -41,7 +41,10 @@ def test_a_stalled_rank_is_named(world, algorithm):
         assert time.monotonic() - began < DEADLINE + 5
         assert isinstance(error, cc.CollectiveTimeout)
         assert error.missing_ranks == (1,)
-        assert "last called all_reduce(float32[1000]" in str(error)
+        assert (
+            "rank 1: " in str(error)
+            and "all_reduce(float32[1000]" in str(error).split("rank 1: ")[1]
+        )
         assert isinstance(error_from(doomed.all_reduce, x), cc.CollectiveTimeout)
 
 

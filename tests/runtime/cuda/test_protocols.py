@@ -12,7 +12,7 @@ import collectives as cc
 from collectives_runtime.cuda import abi
 from tests.support.gpu import (
     KERNELS,
-    RESERVED_PACKETS,
+    RESERVED_WORDS,
     cupy_of,
     helper_kernel,
     occupy_stream,
@@ -118,9 +118,9 @@ def test_the_sequence_number_wraps(world, boundary):
 @pytest.mark.parametrize("algorithm", KERNELS)
 def test_any_bit_pattern_gets_through(world, algorithm):
     cupy = cupy_of(world)
-    patterns = np.vstack([RESERVED_PACKETS, np.array([[0, 0], [2**64 - 1] * 2], np.uint64)])
+    patterns = np.array([*RESERVED_WORDS, 0, 2**32 - 1], np.uint32)
     for seed in range(4):
-        data = patterns[np.random.default_rng(seed).integers(0, 4, (3, 999))]
+        data = patterns[np.random.default_rng(seed).integers(0, 4, (3, 3999))]
         x = cupy.asarray(data[world.rank])
         total = world.all_reduce(x, op="and", algorithm=algorithm)
         np.testing.assert_array_equal(total.get(), np.bitwise_and.reduce(data))

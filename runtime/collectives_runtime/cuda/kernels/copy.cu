@@ -4,16 +4,15 @@
 #include "shifts.cuh"
 
 struct Copy {
-  char* target;
-  char* source;
+  Arrays unshifted;
   i64 count;  // of units
   u32 unit;  // bytes; divides every address and stride
   u32 dimensions;
-  u32 target_shift_count, source_shift_count;
+  u32 shift_count;
   struct {
     i64 extent, target_stride, source_stride;
   } innermost_first[MAX_COPY_DIMENSIONS];
-  Shift shifts[MAX_COPY_SHIFTS];  // the target's, then the source's
+  Shift shifts[MAX_COPY_SHIFTS][2];
 };
 
 template <class Unit, class Index>
@@ -38,8 +37,7 @@ inline void run(const Copy& copy, char* target, const char* source) {
 
 template <class Unit>
 inline void run(const Copy& copy) {
-  char* target = shifted(copy.target, copy.shifts, copy.target_shift_count);
-  char* source = shifted(copy.source, copy.shifts + copy.target_shift_count, copy.source_shift_count);
+  const auto [source, target] = shifted(copy.unshifted, copy.shifts, copy.shift_count);
   // Dividing 64-bit integers is several times slower.
   if (copy.count >> 32) run<Unit, u64>(copy, target, source);
   else run<Unit, u32>(copy, target, source);

@@ -1,62 +1,77 @@
 // The push protocols' channel: a packet is its own signal, so there is no flag and no fence.
 //
-// Visibility: a slot holds EMPTY until a peer stores a packet there, in one atomic 128-bit write.
-// Any bit pattern gets through: the two that are taken, EMPTY and ESCAPE, both travel as ESCAPE,
-// behind a byte that tells them apart and a fence on each side.
+// Visibility: a slot's first word is EMPTY until a peer stores a packet there, in one atomic
+// 128-bit write. Any bit pattern gets through: a first word of EMPTY or ESCAPE travels as ESCAPE,
+// behind a byte that tells which it was, and a fence on each side.
 // Reuse: the reader empties the slot. Calls alternate between two halves, and a peer refills this
 // one in call k + 2, after it has had our header for k + 1, so after our kernel k has finished.
 // No other protocol touches the mailbox.
 #pragma once
 #include "turn.cuh"
 
-constexpr Packet ESCAPE = {EMPTY.low, EMPTY.high | 1};
-static_assert(EMPTY.high % 2 == 0);
+constexpr u32 ESCAPE = EMPTY + 1;
+static_assert(EMPTY % 2 == 0, "the two differ in their lowest bit alone");
 
+template <u32 PHASES = 1>
 class Mailbox {
  public:
   explicit Mailbox(const Turn& turn) : turn_(turn), args_(turn.args) {}
 
-  // Sends the packet at `at` in a piece, in the call's first or second phase.
-  void send(u32 peer, u32 at, Packet packet, u32 phase = 0) const {
-    Workspace* theirs = args_.peers[peer].workspace;
-    const u32 index = slot(args_.position, at, phase);
-    if (is_taken(packet)) {
-      theirs->stood_for_empty[index] = packet.high == EMPTY.high;
+  // Sends packet_for(r) to every peer r for which wanted(r) holds, as the packet at `at` in a
+  // piece, in the call's first or second phase.
+  template <class PacketFor, class Wanted>
+  void send(u32 at, u32 phase, PacketFor packet_for, Wanted wanted) const {
+    const auto to = [&](u32 r) { return (r != args_.position) & wanted(r); };
+    const auto needs_escape = [&](u32 r) { return (first_word(packet_for(r)) | 1) == ESCAPE; };
+    const u32 index = first_slot(at, phase) + args_.position * ROW;
+    bool escapes = false;
+    FOR_EACH_RANK(r) escapes |= needs_escape(r);
+    if (__builtin_expect(escapes, false)) {
+      FOR_EACH_RANK(r) {
+        u8& note = args_.peers[r].workspace->stood_for_empty[index];
+        if (to(r)) note = first_word(packet_for(r)) == EMPTY;
+      }
       fence();
-      packet.high = ESCAPE.high;
     }
-    store_relaxed(&theirs->mailbox[index], packet);
+    FOR_EACH_RANK(r) {
+      const Packet packet = {packet_for(r).low | needs_escape(r), packet_for(r).high};
+      store_relaxed_if(to(r), args_.peers[r].workspace->mailbox + index, packet);
+    }
+  }
+
+  template <class PacketFor>
+  void send_all(u32 at, PacketFor packet_for, u32 phase = 0) const {
+    send(at, phase, packet_for, [](u32) { return true; });
   }
 
   // Takes the packet at `at` from every peer r for which expected(r) holds, with all loads in
   // flight at once. The other entries of `packets` stay as they are.
   template <class Expected>
   bool take(u32 at, Packet (&packets)[RANKS], u32 phase, Expected expected) const {
-    const auto from = [&](u32 r) { return r != args_.position && expected(r); };
-    Packet* const mailbox = args_.own->mailbox;
-    bool escaped;
+    const auto from = [&](u32 r) { return (r != args_.position) & expected(r); };
+    const auto any_is = [&](u32 word) {
+      bool found = false;
+      FOR_EACH_RANK(r) found |= from(r) & (first_word(packets[r]) == word);
+      return found;
+    };
+    Packet* const slots = args_.own->mailbox + first_slot(at, phase);
+    const u8* const notes = args_.own->stood_for_empty + first_slot(at, phase);
+    u32 missing = 0;
+    FOR_EACH_RANK(r) missing |= from(r) << r;
     const bool came = turn_.wait([&] {
-      bool complete = true;
-      escaped = false;
-      FOR_EACH_RANK(r) load_relaxed_if(from(r), mailbox + slot(r, at, phase), packets[r]);
-      FOR_EACH_RANK(r) {
-        const bool taken = from(r) & is_taken(packets[r]);
-        escaped |= taken;
-        complete &= !taken | (packets[r].high & 1);
-      }
-      return complete;
+      FOR_EACH_RANK(r) load_relaxed_if(missing >> r & 1, slots + r * ROW, packets[r]);
+      FOR_EACH_RANK(r) missing &= ~((first_word(packets[r]) != EMPTY) << r);
+      return !missing;
     });
     if (!came) return false;
-    if (escaped) {
+    if (__builtin_expect(any_is(ESCAPE), false)) {
       fence();
       FOR_EACH_RANK(r) {
-        const bool taken = from(r) && is_taken(packets[r]);
-        packets[r].high ^= taken && args_.own->stood_for_empty[slot(r, at, phase)];
+        const bool escaped = from(r) && first_word(packets[r]) == ESCAPE;
+        packets[r].low ^= escaped && notes[r * ROW];
       }
     }
-    FOR_EACH_RANK(r) {
-      if (from(r)) store_relaxed(mailbox + slot(r, at, phase), {EMPTY.low, EMPTY.high});
-    }
+    FOR_EACH_RANK(r) store_if(from(r), slots + r * ROW, {EMPTY, 0});
     return true;
   }
 
@@ -86,13 +101,12 @@ class Mailbox {
   const Turn& turn_;
   const Arguments& args_;
 
-  // EMPTY or ESCAPE, which differ in one bit.
-  static bool is_taken(Packet packet) {
-    return (packet.low == ESCAPE.low) & ((packet.high | 1) == ESCAPE.high);
-  }
+  static u32 first_word(Packet packet) { return packet.low; }
 
-  u32 slot(u32 sender, u32 at, u32 phase) const {
-    const u32 row = (phase * RANKS + sender) * args_.span;
-    return (turn_.parity() * MAILBOX_BYTES + row + at) / PACKET;
+  // Rows have a fixed length, so that a thread needs one address for all its loads.
+  static constexpr u32 ROW = MAILBOX_BYTES / (PHASES * RANKS * CACHE_LINE) * CACHE_LINE / PACKET;
+
+  u32 first_slot(u32 at, u32 phase) const {
+    return (turn_.parity() * MAILBOX_BYTES + at) / PACKET + phase * RANKS * ROW;
   }
 };

@@ -3,23 +3,30 @@
 // mapped, and so which of two paths they take together.
 #include "turn.cuh"
 
-// Fills offsets [begin, end) of every received piece, with several loads in flight.
-// fetch(r, at) gives a packet of the piece from position r.
+// Copies offsets [begin, end) of one piece, with several loads in flight.
+template <class Get, class Set>
+inline void copy_piece(u32 begin, u32 end, Get get, Set set) {
+  constexpr u32 DEPTH = 4;
+  const u32 stride = thread_count() * PACKET;
+#pragma unroll 1
+  for (u32 first = begin + thread_index() * PACKET; first < end; first += DEPTH * stride) {
+    const auto at = [&](u32 k) { return first + k * stride < end ? first + k * stride : NOWHERE; };
+    Packet packets[DEPTH];
+#pragma unroll
+    for (u32 k = 0; k < DEPTH; ++k) packets[k] = get(at(k));
+#pragma unroll
+    for (u32 k = 0; k < DEPTH; ++k) set(at(k), packets[k]);
+  }
+}
+
+// Fills offsets [begin, end) of every received piece. fetch(r, at) reads position r's.
 template <bool WHOLE, class Fetch>
 inline void collect(const Arguments& args, char* output, u32 begin, u32 end, Fetch fetch) {
-  if (args.only_source >= 0) {
-    constexpr u32 DEPTH = 4;
-    const u32 r = args.only_source, stride = thread_count() * PACKET;
-#pragma unroll 1
-    for (u32 first = begin + thread_index() * PACKET; first < end; first += DEPTH * stride) {
-      const auto offset = [&](u32 k) { return first + k * stride < end ? first + k * stride : NOWHERE; };
-      Packet packets[DEPTH];
-#pragma unroll
-      for (u32 k = 0; k < DEPTH; ++k) packets[k] = fetch(r, offset(k));
-#pragma unroll
-      for (u32 k = 0; k < DEPTH; ++k) args.received<WHOLE, true>(output, r).set(offset(k), packets[k]);
-    }
-    return;
+  if (const i32 r = args.only_source; r >= 0) {
+    const auto target = args.received<WHOLE, true>(output, r);
+    return copy_piece(
+        begin, end, [&](u32 at) { return fetch(r, at); },
+        [&](u32 at, Packet packet) { target.set(at, packet); });
   }
   FOR_EACH_PACKET(at, begin, end) {
     Packet packets[RANKS];
@@ -50,21 +57,31 @@ template <bool WHOLE>
 inline bool run_staged(const Turn& turn, char* input, char* output) {
   const Arguments& args = turn.args;
   const u32 me = args.position;
-  const auto stages = [&](u32 r) { return args.one_copy ? r == 0 : r != me; };
   for (u32 round = 0, begin = 0; begin < args.span; ++round, begin += args.round) {
     const u32 end = least(begin + args.round, args.span);
-    FOR_EACH_PACKET(at, begin, end) {
-      Packet packets[RANKS];
-      FOR_EACH_RANK(r) packets[r] = args.sent<WHOLE, true>(input, r).get(stages(r) ? at : NOWHERE);
-      FOR_EACH_RANK(r) {
-        if (!stages(r) || at >= args.peers[r].send_bytes) continue;
-        store<false>(args.staged(me, round, r, at - begin), packets[r]);
+    // Where `owner` stages for `reader`, placed so that it takes the offsets of the whole piece.
+    const auto staged = [&](u32 owner, u32 reader) {
+      const u32 row = args.rows == 1 ? 0 : reader;
+      return reinterpret_cast<char*>(args.staged(owner, round, row, 0)) - begin;
+    };
+    const auto stage = [&](u32 r, u32 at, Packet packet) {
+      Piece<true>{staged(me, r), args.peers[r].send_bytes}.set(at, packet);
+    };
+    if (const u32 r = args.staged_peer; args.rows == 1) {
+      const auto source = args.sent<WHOLE, true>(input, r);
+      copy_piece(
+          begin, r == me ? 0 : end, [&](u32 at) { return source.get(at); },
+          [&](u32 at, Packet packet) { stage(r, at, packet); });
+    } else {
+      FOR_EACH_PACKET(at, begin, end) {
+        Packet packets[RANKS];
+        FOR_EACH_RANK(r) packets[r] = args.sent<WHOLE, true>(input, r).get(r == me ? NOWHERE : at);
+        FOR_EACH_RANK(r) stage(r, r == me ? NOWHERE : at, packets[r]);
       }
     }
     if (!turn.barrier(round + 1)) return false;
     collect<WHOLE>(args, output, begin, end, [&](u32 r, u32 at) {
-      char* row = reinterpret_cast<char*>(args.staged(r, round, args.one_copy ? 0 : me, 0));
-      char* base = r == me ? input + args.peers[r].source_start : row - begin;
+      char* base = r == me ? input + args.peers[r].source_start : staged(r, me);
       return Piece<WHOLE>{base, args.peers[r].receive_bytes}.get(at);
     });
   }
@@ -73,7 +90,7 @@ inline bool run_staged(const Turn& turn, char* input, char* output) {
 
 inline bool run(const Turn& turn) {
   __shared__ Addresses arrays;
-  char *input = turn.args.input_address(), *output = turn.args.output_address();
+  const auto [input, output] = turn.args.arrays();
   const auto [agreed, all_mapped, whole] = turn.shake_hands<1>(input, output, arrays);
   if (!agreed) return false;
   if (all_mapped) {

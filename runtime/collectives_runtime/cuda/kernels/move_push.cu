@@ -7,7 +7,7 @@
 template <bool WHOLE>
 inline bool run(const Turn& turn, char* input, char* output) {
   const Arguments& args = turn.args;
-  const Mailbox mailbox(turn);
+  const Mailbox<> mailbox(turn);
   const u32 me = args.position;
 
   const bool agreed = mailbox.scatter(
@@ -15,9 +15,8 @@ inline bool run(const Turn& turn, char* input, char* output) {
         FOR_EACH_RANK(r) packets[r] = args.sent<WHOLE>(input, r).get(at);
       },
       [&](u32 at, Packet(&packets)[RANKS]) {
-        FOR_EACH_RANK(r) {
-          if (r != me && at < args.peers[r].send_bytes) mailbox.send(r, at, packets[r]);
-        }
+        const auto wanted = [&](u32 r) { return at < args.peers[r].send_bytes; };
+        mailbox.send(at, 0, [&](u32 r) { return packets[r]; }, wanted);
       });
   if (!agreed) return false;
 
@@ -27,7 +26,6 @@ inline bool run(const Turn& turn, char* input, char* output) {
     Packet packets[RANKS];
     FOR_EACH_RANK(r) packets[r] = own;
     if (!mailbox.take(at, packets, 0, expected)) return false;
-    admit_next_kernel();
     FOR_EACH_RANK(r) args.received<WHOLE>(output, r).set(at, packets[r]);
     args.zeroed<WHOLE>(output).set(at, {});
   }
@@ -36,7 +34,7 @@ inline bool run(const Turn& turn, char* input, char* output) {
 
 KERNEL move_push(const __grid_constant__ Arguments args) {
   const Turn turn(args);
-  char *input = args.input_address(), *output = args.output_address();
-  const bool whole = aligned(input, output, args.alignment);
+  const auto [input, output] = args.arrays();
+  const bool whole = __builtin_expect(aligned(input, output, args.alignment), true);
   if (!(whole ? run<true>(turn, input, output) : run<false>(turn, input, output))) turn.fail();
 }

@@ -9,19 +9,18 @@
 template <bool WHOLE>
 inline bool run(const Turn& turn, char* input, char* output) {
   const Arguments& args = turn.args;
-  const Mailbox mailbox(turn);
-  const u32 me = args.position;
+  const Mailbox<> mailbox(turn);
 
   const bool agreed = mailbox.scatter(
       [&](u32 at, Packet(&packets)[RANKS]) {
         FOR_EACH_RANK(r) if (SCATTER || r == 0) packets[r] = args.sent<WHOLE>(input, r).get(at);
       },
       [&](u32 at, Packet(&packets)[RANKS]) {
-        FOR_EACH_RANK(r) if (r != me) mailbox.send(r, at, packets[SCATTER ? r : 0]);
+        mailbox.send_all(at, [&](u32 r) { return packets[SCATTER ? r : 0]; });
       });
   if (!agreed) return false;
 
-  const u32 mine = SCATTER ? me : 0;
+  const u32 mine = SCATTER ? args.position : 0;
   FOR_EACH_PACKET(at, 0, args.span) {
     Packet parts[RANKS];
     if (!mailbox.take_all(at, args.sent<WHOLE>(input, mine).get(at), parts)) return false;
@@ -33,7 +32,7 @@ inline bool run(const Turn& turn, char* input, char* output) {
 
 KERNEL one_shot(const __grid_constant__ Arguments args) {
   const Turn turn(args);
-  char *input = args.input_address(), *output = args.output_address();
-  const bool whole = aligned(input, output, args.alignment);
+  const auto [input, output] = args.arrays();
+  const bool whole = __builtin_expect(aligned(input, output, args.alignment), true);
   if (!(whole ? run<true>(turn, input, output) : run<false>(turn, input, output))) turn.fail();
 }

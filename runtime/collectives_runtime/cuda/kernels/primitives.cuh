@@ -3,29 +3,31 @@
 #pragma once
 #include "types.cuh"
 
-// Two blocks of 512 threads fit on a multiprocessor: resident_blocks() counts on that.
-#define KERNEL extern "C" __global__ void __launch_bounds__(512, 2)
+#define KERNEL extern "C" __global__ void __launch_bounds__(1024, 1)
 
 // A 128-bit scalar access is atomic in the PTX memory model. A vector access is not.
-inline void store_relaxed(Packet* to, Packet value) {
-  asm volatile("{ .reg .b128 v; mov.b128 v, {%1, %2}; st.relaxed.sys.global.b128 [%0], v; }"
-               ::"l"(to), "l"(value.low), "l"(value.high) : "memory");
+// These two are predicated by hand. Branches cost small calls time, and would let the compiler
+// index the caller's array by position, which moves it from registers to memory.
+inline void store_relaxed_if(bool condition, Packet* to, Packet value) {
+  asm volatile(
+      "{ .reg .pred p; .reg .b128 v; setp.ne.u32 p, %3, 0; mov.b128 v, {%1, %2};"
+      "  @p st.relaxed.sys.global.b128 [%0], v; }"
+      ::"l"(to), "l"(value.low), "l"(value.high), "r"(u32{condition}) : "memory");
 }
 
-inline Packet load_relaxed(const Packet* from) {
-  Packet value;
-  asm volatile("{ .reg .b128 v; ld.relaxed.sys.global.b128 v, [%2]; mov.b128 {%0, %1}, v; }"
-               : "=l"(value.low), "=l"(value.high) : "l"(from) : "memory");
-  return value;
-}
-
-// Predicated by hand: a branch would let the compiler index the caller's array by position, which
-// moves it from registers to memory.
 inline void load_relaxed_if(bool condition, const Packet* from, Packet& value) {
   asm volatile(
       "{ .reg .pred p; .reg .b128 v; setp.ne.u32 p, %3, 0; mov.b128 v, {%0, %1};"
       "  @p ld.relaxed.sys.global.b128 v, [%2]; mov.b128 {%0, %1}, v; }"
       : "+l"(value.low), "+l"(value.high) : "l"(from), "r"(u32{condition}) : "memory");
+}
+
+inline void store_relaxed(Packet* to, Packet value) { store_relaxed_if(true, to, value); }
+
+inline Packet load_relaxed(const Packet* from) {
+  Packet value = {};
+  load_relaxed_if(true, from, value);
+  return value;
 }
 
 inline Packet load_acquire(const Packet* from) {
@@ -78,6 +80,24 @@ inline void store(Packet* to, Packet value) {
   }
 }
 
+inline void store_if(bool condition, Packet* to, Packet value) {
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u64 [%0], {%1, %2}; }"
+               ::"l"(to), "l"(value.low), "l"(value.high), "r"(u32{condition}) : "memory");
+}
+
+// An unsigned integer of 1, 2, 4 or 8 bytes, without a branch. Any other width gives 0.
+inline u64 load_unsigned(const void* from, u32 width) {
+  u64 a = 0, b = 0, c = 0, d = 0;  // apart, because loads into one register wait for each other
+  asm volatile(
+      "{ .reg .pred p;"
+      "  setp.eq.u32 p, %5, 1; @p ld.global.u8 %0, [%4];"
+      "  setp.eq.u32 p, %5, 2; @p ld.global.u16 %1, [%4];"
+      "  setp.eq.u32 p, %5, 4; @p ld.global.u32 %2, [%4];"
+      "  setp.eq.u32 p, %5, 8; @p ld.global.u64 %3, [%4]; }"
+      : "+l"(a), "+l"(b), "+l"(c), "+l"(d) : "l"(from), "r"(width) : "memory");
+  return a | b | c | d;
+}
+
 inline u64 nanoseconds() {
   u64 now;
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
@@ -92,15 +112,13 @@ inline void relax() {}
 inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
-#if TRIGGER == 2
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
 #endif
 }
 
-// Lets the next kernel take its place on the GPU, where it does the same wait.
+// Lets the next kernel take its place on the GPU, where it does the same wait. Only for a block
+// whose peers are all running, or that kernel could take the room that they need.
 inline void admit_next_kernel() {
-#if __CUDA_ARCH__ >= 900 && TRIGGER == 1
+#if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }

@@ -5,7 +5,7 @@
 // The workspace has been zeroed. Calls count from 1, or its headers would pass for those of call 0.
 KERNEL clear_mailbox(Workspace* own) {
   if (thread_index() == 0) own->counter = 1 << SHARE_BITS;
-  FOR_EACH_INDEX(i, 2 * MAILBOX_BYTES / PACKET) own->mailbox[i] = {EMPTY.low, EMPTY.high};
+  FOR_EACH_INDEX(i, 2 * MAILBOX_BYTES / PACKET) own->mailbox[i] = {EMPTY, 0};
 }
 
 inline Packet greeting(u32 sender, u32 receiver) { return {~u64{sender}, ~u64{receiver}}; }

@@ -4,31 +4,34 @@
 
 struct Shift {
   const void* start;
-  i64 limit;
+  u64 limit;
   i64 stride;
-  i64 width;  // of the start, in bytes; negative for a signed type
+  u64 width;  // of the start, in bytes; 0 for a shift that is not used
+  u64 sign_bit;  // 0 for an unsigned start
+
+  i64 bytes(u64 raw_start) const {
+    return raw_start & sign_bit ? 0 : static_cast<i64>(raw_start < limit ? raw_start : limit) * stride;
+  }
 };
 
-inline u64 non_negative_start(const Shift& shift) {
-  i64 start;
-  switch (shift.width) {
-    case 1: return *static_cast<const u8*>(shift.start);
-    case 2: return *static_cast<const u16*>(shift.start);
-    case 4: return *static_cast<const u32*>(shift.start);
-    case 8: return *static_cast<const u64*>(shift.start);
-    case -1: start = *static_cast<const i8*>(shift.start); break;
-    case -2: start = *static_cast<const i16*>(shift.start); break;
-    case -4: start = *static_cast<const i32*>(shift.start); break;
-    default: start = *static_cast<const i64*>(shift.start);
-  }
-  return start < 0 ? 0 : start;
+struct Arrays {
+  char* input;
+  char* output;
+};
+
+// Both sides together, so that their loads overlap.
+inline void apply(const Shift (&pair)[2], Arrays& arrays) {
+  const u64 input_start = load_unsigned(pair[0].start, pair[0].width);
+  const u64 output_start = load_unsigned(pair[1].start, pair[1].width);
+  arrays.input += pair[0].bytes(input_start);
+  arrays.output += pair[1].bytes(output_start);
 }
 
-inline char* shifted(char* base, const Shift* shifts, u32 count) {
+inline Arrays shifted(Arrays arrays, const Shift (*shifts)[2], u32 count) {
+  if (count) {
+    apply(shifts[0], arrays);  // the usual case, and quicker outside the loop
 #pragma unroll 1
-  for (u32 k = 0; k < count; ++k) {
-    const u64 start = non_negative_start(shifts[k]), limit = shifts[k].limit;
-    base += static_cast<i64>(start < limit ? start : limit) * shifts[k].stride;
+    for (u32 k = 1; k < count; ++k) apply(shifts[k], arrays);
   }
-  return base;
+  return arrays;
 }

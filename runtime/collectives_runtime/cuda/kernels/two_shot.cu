@@ -71,7 +71,7 @@ inline bool run_staged(const Turn& turn, char* input, char* output) {
 
 inline bool run(const Turn& turn) {
   __shared__ Addresses arrays;
-  char *input = turn.args.input_address(), *output = turn.args.output_address();
+  const auto [input, output] = turn.args.arrays();
   const auto [agreed, all_mapped, whole] = turn.shake_hands<SCATTER ? 1 : 2>(input, output, arrays);
   if (!agreed) return false;
   if (all_mapped) {

@@ -9,7 +9,7 @@
 template <bool WHOLE>
 inline bool run(const Turn& turn, char* input, char* output) {
   const Arguments& args = turn.args;
-  const Mailbox mailbox(turn);
+  const Mailbox<2> mailbox(turn);
   const u32 me = args.position;
 
   const bool agreed = mailbox.scatter(
@@ -17,7 +17,7 @@ inline bool run(const Turn& turn, char* input, char* output) {
         FOR_EACH_RANK(r) packets[r] = args.sent<WHOLE>(input, r).get(at);
       },
       [&](u32 at, Packet(&packets)[RANKS]) {
-        FOR_EACH_RANK(r) if (r != me) mailbox.send(r, at, packets[r]);
+        mailbox.send_all(at, [&](u32 r) { return packets[r]; });
       });
   if (!agreed) return false;
 
@@ -25,22 +25,22 @@ inline bool run(const Turn& turn, char* input, char* output) {
     Packet parts[RANKS];
     if (!mailbox.take_all(at, args.sent<WHOLE>(input, me).get(at), parts)) return false;
     const Packet total = reduce(parts);
-    FOR_EACH_RANK(r) if (r != me) mailbox.send(r, at, total, 1);
+    mailbox.send_all(at, [&](u32) { return total; }, 1);
     args.received<WHOLE>(output, me).set(at, total);
   }
-  admit_next_kernel();
 
   FOR_EACH_PACKET(at, 0, args.span) {
     Packet totals[RANKS];
     if (!mailbox.take_all(at, {}, totals, 1)) return false;
-    FOR_EACH_RANK(r) if (r != me) args.received<WHOLE>(output, r).set(at, totals[r]);
+    admit_next_kernel();
+    FOR_EACH_RANK(r) args.received<WHOLE>(output, r).set(r == me ? NOWHERE : at, totals[r]);
   }
   return true;
 }
 
 KERNEL two_shot_push(const __grid_constant__ Arguments args) {
   const Turn turn(args);
-  char *input = args.input_address(), *output = args.output_address();
-  const bool whole = aligned(input, output, args.alignment);
+  const auto [input, output] = args.arrays();
+  const bool whole = __builtin_expect(aligned(input, output, args.alignment), true);
   if (!(whole ? run<true>(turn, input, output) : run<false>(turn, input, output))) turn.fail();
 }

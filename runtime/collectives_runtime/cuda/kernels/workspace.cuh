@@ -45,29 +45,28 @@ struct Peer {
 
 // What small calls read comes first, to touch few lines of the constant cache.
 struct Arguments {
-  char* input;
-  char* output;
+  Arrays unshifted;
   i64 number;
   Workspace* own;
-  u32 input_shift_count, output_shift_count;
+  u32 shift_count;
+  u32 rows;  // of the staging area, in each round
   u32 fingerprint, position;
   u32 span;  // bytes of the longest piece between any two ranks, rounded up to packets
   u32 alignment;  // every start and length of a piece, or-ed together
   u32 zero_bytes;  // of an output that nothing fills
   u32 round;  // bytes of each piece that are staged at a time
+  Shift shifts[MAX_SHIFTS][2];
   Peer peers[MAX_RANKS];
   // For a mapped array: what to add to its address to get each peer's address of it. Else null.
   const i64* input_translation;
   const i64* output_translation;
   i64 zero_start;
   i32 only_source;  // the one position that fills the output, or -1
-  u32 one_copy;  // each rank sends the same piece to all
+  u32 staged_peer;  // with one row, all readers get the piece that is meant for this position
   Status* status;
   u64 timeout_ns;
-  Shift input_shifts[MAX_SHIFTS], output_shifts[MAX_SHIFTS];
 
-  char* input_address() const { return shifted(input, input_shifts, input_shift_count); }
-  char* output_address() const { return shifted(output, output_shifts, output_shift_count); }
+  Arrays arrays() const { return shifted(unshifted, shifts, shift_count); }
 
   template <bool WHOLE, bool ONCE = false>
   Piece<WHOLE, ONCE> sent(char* array, u32 r) const {
@@ -86,8 +85,9 @@ struct Arguments {
 
   // Row `row` of position r's staging area, at `at` bytes into the round. Rounds alternate.
   Packet* staged(u32 r, u32 round_number, u32 row, u32 at) const {
-    return peers[r].workspace->staging + ((round_number % 2 * RANKS + row) * round + at) / PACKET;
+    return peers[r].workspace->staging + ((round_number % 2 * rows + row) * round + at) / PACKET;
   }
 };
 
-constexpr Packet EMPTY = {0x7ff7c011ec71fe5aull, 0xfff3a5c3e19d4b70ull};
+// The first word of a mailbox slot that holds no packet. As a float it is an unusual NaN.
+constexpr u32 EMPTY = 0xffe7c01a;

@@ -68,12 +68,23 @@ inline void store_relaxed(Packet* to, Packet value) {
 inline void load_relaxed_if(bool condition, const Packet* from, Packet& value) {
   if (condition) value = load_relaxed(from);
 }
+inline void store_relaxed_if(bool condition, Packet* to, Packet value) {
+  if (condition) store_relaxed(to, value);
+}
+inline void store_if(bool condition, Packet* to, Packet value) {
+  if (condition) store_relaxed(to, value);
+}
 inline Packet load_acquire(const Packet* from) { return load_relaxed(from); }
 template <bool>
 inline Packet load(const Packet* from) { return load_relaxed(from); }
 template <bool>
 inline void store(Packet* to, Packet value) { store_relaxed(to, value); }
 
+inline u64 load_unsigned(const void* from, u32 width) {
+  u64 value = 0;
+  if (width) memcpy(&value, from, width);
+  return value;
+}
 inline u64 load_relaxed(const u64* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
 inline u64 load_acquire(const u64* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
 inline void store_release(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
