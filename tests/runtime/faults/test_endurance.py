@@ -27,18 +27,22 @@ def make_calls(world, count):
         world.all_reduce(X)
 
 def usage(world):
-    make_calls(world, CAPACITY)  # the record of recent calls is full, and of the same calls
+    for _ in range(CAPACITY):  # so that the record of recent calls is the same each time
+        note_call(world, "filler()")
     world.barrier()
-    gc.collect()
-    process = psutil.Process()
-    with open("/proc/self/maps") as maps:
-        mappings = len(maps.readlines())
-    found = [process.memory_info().rss, sys.getallocatedblocks(), process.num_fds(), mappings]
+    found = [0] * 4
+    if world.rank == 0:  # a second simulated rank would count this one's open files
+        gc.collect()
+        process = psutil.Process()
+        with open("/proc/self/maps") as maps:
+            mappings = len(maps.readlines())
+        found = [process.memory_info().rss, sys.getallocatedblocks(), process.num_fds(), mappings]
     world.barrier()
     return np.array(found)
 
 def measure(world):
     make_groups(world, min(groups, CAPACITY // 4))
+    make_calls(world, 1)
     growth, before = {}, [usage(world) for _ in range(2)][-1]
     for name, work, count in (("groups", make_groups, groups), ("calls", make_calls, calls)):
         work(world, count)
@@ -65,6 +69,6 @@ def test_groups_and_calls_leave_nothing_behind(backend):
     print(f"growth in bytes, Python objects, descriptors and mappings: {done.check().stdout}")
     for memory, objects, descriptors, mappings in json.loads(done.stdout).values():
         assert memory < 2 << 20
-        assert objects < GROUPS  # less than one for each group, or call
+        assert objects < 250  # caches move by dozens; one group that stays is dozens too
         assert descriptors == 0
         assert mappings < 10
