@@ -123,8 +123,9 @@ def _last_words(error: BaseException, *, is_shown: bool) -> _LastWords:
     is_echo = is_reported and error.__context__ is None
     if is_shown:
         return _LastWords(headline(error), is_echo)
-    if not is_echo:
+    if not is_echo and (error.__context__ or not isinstance(error, KeyboardInterrupt)):
         return _LastWords("".join(traceback.format_exception(error)), is_echo)
+    # Where in our wait each rank happened to be would only set apart ranks that are alike.
     frames = (step for step in traceback.walk_tb(error.__traceback__) if not is_ours(step[0]))
     stack = "".join(traceback.StackSummary.extract(frames).format())
     return _LastWords(f"Traceback (most recent call last):\n{stack}{headline(error)}", is_echo)

@@ -160,6 +160,7 @@ def test_the_users_own_exception_hook_still_runs(job):
 """)
 def test_ctrl_c_in_a_call_ends_the_job(job):
     assert_ended(job, "uncaught exception on rank 1\nTraceback", "\nKeyboardInterrupt")
+    assert "world.all_reduce(X)\nKeyboardInterrupt" in job.stderr
     assert job.returncode == 130
     assert_nothing_left(job)
 
