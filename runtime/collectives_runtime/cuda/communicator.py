@@ -49,7 +49,7 @@ class CudaCommunicator(Communicator):
         with self.health.blocking():
             self._nccl = nccl.NcclLibrary(self.memory, self.size, self.position, identity)
             self._nccl.warm_up()
-        self._monitor.nccl = self._nccl
+        self._monitor.attach(self._nccl)
         if kernel_obstacle(self.members, self.topology):
             return
         crowd = self.topology.ranks_per_gpu
@@ -163,6 +163,7 @@ class CudaCommunicator(Communicator):
 
     def _disconnect(self, allocations: list[Array]) -> None:
         self.health.monitor = None
+        self._monitor.stop()
         if self.size == 1:
             return
         with self.memory.scope(()):

@@ -65,7 +65,7 @@ def compile_module(module: Module, architecture: int) -> Path:
         *module.macros,
     ]
     files = {**_headers(), "": (SOURCES / f"{module.name}.cu").read_bytes()}
-    key = [str(nvrtc.nvrtcVersion()[1:]), *options, *files.values()]
+    key: list[str | bytes] = [str(nvrtc.nvrtcVersion()[1:]), *options, *files.values()]
     return cached_file(f"{module.name}.cubin", key, lambda: _compile(module, files[""], options))
 
 

@@ -144,7 +144,8 @@ class _Scope:
     __slots__ = ("_label", "_memory", "_previous_device", "_stream")
 
     def __init__(self, memory: DeviceMemory, operands: Sequence[Any], label: str) -> None:
-        self._memory, self._label, self._stream = memory, label, None
+        self._memory, self._label = memory, label
+        self._stream: Any = None
         torch = sys.modules.get("torch")
         for owner in map(owner_of, operands) if torch else ():
             if is_tensor(owner) and owner.is_cuda:

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -120,18 +120,15 @@ class NcclLibrary:
 
     def close(self) -> None:
         """If a graph is still alive, NCCL finishes closing when it is freed."""
-        thread = self._end(self._comm.destroy)
-        if thread:
-            thread.join(_DESTROY_SECONDS)
+        self._end(self._comm.destroy).join(_DESTROY_SECONDS)
 
-    def _end(self, ending: Any) -> threading.Thread | None:
-        """Once, and in a thread, because both ways to end can block."""
-        if not self._ending.acquire(blocking=False):
-            return None
+    def _end(self, ending: Callable[[], None]) -> threading.Thread:
+        """In a thread, because both ways to end can block. Only the first to get there does it."""
 
         def run() -> None:
             self._memory.make_current()
-            ending()
+            if self._ending.acquire(blocking=False):
+                ending()
 
         thread = threading.Thread(target=run, name="collectives-nccl-end", daemon=True)
         thread.start()

@@ -91,10 +91,10 @@ class Journal:
 
     def record(self, activity: Activity, caller: FrameType) -> None:
         if activity.peer is None:
-            self.current = self.count = self.count + 1
+            self.current = self.count = number = self.count + 1
         else:
-            self.current = self._transfers = self._transfers - 1
-        self.entries.append((self.current, activity, caller.f_code, caller.f_lasti))
+            self.current = self._transfers = number = self._transfers - 1
+        self.entries.append((number, activity, caller.f_code, caller.f_lasti))
         counter = activity.counter
         counter.calls += 1
         counter.bytes += activity.nbytes

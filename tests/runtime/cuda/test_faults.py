@@ -1,5 +1,6 @@
 """Faults on the GPU, where a call has returned before it can fail."""
 
+import threading
 import time
 from dataclasses import replace
 
@@ -41,10 +42,7 @@ def test_a_stalled_rank_is_named(world, algorithm):
         assert time.monotonic() - began < DEADLINE + 5
         assert isinstance(error, cc.CollectiveTimeout)
         assert error.missing_ranks == (1,)
-        assert (
-            "rank 1: " in str(error)
-            and "all_reduce(float32[1000]" in str(error).split("rank 1: ")[1]
-        )
+        assert "all_reduce(float32[1000]" in str(error).partition("last called")[2]
         assert isinstance(error_from(doomed.all_reduce, x), cc.CollectiveTimeout)
 
 
@@ -91,6 +89,26 @@ def test_the_deadline_report_shows_an_nccl_mismatch(world):
         error = error_from(doomed.synchronize)
     assert isinstance(error, cc.CollectiveTimeout)
     assert "root=0" in str(error) and "root=1" in str(error)
+
+
+@pytest.mark.ranks(2)
+def test_nccl_is_aborted_while_the_watchdog_is_stuck_freeing_memory(world, monkeypatch):
+    cupy = cupy_of(world)
+    x = cupy.asarray(np.ones(4, np.float32))
+    with second_world(world) as doomed:
+        hurry(doomed)
+        monitor = doomed._communicator.health.monitor
+        abort = monitor.abort
+
+        def collect_garbage_first():
+            if threading.current_thread().name != "collectives-backstop":
+                cupy.cuda.runtime.deviceSynchronize()  # as cudaFree does
+            abort()
+
+        monkeypatch.setattr(monitor, "abort", collect_garbage_first)
+        doomed.broadcast(x, root=1 - world.rank, algorithm="nccl")
+        cupy.cuda.runtime.deviceSynchronize()
+        assert isinstance(error_from(doomed.synchronize), cc.CollectiveTimeout)
 
 
 @pytest.mark.gpu
