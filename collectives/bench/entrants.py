@@ -53,7 +53,7 @@ def library_entrant(arena: Arena, algorithm: str, method: str) -> Entrant:
     calls: list[Call]
     match method:
         case "direct":
-            calls = [partial(collective, slot.input, out=slot.output) for slot in slots]
+            calls = [_as_written(collective, slot.input, slot.output) for slot in slots]
         case "gather-then-slice":
             if problem.collective != "all_gather_slice":
                 raise ArgumentError("only all_gather_slice can be done that way")
@@ -76,14 +76,20 @@ def library_entrant(arena: Arena, algorithm: str, method: str) -> Entrant:
     return Entrant(arena.operands, calls, result, describe)
 
 
+def _as_written(collective: partial[Any], x: Any, out: Any) -> Call:
+    """A partial copies its keywords on every call, which a user's own line of code does not."""
+    function = collective if collective.keywords else collective.func
+    return lambda: function(x, out=out)
+
+
 def _on_device(xp: Any, offset: int) -> Any:
     return xp.asarray(np.array(offset, np.int64))
 
 
-def _on_windows(collective: Callable[..., Any], slot: Slot, start: Callable[[int], Any]) -> Call:
+def _on_windows(collective: partial[Any], slot: Slot, start: Callable[[int], Any]) -> Call:
     source = cc.dynamic_slice(slot.input_buffer, (start(slot.input_start),), slot.input.shape)
     target = cc.dynamic_slice(slot.output_buffer, (start(slot.output_start),), slot.output.shape)
-    return partial(collective, source, out=target)
+    return _as_written(collective, source, target)
 
 
 def _copy_and_call(xp: Any, collective: Callable[..., Any], slot: Slot) -> Call:
