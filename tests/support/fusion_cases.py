@@ -161,7 +161,7 @@ def uneven_pieces(type_name):
     return case.giving(op("concatenate", *pieces, dimension=1))
 
 
-def random_graph(seed, type_names=("f32", "f16", "bf16", "s32", "s8")):
+def random_graph(seed, type_names=("f32", "f16", "bf16", "s32", "s8"), *, with_products=False):
     """Exactly rounded pointwise ops, movements and exact reductions, on awkward shapes."""
     case = Case(seed)
     rng = case.rng
@@ -243,13 +243,32 @@ def random_graph(seed, type_names=("f32", "f16", "bf16", "s32", "s8")):
         spread = op("broadcast", total, shape=x.shape, dimensions=kept)
         return op("subtract", x, spread) if rng.random() < 0.5 or not kept else total
 
+    def product(x):
+        """Of bytes, so that its sums are exact, over any batch and contracting dimensions."""
+        order = rng.permutation(len(x.shape)).tolist()
+        batch = tuple(order[: rng.integers(2)])
+        contracting = tuple(order[len(batch) :][: rng.integers(3)])
+        if rng.random() < 0.3:
+            other, others = x, [*batch, *contracting]
+        else:
+            lengths = [*(x.shape[d] for d in batch + contracting), length()]
+            others = rng.permutation(len(lengths)).tolist()
+            other = case.summable(F32, tuple(lengths[others.index(d)] for d in range(len(others))))
+        paired = tuple(others[: len(batch) + len(contracting)])
+        wide = pick((F32, DTYPES["s32"]))
+        lhs, rhs = (cast(cast(y, DTYPES["s8"]), wide) for y in (x, other))
+        return dot(
+            lhs, rhs, None, (contracting, paired[len(batch) :]), (batch, paired[: len(batch)])
+        )
+
     steps = [unary, binary, binary, multiply_add, select, convert, add_iota, broadcast, transpose]
     steps += [reverse, refactor, cut, cut_at_run_time, concatenate, pad, reduce]
+    steps += [product] * (4 * with_products)
     shape = tuple(length() for _ in range(rng.integers(1, 4)))
     values = [case.awkward(DTYPES[pick(type_names)], shape)]
     while len(values) < 9:
         x = pick(steps)(pick(values[-2:]) if rng.random() < 0.2 else values[-1])
-        if x.type.size <= 3000 and len(x.shape) <= 4:
+        if x.type.size <= 3000 and 1 <= len(x.shape) <= 4:
             values.append(x)
     return case.giving(values[-1], *([pick(values)] if rng.random() < 0.3 else []))
 

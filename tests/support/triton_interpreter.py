@@ -59,7 +59,7 @@ def main():
         **{name: reductions[name] for name in ("sum of (4, 5000) over (1,)", "any and all")},
         **{f"ops on {t}": cases.every_op(t, without=_LIBRARY_OPS) for t in ("pred", "s8", "f16")},
         **{f"conversions to {t}": cases.every_conversion(t, types) for t in ("u8", "s64", "f16")},
-        **{f"seed {seed}": cases.random_graph(seed, ("f32", "f16", "s32")) for seed in range(25)},
+        **{f"seed {seed}": cases.random_graph(seed, ("f32", "f16", "s32")) for seed in range(15)},
     }
     for name, case in chosen.items():
         print(name, flush=True)

@@ -8,6 +8,7 @@ from collectives.programs.fusion.gemm_choice import plan_cublas, plan_gemm
 from collectives.programs.fusion.groups import Group, find_groups, obstacle
 from collectives.programs.fusion.long_reductions import split_long_reductions
 from collectives.programs.fusion.loop_choice import plan_loop
+from collectives.programs.fusion.operands import multiply_bytes_directly
 from collectives.programs.fusion.plan import Plan
 from collectives.programs.fusion.tiling import dot_in
 from collectives.programs.ir import Computation, Instruction, rewrite
@@ -19,7 +20,7 @@ def fuse(computation: Computation, target: Any) -> tuple[Computation, list[tuple
     Also returns the name of each op that is left to run alone, with the reason.
     """
     multiprocessors = target.topology.multiprocessors
-    computation = split_long_reductions(computation, multiprocessors)
+    computation = split_long_reductions(multiply_bytes_directly(computation), multiprocessors)
     kernels: dict[Instruction, tuple[Group, Plan]] = {}
     for group in find_groups(computation):
         for part, plan in _plan(group, multiprocessors):

@@ -1,13 +1,14 @@
 """A product's operands: the type that they are multiplied in, and how they lie in memory."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 
-from collectives.programs.array_type import BF16, DTYPES, F32, S32, kind_of
+from collectives.programs.array_type import BF16, DTYPES, F32
 from collectives.programs.fusion.indices import Axis
 from collectives.programs.fusion.values import Apply, BlockProgram, Load, Value
-from collectives.programs.ir import Instruction
+from collectives.programs.ir import Computation, Instruction, rewrite
 
 F16, S8 = DTYPES["f16"], DTYPES["s8"]
 _BYTE_SIZED = {DTYPES[name] for name in ("pred", "s8", "u8")}
@@ -16,7 +17,6 @@ _HOLDS = {
     BF16: {BF16, *_BYTE_SIZED},
     F16: {F16, *_BYTE_SIZED},
     F32: {F32, F16, BF16, *_BYTE_SIZED},
-    S32: {S32, S8},
 }
 #: Generated kernels load 16 bytes at a time from arrays that start at a multiple of this.
 ALIGNMENT = 16
@@ -33,18 +33,30 @@ def narrowest(x: Instruction) -> Instruction:
     return x
 
 
+def multiply_bytes_directly(computation: Computation) -> Computation:
+    """Let an integer product of widened int8 read the int8 itself, which tensor cores take."""
+
+    def bytes_under(x: Instruction) -> Instruction:
+        widened = x.opcode == "convert" and x.dtype.kind == "i" and x.operands[0].dtype == S8
+        return x.operands[0] if widened else x
+
+    def rule(old: Instruction, new: Mapping[Instruction, Instruction]) -> Instruction | None:
+        return old.changed(new[bytes_under(x)] for x in old.operands) if old in found else None
+
+    dots = (x for x in computation.instructions if x.opcode == "dot" and x.dtype.kind == "i")
+    found = {x for x in dots if all(bytes_under(y).dtype == S8 for y in x.operands)}
+    return rewrite(computation, rule) if found else computation
+
+
 def multiplied_dtype(dot: Instruction) -> np.dtype | None:
     """The narrowest type that tensor cores take and that changes neither operand."""
-    sources = {narrowest(x).dtype for x in dot.operands}
-    if kind_of(dot.dtype) != "f":
-        return S8 if sources == {S8} and dot.dtype.kind == "i" and dot.dtype.itemsize <= 4 else None
-    if dot.dtype.itemsize > 4:
+    types = {x.dtype for x in dot.operands}
+    if dot.dtype.kind == "i" and dot.dtype.itemsize <= 4:
+        return S8 if types == {S8} else None
+    if dot.dtype not in _HOLDS or not types <= _HOLDS[F32]:
         return None
-    if not any(x.dtype.kind == "c" or x.dtype.itemsize > 4 for x in dot.operands):
-        for dtype in (BF16, F16, F32):
-            if sources <= _HOLDS[dtype]:
-                return dtype
-    return F32 if all(x.dtype == F32 for x in dot.operands) else None
+    sources = {narrowest(x).dtype for x in dot.operands}
+    return next(dtype for dtype, held in _HOLDS.items() if sources <= held)
 
 
 def least_depth(dtype: np.dtype) -> int:

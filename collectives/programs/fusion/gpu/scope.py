@@ -74,21 +74,15 @@ class Scope:
         self._positions: dict[Axis, str] = {}
         self._masks: dict[Axis, str] = {}
 
-    def at(self, firsts: Mapping[Axis, str], turns: Mapping[Axis, int] | None = None) -> Scope:
-        """The scope in which the tile starts at `firsts`; what those axes do not affect is kept.
-
-        Along an axis in `turns`, the first lane takes that position of the tile, and the last wrap.
-        """
+    def at(self, firsts: Mapping[Axis, str]) -> Scope:
+        """The scope in which the tile starts at `firsts`; what those axes do not affect is kept."""
         inner = copy.copy(self)
         inner.names = {v: name for v, name in self.names.items() if v.axes.isdisjoint(firsts)}
         inner._positions, inner._masks = dict(self._positions), dict(self._masks)
         for axis, first in firsts.items():
             if axis in self.layout:
                 spread = ", ".join(":" if other == axis else "None" for other in self.layout)
-                lanes = f"tl.arange(0, {self.sizes[axis]})[{spread}]"
-                if turns and turns.get(axis):
-                    lanes = f"(({lanes} + {turns[axis]}) & {self.sizes[axis] - 1})"
-                first += f" + {lanes}"
+                first += f" + tl.arange(0, {self.sizes[axis]})[{spread}]"
             position = f"tl.cast({first}, {type_name(self.lines.index_dtype)})"
             inner._positions[axis] = name = self.lines.assign(position, f"{axis.name}_")
             if axis.extent % self.sizes[axis]:

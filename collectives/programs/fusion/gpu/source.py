@@ -6,12 +6,10 @@ from typing import NamedTuple
 from collectives.programs.fusion.gpu.expressions import stored_type
 from collectives.programs.fusion.gpu.gemm_source import Descriptor, write_gemm
 from collectives.programs.fusion.gpu.scope import Lines, Scope
-from collectives.programs.fusion.indices import Axis
 from collectives.programs.fusion.plan import Plan
 from collectives.programs.fusion.tiling import Region, next_power_of_two
-from collectives.programs.fusion.values import BlockProgram, Reduce
+from collectives.programs.fusion.values import Reduce
 
-_SECTOR_BYTES = 32
 _HEADER = """\
 import triton
 import triton.language as tl
@@ -74,14 +72,5 @@ def _write_region(lines: Lines, plan: Plan, region: Region) -> None:
         if (count := region.counts[d]) > 1:
             inner = math.prod(region.counts[d + 1 :])
             firsts[axis] = f"(block - {region.blocks.start}) // {inner} % {count} * {sizes[axis]}"
-    turns = _turns(program, sizes, program.result.dtype.itemsize)
-    Scope(lines, program, layout, sizes).at(firsts, turns).store_result()
-
-
-def _turns(program: BlockProgram, sizes: dict[Axis, int], itemsize: int) -> dict[Axis, int]:
-    """Where a piece starts within a sector of memory, let warps still write whole sectors."""
-    sector, start = _SECTOR_BYTES // itemsize, program.offset.constant
-    unaligned = [term for term, stride in program.offset.terms if stride % sector]
-    if not program.axes or unaligned != [last := program.axes[-1]] or sizes[last] <= sector:
-        return {}
-    return {last: -start % sector}
+    scope = Scope(lines, program, layout, sizes).at(firsts)
+    scope.store_result()

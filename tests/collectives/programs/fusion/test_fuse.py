@@ -11,6 +11,7 @@ import collectives as cc
 from collectives import ops
 from collectives.programs.array_type import BF16, DTYPES, F32, ArrayType
 from collectives.programs.explanation import explain
+from collectives.programs.fusion import describe, gemm_choice, gemm_cost
 from collectives.programs.passes.pipeline import Target
 from collectives.programs.planning import plan_program
 from tests.support import fusion_cases as cases
@@ -99,6 +100,20 @@ def test_cublas_takes_a_long_sum_with_few_results_and_ceil_waits_for_the_total()
     assert [(k["kind"], k["ops"]) for k in thunks] == [("dot", ["dot"]), ("fusion", ["ceil"])]
 
 
+@pytest.mark.parametrize("favoured", ["one kernel", "prologue apart", "cuBLAS"])
+def test_every_route_of_a_product_gives_the_same_bits(favoured, monkeypatch):
+    if favoured != "one kernel":
+        monkeypatch.setattr(gemm_choice, "SMALL_PRODUCT", 0)
+        monkeypatch.setattr(gemm_cost, "_LAUNCH", 0)
+        monkeypatch.setattr(gemm_cost, "_CUBLAS_EXTRA", -1e9 if favoured == "cuBLAS" else 1e9)
+    notes = []
+    for seed in range(80):
+        case = cases.random_graph(seed, with_products=True)
+        case.check(cases.run_with_numpy)
+        notes += [describe(x).get("note", "one kernel") for x in case.fusions()]
+    assert sum(favoured.split()[0] in note for note in notes) > 10
+
+
 def test_ceil_stays_behind_a_sum_over_ranks():
     def layer(x, weights):
         return ops.ceil(ops.all_reduce(x @ weights))
@@ -111,6 +126,15 @@ def test_ceil_stays_behind_a_sum_over_ranks():
         return world.compile(cc.trace(layer, share, one))(share, one)[0].item()
 
     assert cc.simulate(run, 2) == [1, 1]  # the sum of the two ceils is 2
+
+
+@pytest.mark.parametrize("size", [8, 2048])
+def test_widened_int8_reaches_tensor_cores_even_if_the_wide_array_is_needed_too(size):
+    def both(x):
+        wide = x.astype(np.int32)
+        return wide, wide @ wide
+
+    assert kinds(kernels(both, array(size, size, dtype=np.int8))) == ["fusion", "gemm-fusion"]
 
 
 def test_float64_products_go_to_cublas():

@@ -60,9 +60,9 @@ def test_transcendental_ops_are_close(type_name):
     cases.every_op(type_name, approximate=True).check(run_on_gpu)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(60))
 def test_random_graphs(seed):
-    cases.random_graph(seed).check(run_on_gpu)
+    cases.random_graph(seed, with_products=seed >= 30).check(run_on_gpu)
 
 
 @pytest.mark.parametrize("name", [*cases.products(), *cases.reductions()])
@@ -122,7 +122,7 @@ def test_float32_products_take_extreme_numbers():
 
 
 @pytest.mark.parametrize("type_name", ["u8", "bf16", "f64"])
-def test_pieces_that_start_within_a_sector(type_name):
+def test_pieces_that_start_off_alignment(type_name):
     cases.uneven_pieces(type_name).check(run_on_gpu)
 
 
