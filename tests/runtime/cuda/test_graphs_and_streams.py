@@ -98,3 +98,18 @@ def test_a_new_thread_uses_the_ranks_gpu(world):
     thread.join()
     world.synchronize()
     assert x.get().tolist() == [4] * 5
+
+
+@pytest.mark.ranks(2)
+def test_pytorch_can_capture_a_call_that_needs_scratch_memory(world):
+    cupy_of(world)
+    torch = pytest.importorskip("torch")
+    device = torch.device("cuda", world._communicator.memory.device)
+    x, out = torch.zeros(3, 5, device=device), torch.zeros(5, 3, device=device)
+    world.all_reduce(x.T, out=out)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        world.all_reduce(x.T, out=out)
+    x.copy_(torch.arange(15.0).reshape(3, 5))
+    graph.replay()
+    assert torch.equal(out, 2 * x.T)
