@@ -1,10 +1,12 @@
-"""Building the kernels, and saying why that fails."""
+"""Building the C extensions, and saying why that fails."""
 
 import sysconfig
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from collectives_runtime import native
 from collectives_runtime.host import compiler
 from tests.support.jobs import run_command
 
@@ -12,14 +14,15 @@ from tests.support.jobs import run_command
 @pytest.fixture
 def cache(tmp_path, monkeypatch):
     monkeypatch.setenv("COLLECTIVES_CACHE_DIR", str(tmp_path / "cache"))
-    compiler._load_once.cache_clear()
+    native.load_extension.cache_clear()
     yield tmp_path / "cache"
-    compiler._load_once.cache_clear()
+    native.load_extension.cache_clear()
 
 
 def test_the_sources_compile_without_a_warning():
+    sources = Path(native.__file__).parent.rglob("*.c")
     headers = ["-isystem", sysconfig.get_path("include"), "-isystem", np.get_include()]
-    command = ["cc", "-Wall", "-Wextra", "-fsyntax-only", *headers, *compiler._SOURCES.glob("*.c")]
+    command = ["cc", "-Wall", "-Wextra", "-fsyntax-only", *headers, *sources]
     assert run_command(command).check().output == ""
 
 
@@ -44,16 +47,16 @@ def test_missing_python_headers_are_explained(cache, monkeypatch, tmp_path):
 
 
 def test_a_damaged_library_is_named(cache, monkeypatch):
-    monkeypatch.setattr(compiler, "_build", lambda: b"not a library")
+    monkeypatch.setattr(native, "_build", lambda _: b"not a library")
     reason = compiler.unusable_reason()
     assert f"delete {next(cache.iterdir())}" in reason
 
 
 def test_unlike_processors_do_not_share_a_library(cache, monkeypatch):
-    monkeypatch.setattr(compiler, "_build", lambda: b"")
+    monkeypatch.setattr(native, "_build", lambda _: b"")
 
     def library_with(macro):
-        monkeypatch.setattr(compiler, "_run_compiler", lambda *_: f"#define {macro} 1")
-        return compiler._library()
+        monkeypatch.setattr(native, "_run_compiler", lambda *_: f"#define {macro} 1")
+        return native._library("kernels", cache)
 
     assert library_with("__AVX2__") == library_with("__AVX2__") != library_with("__AVX512F__")
