@@ -54,9 +54,7 @@ class CudaCommunicator(Communicator):
             return
         crowd = self.topology.ranks_per_gpu
         try:
-            self._shared = PeerMemory(
-                self.memory, self._monitor, self.position, self.share, self.health.timeout, crowd
-            )
+            self._shared = PeerMemory(self.memory, self._monitor, self.health, self.share, crowd)
         except MappingFailed as error:
             self._mapping_problem = str(error)
             if self.topology.link != "pcie":  # where nobody expects peer access

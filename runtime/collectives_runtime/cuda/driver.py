@@ -1,7 +1,9 @@
 """The few calls of the CUDA driver that CuPy lacks, or makes too slowly."""
 
+import contextlib
 import ctypes
 import functools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +12,7 @@ from ..errors import CollectiveError
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _CAPTURE_STATUS_NONE = 0
+_CAPTURE_MODE_RELAXED = 2
 
 
 @functools.cache
@@ -47,6 +50,23 @@ def capture_id(stream: int) -> int:
     outputs = ctypes.byref(status), ctypes.byref(number), None, None, None
     call("cuStreamGetCaptureInfo_v2", ctypes.c_void_p(stream), *outputs)
     return 0 if status.value == _CAPTURE_STATUS_NONE else number.value + 1
+
+
+@contextlib.contextmanager
+def relaxed_capture() -> Iterator[None]:
+    """Lets this thread allocate during a capture, which PyTorch's mode of capture forbids."""
+    mode = ctypes.c_int(_CAPTURE_MODE_RELAXED)
+    call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+    try:
+        yield
+    finally:
+        call("cuThreadExchangeStreamCaptureMode", ctypes.byref(mode))
+
+
+def has_context() -> bool:
+    context = ctypes.c_void_p()
+    call("cuCtxGetCurrent", ctypes.byref(context))
+    return bool(context.value)
 
 
 class _LaunchAttribute(ctypes.Structure):

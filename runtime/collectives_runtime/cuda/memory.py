@@ -89,7 +89,8 @@ class DeviceMemory(Memory):
             return
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
         spare = self._captured[stream, nbytes]
-        pointer = spare.pop() if spare else cupy.cuda.alloc(nbytes)
+        with driver.relaxed_capture():
+            pointer = spare.pop() if spare else cupy.cuda.alloc(nbytes)
         try:
             yield cupy.ndarray(shape, dtype, pointer)
         finally:
@@ -152,7 +153,9 @@ class _Scope:
                 self._stream = TorchStream(torch, memory.device)
 
     def __enter__(self) -> None:
-        self._previous_device = runtime.getDevice()
+        previous, own = runtime.getDevice(), self._memory.device
+        # A new thread reports device 0, and going back to that would open a context there.
+        self._previous_device = previous if previous == own or driver.has_context() else own
         self._memory.make_current()
         if self._stream:
             self._stream = cupy.cuda.Stream.from_external(self._stream).__enter__()

@@ -11,6 +11,7 @@ import numpy as np
 from cupy.cuda import runtime
 
 from ..errors import CollectiveError
+from ..faults.health import Health
 from . import abi
 from .compiler import Module
 from .launches import Peers
@@ -75,19 +76,20 @@ class PeerMemory:
         self,
         memory: DeviceMemory,
         monitor: DeviceMonitor,
-        position: int,
+        health: Health,
         share: Share,
-        timeout: float,
         ranks_per_gpu: int,
     ) -> None:
         """Collective. Raises MappingFailed unless every rank has written to and read every peer."""
+        position, timeout = health.position, health.timeout
         self._position, self._share = position, share
         self._bases: list[int] = []
         self._arrays: dict[int, Mapping] = {}
 
         def run(kernel: str, threads: int, *arguments: Any) -> None:
             memory.launch(memory.function(Module("setup"), kernel), threads, *arguments)
-            runtime.deviceSynchronize()
+            with health.blocking():  # peer access that is advertised but broken can hang
+                runtime.deviceSynchronize()
 
         own = allocate(abi.WORKSPACE_BYTES, share)
         runtime.memsetAsync(own.ptr, 0, own.size, memory.stream().ptr)
