@@ -35,7 +35,7 @@ class Communicator(ABC):
         self.members, self.position = health.members, health.position
         self.size = len(self.members)
         self.profile: Profile | None = None
-        #: Run once, when the group is closed or abandoned: to drop graphs that hold its calls.
+        #: Each drops graphs that hold the group's calls, when an array is freed or the group ends.
         self.before_teardown: list[Callable[[], None]] = []
         self._parent: Communicator | None = None
         self._children: list[Communicator] = []
@@ -130,8 +130,13 @@ class Communicator(ABC):
 
     def empty(self, shape: Any, dtype: Any) -> Array:
         shape, dtype = as_shape(shape), as_dtype(dtype)
+        try:
+            nbytes = np.broadcast_to(np.empty((), dtype), shape).nbytes
+        except ValueError as error:
+            raise ArgumentError(
+                f"no array can have shape {shape} ({error}); ask for less"
+            ) from None
         self.agree_on("empty", describe_array(shape, dtype))
-        nbytes = int(np.prod(shape, dtype=object)) * dtype.itemsize
         # Never zero bytes, so that each array has an address of its own.
         with self._in_step():
             raw = self._allocate(max(nbytes, dtype.itemsize))
@@ -139,6 +144,7 @@ class Communicator(ABC):
         return self._shaped(raw, shape, dtype)
 
     def free(self, array: Any) -> None:
+        self.health.check()
         address = self.memory.address(self.memory.locate(array, "the array").view)
         if address not in self._allocations:
             raise ArgumentError(
@@ -149,6 +155,7 @@ class Communicator(ABC):
         self.agree_on("free", f"the array from call {number}")
         del self._allocations[address]
         with self._in_step():
+            self._drop_graphs()  # a later array at this address would replay with stale mappings
             self._release(raw)
 
     def synchronize(self) -> None:
@@ -168,7 +175,7 @@ class Communicator(ABC):
             self._raise_unseen_failures()
             if self.usable:
                 self.synchronize()  # so that giving up on a rank that has left aborts no result
-                self._tear_down()
+                self._drop_graphs()
                 self.agree_on("close")
                 with self._in_step():
                     self._disconnect([raw for _, raw in self._allocations.values()])
@@ -186,14 +193,16 @@ class Communicator(ABC):
             child.abandon()
         self.health.leave()
         self.health.mark_closed()
-        self._tear_down()
+        self._drop_graphs()
+        if self.health.monitor:  # on a GPU, and not closed in step
+            self.health.still_mapped = self
         if self._parent:
             self._parent._children.remove(self)
             self._parent = None
 
-    def _tear_down(self) -> None:
-        while self.before_teardown:
-            self.before_teardown.pop()()
+    def _drop_graphs(self) -> None:
+        for drop in self.before_teardown:
+            drop()
 
     def _raise_unseen_failures(self) -> None:
         self.health.raise_unobserved()
@@ -221,12 +230,6 @@ class Communicator(ABC):
             self.health.interrupted(error)
             raise
 
-    def _all_or_none(self, problem: str | None, what: str) -> None:
-        """Raise on every rank if any has a `problem`, which leaves the group usable."""
-        for rank, theirs in zip(self.members, self.share(problem), strict=True):
-            if theirs:
-                raise CollectiveError(f"rank {rank} could not {what}: {theirs}")
-
     def _shaped(self, raw: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         return np.ndarray(shape, dtype, raw)
 
@@ -247,8 +250,17 @@ class Communicator(ABC):
         """Undo `_connect`, and release `allocations`. All ranks are idle."""
 
     def _allocate(self, nbytes: int) -> Array:
-        """Collective. Bytes that peers can map, where the back end has a use for that."""
-        return np.empty(nbytes, np.uint8)
+        """Collective, and fails on all ranks or none. Peers map the bytes, where that helps."""
+        raw = None
+        with contextlib.suppress(MemoryError):
+            raw = np.empty(nbytes, np.uint8)
+        for rank, has_room in zip(self.members, self.share(raw is not None), strict=True):
+            if not has_room:
+                raise CollectiveError(
+                    f"empty: rank {rank} could not allocate {nbytes} bytes; ask for less, or "
+                    "release earlier arrays with free()"
+                )
+        return raw
 
     def _release(self, raw: Array) -> None:  # noqa: B027
         """Collective. The memory itself lives for as long as the user holds an array on it."""

@@ -95,6 +95,8 @@ class Health:
         #: When a call that Python cannot interrupt began.
         self.blocked_since: float | None = None
         self.has_left = False
+        #: Holds GPU memory of a group that was left, to which peers may write until the world ends.
+        self.still_mapped: object = None
         self._mismatch_at: int | None = None
         self._failing = threading.RLock()
         witnesses.register(self)
@@ -167,13 +169,9 @@ class Health:
             error = diagnose(
                 fault, involved, self.rank, testimonies, self.timeout, silence_is_absence=is_telling
             )
-            self._condemn(error, testimonies)
-
-    def condemn(self, error: CollectiveError) -> None:
-        """Fail the group on every rank, for a reason that needs no diagnosis."""
-        with self._failing:
-            if self.can_fail:
-                self._condemn(error, self.witnesses.ask(self, self.journal.current))
+            if self.can_fail:  # or else another rank's verdict came while we were asking
+                self.witnesses.announce(self, error, testimonies)
+                self.adopt(error)
 
     def adopt(self, error: CollectiveError) -> None:
         """Fail the group on this rank."""
@@ -275,11 +273,6 @@ class Health:
         entry, gone = self.journal.find(fault.number), self.witnesses.departures(self)
         is_closing = entry is not None and entry[1].collective == "close"
         return is_closing and any(rank in gone for rank in fault.absent)
-
-    def _condemn(self, error: CollectiveError, testimonies: Mapping[int, Testimony]) -> None:
-        if self.can_fail:  # or else another rank's verdict came while we were asking
-            self.witnesses.announce(self, error, testimonies)
-            self.adopt(error)
 
 
 def backoff() -> Iterator[float]:

@@ -76,6 +76,7 @@ REFUSED = [
     (r"must be a list", lambda w, a: w.split([{0, 1}])),
     (r"cannot read.*write \{\{0,1\}", lambda w, a: w.split("{{0,1}")),
     (r"at least 0, not -1", lambda w, a: w.empty((2, -1), "float32")),
+    (r"no array can have shape.*ask for less", lambda w, a: w.empty((0, 1 << 70), "float32")),
     (r"'float33' is not a data type", lambda w, a: w.empty(2, "float33")),
     (r"not from this group's empty", lambda w, a: w.free(a.x)),
     (r"\(9,\) exceed.*\(8,\)", lambda w, a: window(a, (0,), (9,))),
@@ -156,6 +157,12 @@ def test_another_back_end_s_algorithm_is_refused(world):
     foreign = "mpi" if world.backend == "cuda" else "nccl"
     with pytest.raises(cc.ArgumentError, match=f"'{foreign}'.*auto"):
         world.all_reduce(operands(world).x, algorithm=foreign)
+    assert_usable(world)
+
+
+def test_an_array_too_large_fails_on_all_ranks_and_the_group_lives_on(world):
+    with pytest.raises(cc.CollectiveError, match=f"{1 << 60} bytes"):
+        world.empty(1 << 60, "uint8")
     assert_usable(world)
 
 

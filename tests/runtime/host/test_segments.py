@@ -51,7 +51,7 @@ def test_another_file_at_a_peers_path_is_left_alone(tmp_path):
 @on_processes(2)
 def test_running_out_is_an_error_on_every_rank_and_the_group_goes_on(world):
     before = our_mappings(), psutil.Process().num_fds()
-    for nbytes in (psutil.virtual_memory().total, 2**70):
+    for nbytes in (psutil.virtual_memory().total, 2**62):
         with pytest.raises(cc.CollectiveError, match=r"bytes are available.*ask for less"):
             world.empty(nbytes, np.uint8)
 
