@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from collectives_runtime.arguments import as_int, as_seconds
 from collectives_runtime.bootstrap import simulated_worlds
 from collectives_runtime.errors import ArgumentError, CollectiveError, CollectiveTimeout
+from collectives_runtime.simulated.cluster import RankThread
 
 from .group import Group
 
@@ -51,7 +52,7 @@ def simulate(fn: Callable[[Group], Result], ranks: int, *, timeout: float = 300.
         return len(results) + len(errors) == ranks
 
     threads = [
-        threading.Thread(target=run, args=(rank,), name=f"rank {rank}", daemon=True)
+        RankThread(target=run, args=(rank,), name=f"rank {rank}", daemon=True)
         for rank in range(ranks)
     ]
     try:

@@ -109,6 +109,12 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
     if ranks is None:
         return None
     test: Callable[..., object] = pyfuncitem.obj
+    if inspect.iscoroutinefunction(test) or inspect.isasyncgenfunction(test):
+        pytest.fail(
+            "a test marked `ranks` cannot be async, because nothing would await it; "
+            "call asyncio.run inside a plain test",
+            pytrace=False,
+        )
     wanted = inspect.signature(test).parameters
     fixtures = {name: value for name, value in pyfuncitem.funcargs.items() if name in wanted}
 

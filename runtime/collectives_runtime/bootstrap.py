@@ -1,6 +1,7 @@
 """From a started process to the world's communicator, on a back end that all ranks agree on."""
 
 import socket
+import threading
 import warnings
 from dataclasses import replace
 from typing import Any
@@ -16,9 +17,9 @@ from .faults.wording import headline, name_ranks
 from .job import Job
 from .memory import HostMemory, Memory
 from .mpi.startup import MpiUnavailable, launcher_local_rank, launcher_size, load_mpi
-from .simulated.cluster import Cluster, ThreadControl
+from .simulated.cluster import Cluster, RankThread, ThreadControl
 from .simulated.communicator import SimulatedCommunicator
-from .topology import Placement, Topology
+from .topology import Placement, Topology, rank_on_host
 
 BACKENDS = ("auto", "cuda", "host", "simulated")
 
@@ -44,6 +45,11 @@ def start_world(
     tuned: bool,
     topology: Topology | None,
 ) -> Communicator:
+    if isinstance(threading.current_thread(), RankThread):
+        raise ArgumentError(
+            "cc.init would make each simulated rank a job of its own; "
+            "use the world that the function was given"
+        )
     if backend == "simulated":
         if (launcher_size() or 1) > 1:
             raise ArgumentError(
@@ -97,10 +103,9 @@ def _on_gpus(job: Job, control: Control, device: int | None, required: bool) -> 
     """`job` on the cuda back end, if every rank can use it."""
     rank, hosts = control.health.rank, [place.host for place in job.placements]
     count, problem = len(discovery.visible_gpus()), discovery.unusable_reason()
+    announced = control.gather(AGREED, launcher_local_rank())
     if device is None:
-        local_rank = launcher_local_rank()
-        device = hosts[:rank].count(hosts[rank]) if local_rank is None else local_rank
-        device %= max(count, 1)
+        device = rank_on_host(rank, hosts, announced) % max(count, 1)
     elif count and device >= count:
         problem, required = f"device={device}, but only GPUs 0 to {count - 1} are visible", True
     problems, counts, demands = zip(

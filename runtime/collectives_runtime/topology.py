@@ -59,6 +59,18 @@ class Placement:
     gpu: Gpu | None = None
 
 
+def rank_on_host(rank: int, hosts: Sequence[str], announced: Sequence[int | None]) -> int:
+    """The launcher's number for `rank`, which also counts processes outside the world.
+
+    Numbers that repeat on a host are not the launcher's: all ranks inherit Slurm's for a batch
+    script.
+    """
+    neighbours = [other for other, host in enumerate(hosts) if host == hosts[rank]]
+    numbers = [number for other in neighbours if (number := announced[other]) is not None]
+    index = neighbours.index(rank)
+    return numbers[index] if len(set(numbers)) == len(neighbours) else index
+
+
 def topology_of(placements: Sequence[Placement], members: Sequence[int]) -> Topology:
     """The topology that the group of world ranks `members` sees."""
     numbers: dict[str, int] = {}

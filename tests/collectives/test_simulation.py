@@ -40,6 +40,11 @@ def test_a_rank_may_close_its_world_and_start_another_simulation():
     assert cc.simulate(outer, 2) == [[3, 3, 3]] * 2
 
 
+def test_a_simulated_rank_cannot_start_a_job_of_its_own():
+    with pytest.raises(cc.ArgumentError, match="use the world"):
+        cc.simulate(lambda world: cc.init(), 2)
+
+
 def test_shapes_may_change_on_every_call():
     def many_shapes(world):
         totals = [world.all_reduce(np.ones(length)).sum() for length in range(1100)]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.topology import Gpu, Placement, Topology, topology_of
+from collectives_runtime.topology import Gpu, Placement, Topology, rank_on_host, topology_of
 
 A = Gpu("a", "H100", 132, frozenset("b"))
 B = Gpu("b", "H100", 114, frozenset("a"))
@@ -28,6 +28,19 @@ def test_a_group_sees_its_worst_hardware(members, link, ranks_per_gpu, multiproc
 
 def test_hosts_without_gpus_are_numbered():
     assert topology_of([Placement(host) for host in "xyx"], [0, 2]).hosts == (0, 1, 0)
+
+
+@pytest.mark.parametrize(
+    ("announced", "expected"),
+    [
+        ([None] * 4, [0, 0, 1, 1]),
+        ([4, 6, 5, 2], [4, 6, 5, 2]),  # a world of some of the job's ranks
+        ([0, 0, 0, 0], [0, 0, 1, 1]),  # inherited from a batch script
+        ([3, 3, None, 2], [0, 3, 1, 2]),
+    ],
+)
+def test_ranks_of_a_host_get_different_numbers(announced, expected):
+    assert [rank_on_host(rank, "xyxy", announced) for rank in range(4)] == expected
 
 
 def test_equal_topologies_print_alike():

@@ -11,6 +11,10 @@ from ..faults.diagnosis import Cause, Fault, Testimony
 from ..faults.health import Health, Key
 
 
+class RankThread(threading.Thread):
+    """The thread of one simulated rank."""
+
+
 @dataclass
 class _Meeting:
     #: World ranks, in the order in which their values are combined.

@@ -65,6 +65,10 @@ MIXED = """
     def test_expected_to_fail(world):
         {0: None}[world.rank]
 
+    @pytest.mark.ranks(2)
+    async def test_would_never_run(world):
+        pass
+
     def test_forgets_the_mark(world):
         pass
 
@@ -81,6 +85,7 @@ MIXED_OUTCOMES = {
     "test_has_a_working_world_again[2ranks]": "passed",
     "test_skips[2ranks]": "skipped",
     "test_expected_to_fail[2ranks]": "skipped",
+    "test_would_never_run[2ranks]": "failure",
     "test_forgets_the_mark": "error",
     "test_ordinary": "passed",
 }
