@@ -62,7 +62,7 @@ def borrow(array: Any, name: str) -> Array:
 
 
 def check_writable(owner: Any, array: Array) -> None:
-    """Refuse an `out` that is immutable, or whose elements share memory."""
+    """Refuse an `out` that is immutable, or a broadcast view."""
     if isinstance(array, np.ndarray):
         writable = array.flags.writeable and not isinstance(owner, np.generic)
     else:  # CuPy has no read-only flag, so ask the owner

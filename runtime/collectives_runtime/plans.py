@@ -6,8 +6,8 @@ from typing import Any
 from . import routes
 from .calls import describe_array
 from .errors import ArgumentError
+from .faults.callers import user_frame
 from .faults.health import Health
-from .faults.journal import user_frame
 from .memory import Memory
 from .thunks import AddressComputationThunk, CollectiveThunk
 from .windows import Region

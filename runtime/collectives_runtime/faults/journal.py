@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from ..algorithms import LaunchDimensions
 from .callers import describe_source
-from .callers import user_frame as user_frame
 
 #: More than the launches that CUDA queues, so the call that the GPU is stuck in is still here.
 CAPACITY = 2048
