@@ -200,7 +200,8 @@ def test_closed_groups_give_back_their_memory_and_descriptors(world):
     def after_groups(count):
         for _ in range(count):
             with world.split([[1, 0]]) as group:
-                group.all_reduce(group.empty(32 << 20, "int8"))
+                x = group.empty(32 << 20, "int8")
+                group.all_reduce(x, out=x)
         world.barrier()
         return cupy.cuda.runtime.memGetInfo()[0], psutil.Process().num_fds()
 
