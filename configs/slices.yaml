@@ -14,7 +14,7 @@ cases:
   - name: eager windows
     collective: all_reduce
     sizes: 64KiB
-    method: [host-window, device-window, copy-and-call]
+    method: [host-window, device-window, new-window, copy-and-call]
     baseline: copy-and-call
 
   # Each rank reads its neighbour's shard of this size.

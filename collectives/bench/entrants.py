@@ -14,7 +14,7 @@ from collectives.bench.operands import Operands, Slot
 from collectives.bench.workloads import Problem, Workload
 from collectives_runtime.errors import ArgumentError
 
-WINDOW_METHODS = ("host-window", "device-window", "copy-and-call")
+WINDOW_METHODS = ("host-window", "device-window", "new-window", "copy-and-call")
 METHODS = ("direct", *WINDOW_METHODS, "gather-then-slice")
 # In a benchmark "mpi" is the plain mpi4py peer, so the library's own MPI path needs another name.
 CHECKED_MPI = "checked-mpi"
@@ -65,6 +65,8 @@ def library_entrant(arena: Arena, algorithm: str, method: str) -> Entrant:
             if arena.workload.schedule.timing == "graph":
                 raise ArgumentError("the host reads the offset, which a graph cannot capture")
             calls = [_copy_and_call(group.xp, collective, slot) for slot in slots]
+        case "new-window":
+            calls = [_on_new_windows(group.xp, collective, slot) for slot in slots]
         case _:
             start = partial(_on_device, group.xp) if method == "device-window" else int
             calls = [_on_windows(collective, slot, start) for slot in slots]
@@ -90,6 +92,15 @@ def _on_windows(collective: partial[Any], slot: Slot, start: Callable[[int], Any
     source = cc.dynamic_slice(slot.input_buffer, (start(slot.input_start),), slot.input.shape)
     target = cc.dynamic_slice(slot.output_buffer, (start(slot.output_start),), slot.output.shape)
     return _as_written(collective, source, target)
+
+
+def _on_new_windows(xp: Any, collective: partial[Any], slot: Slot) -> Call:
+    i, j = _on_device(xp, slot.input_start), _on_device(xp, slot.output_start)
+    source, target = slot.input_buffer, slot.output_buffer
+    x_shape, y_shape = slot.input.shape, slot.output.shape
+    return lambda: collective(
+        cc.dynamic_slice(source, (i,), x_shape), out=cc.dynamic_slice(target, (j,), y_shape)
+    )
 
 
 def _copy_and_call(xp: Any, collective: Callable[..., Any], slot: Slot) -> Call:

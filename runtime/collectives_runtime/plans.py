@@ -57,7 +57,14 @@ class Plan:
                 target = memory.locate(out, "out", written=True)
                 self._expect(target, "out", self._result_shape)
             memory.before_launch()
-            self._addressed.run((source,), target)
+            # Contiguous windows and tensors are plain arrays by now.
+            if (
+                not target
+                or source.shifts
+                or target.shifts
+                or not self._shortcut(source.view, target.view)
+            ):
+                self._addressed.run((source,), target)
         return out
 
     def _expect(self, region: Region, name: str, shape: tuple[int, ...]) -> Region:

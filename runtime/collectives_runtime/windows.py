@@ -35,7 +35,10 @@ class Window:
     Users make one for each call, so this does its work in one pass and makes no view until asked.
     """
 
-    __slots__ = ("_array", "_starts", "buffer", "dtype", "extent", "offset", "shape", "shifts")
+    __slots__ = (
+        *("_array", "_starts", "buffer", "dtype", "extent"),
+        *("is_contiguous", "offset", "shape", "shifts", "size"),
+    )
 
     def __init__(self, buffer: Any, starts: Sequence[Any], sizes: Sequence[int]) -> None:
         self.buffer = buffer
@@ -53,10 +56,15 @@ class Window:
         self.offset: int | None = 0
         self.shifts: tuple[Shift, ...] = ()
         self.shape: tuple[int, ...] = ()
+        self.size = 1
+        #: Whether it is one run of elements, if the buffer is: only its first long axis is cut.
+        self.is_contiguous = True
         #: For a back end to remember where the window lies.
         self.extent: Any = None
         for axis, start in enumerate(starts):
-            size = as_int(sizes[axis], "a size", minimum=0)
+            size = sizes[axis]
+            if type(size) is not int or size < 0:
+                size = as_int(size, "a size", minimum=0)
             limit = extents[axis] - size
             if limit < 0:
                 raise ArgumentError(
@@ -77,6 +85,9 @@ class Window:
                 start = 0
             self._starts.append(start)
             self.shape += (size,)
+            if limit and self.size > 1:
+                self.is_contiguous = False
+            self.size *= size
 
     def __repr__(self) -> str:
         return f"<window {self.shape} on {self.dtype.name}{list(self._array.shape)}>"
@@ -87,13 +98,6 @@ class Window:
             start = clamp_start(int(start), extent, size)
             index.append(slice(start, start + size))
         return Region(array[tuple(index)] if index else array, self.shifts)
-
-    def is_contiguous(self) -> bool:
-        """In a row-major buffer: every axis after the first that is longer than 1 is whole."""
-        for axis, size in enumerate(self.shape[:-1], 1):
-            if size > 1:
-                return self.shape[axis:] == self._array.shape[axis:]
-        return True
 
 
 def _check_start(start: Any, array: Array) -> int | Array:

@@ -134,11 +134,11 @@ def _window_extent(window: Window) -> _Extent | None:
     buffer, offset, shifts = window.buffer, window.offset, window.shifts
     if type(buffer) is not cupy.ndarray or offset is None or len(shifts) > MAX_SHIFTS:
         return None
-    if not (buffer._c_contiguous and window.is_contiguous()):
+    if not (buffer._c_contiguous and window.is_contiguous):
         return None
     data = buffer.data
     device, address = data.device_id, data.ptr + offset
-    end = address + math.prod(window.shape) * buffer.itemsize
+    end = address + window.size * buffer.itemsize
     for start, limit, stride in shifts:
         if start.data.device_id != device:
             return None
