@@ -103,6 +103,11 @@ def _read_benchmark(section: Section, name: str, overrides: Overrides) -> Benchm
     if "programs" in section:
         from collectives.bench.fusions import read_case
 
+        if overrides != Overrides():
+            raise ConfigError(
+                f"{section.path}: -b -e -f -d -o -w and --iters do not apply to programs; "
+                "drop them, or change the file"
+            )
         benchmark = Benchmark(read_case(section, name), baselines=section.values("baseline", str))
     else:
         case = _read_case(section, name, overrides)
@@ -151,8 +156,11 @@ def _read_calls(section: Section, overrides: Overrides) -> list[Workload]:
         if collective not in REDUCTIONS:
             calls += [Workload(collective, dtype, options=options) for dtype in dtypes]
             continue
-        with section.blame("op" if "op" in section else "dtype"):
-            _check_any_reducible(dtypes, ops)
+        if overrides.dtype is None and overrides.op is None:
+            with section.blame("op" if "op" in section else "dtype"):
+                _check_any_reducible(dtypes, ops)
+        else:
+            _check_any_reducible(dtypes, ops)  # No line of the file is to blame.
         # The default is left out, as a user leaves it out of the call.
         with_op = [options if op == "sum" else options | {"op": op} for op in ops]
         calls += [Workload(collective, dtype, options=o) for dtype, o in product(dtypes, with_op)]

@@ -5,12 +5,13 @@ from itertools import groupby
 from types import TracebackType
 from typing import Any
 
-from rich.console import Console
 from rich.progress import Progress
 from rich.table import Column, Table
 
+from collectives.bench.labels import CONTENDER, contender_label, counted, heading, ran_label
 from collectives.bench.results import Results, Row, Skip
-from collectives.bench.summary import summarise
+from collectives.bench.summary import MEMORY_LIMIT, summarise
+from collectives.console import print_table, text_console
 
 # Widths are fixed, so that rows line up although each is printed as it finishes.
 _WIDTHS = {
@@ -19,7 +20,7 @@ _WIDTHS = {
     "type": 10,
     "redop": 5,
     "root": 4,
-    "algorithm": 14,
+    "algorithm": 16,
     "time(us)": 10,
     "algbw(GB/s)": 11,
     "busbw(GB/s)": 11,
@@ -31,6 +32,8 @@ _WIDTHS = {
     "ran": 0,
 }
 _TEXT_COLUMNS = ("algorithm", "ran")
+_ONLY_COLLECTIVES = ("count", "redop", "root", "busbw(GB/s)")
+_LINKS = {"nvlink": "NVLink", "pcie": "PCIe"}
 _UNWRAPPED = 1000
 
 
@@ -38,14 +41,7 @@ class Display:
     """Prints nothing unless `active`, so that every rank can make the same calls."""
 
     def __init__(self, steps: int, *, active: bool, progress: bool, rows: bool = True) -> None:
-        self._console = Console(
-            markup=False,
-            emoji=False,
-            highlight=False,
-            soft_wrap=True,
-            force_terminal=progress,
-            quiet=not active,
-        )
+        self._console = text_console(terminal=progress, quiet=not active)
         # A refreshing thread would take time from the rank that is being measured.
         self._progress = Progress(
             console=self._console,
@@ -60,6 +56,8 @@ class Display:
     def __enter__(self) -> "Display":
         if not self._progress.disable:
             self._progress.start()
+            # On Ctrl-C a launcher may kill this rank, which then could not bring the cursor back.
+            self._console.show_cursor()
         return self
 
     def __exit__(
@@ -69,20 +67,12 @@ class Display:
             self._progress.stop()
 
     def say(self, text: str = "") -> None:
-        self._console.print(text)
+        self._console.print(text, soft_wrap=True)
 
     def describe(self, run: dict[str, Any]) -> None:
-        sharing = ""
-        if run["backend"] == "cuda":
-            sharing = ", sharing a GPU" if run["shared_gpu"] else f", a GPU each ({run['link']})"
-        self.say(
-            f"# {run['ranks']} rank{'s' * (run['ranks'] > 1)} on {', '.join(run['hosts'])}{sharing}"
-            f"; {run['backend']} back end; {run['device']}; {run['mpi']}"
-        )
+        self.say(f"# {_placement(run)}; {run['backend']} back end; {run['device']}; {run['mpi']}")
         self.say(f"# A copy runs at {run['copy_bandwidth']:.1f} GB/s, read plus written.")
-        self.say(
-            "# Times are the slowest rank's. 1 KiB is 1024 bytes, and 1 GB/s is 10^9 a second."
-        )
+        self.say("# Times are the slowest rank's. 1 KiB is 1024 bytes, and 1 GB is 10^9.")
         for note in run["notes"]:
             self.say(f"# {note}")
 
@@ -104,16 +94,19 @@ class Display:
         for row in results.rows:
             if row.wrong:
                 self.say(
-                    f"# WRONG: {row.wrong} elements of {row.collective}, {row.bytes} bytes of "
-                    f"{row.dtype}, by {_algorithm(row)} ({_ran(row)}), in {row.case}"
+                    f"# WRONG: {counted(row.wrong, 'element')} of {row.collective}, "
+                    f"{row.bytes} bytes of {row.dtype}, by {contender_label(row)} "
+                    f"({ran_label(row)}), in {row.case}"
                 )
 
     def _print_rows(self, rows: Sequence[Row]) -> None:
-        heading = _heading(rows[0])
-        is_new, self._heading = heading != self._heading, heading
+        title, settings = heading(rows, leave_out=("dtype", "op", "root", *CONTENDER))
+        is_new = self._heading != f"{title} ({settings})"
         if is_new:
-            self.say(f"\n# {heading}")
-        hidden = ("p50(us)", "p99(us)") if rows[0].tail_us is None else ()
+            self._heading = f"{title} ({settings})"
+            self.say(f"\n# {self._heading}")
+        hidden = ["p50(us)", "p99(us)"] if rows[0].tail_us is None else []
+        hidden += _ONLY_COLLECTIVES if rows[0].is_program else ()
         names = [name for name in _WIDTHS if name not in hidden]
         table = _table(names, _TEXT_COLUMNS, show_header=is_new)
         for column, name in zip(table.columns, names, strict=True):
@@ -121,27 +114,23 @@ class Display:
         for row in rows:
             cells = dict(zip(_WIDTHS, _cells(row), strict=True))
             table.add_row(*(cells[name] for name in names))
-        self._print_table(table)
+        print_table(self._console, table, width=_UNWRAPPED)
 
     def _print_summary(self, case: str, rows: Sequence[Row]) -> None:
         for against, group in groupby(summarise(rows), lambda line: line.against):
             lines = list(group)
             sizes = list(dict.fromkeys(size for line in lines for size in line.by_size))
-            if against == "memory limit":
+            if against == MEMORY_LIMIT:
                 title, style = "share of the memory limit", "{:.0%}"
             else:
                 title, style = f"times as fast as {against}", "{:.2f}"
             self.say(f"\n# {case}: {title}")
-            table = _table(["", *sizes, "geomean"], [""])
+            has_mean = len(sizes) > 1
+            table = _table(["", *sizes, *["geomean"] * has_mean], [""])
             for line in lines:
-                figures = [*map(line.by_size.get, sizes), line.mean]
+                figures = [*map(line.by_size.get, sizes), *[line.mean] * has_mean]
                 table.add_row(line.label, *(style.format(f) if f else "-" for f in figures))
-            self._print_table(table)
-
-    def _print_table(self, table: Table) -> None:
-        options = self._console.options.update(width=_UNWRAPPED)
-        for line in self._console.render_lines(table, options, pad=False):
-            self.say("".join(segment.text for segment in line).rstrip())
+            print_table(self._console, table, width=_UNWRAPPED)
 
 
 def _table(names: Sequence[str], text: Sequence[str], show_header: bool = True) -> Table:
@@ -149,24 +138,15 @@ def _table(names: Sequence[str], text: Sequence[str], show_header: bool = True) 
     return Table(*columns, box=None, pad_edge=False, show_header=show_header)
 
 
-def _heading(row: Row) -> str:
-    words = [row.collective]
-    if row.ranks:
-        words += [
-            f"groups {row.replica_groups}" if row.replica_groups else f"{row.ranks} ranks",
-            f"{row.arrays} arrays",
-            "in place" if row.in_place else "out of place",
-        ]
-    words += [f"{row.timing} timing", *(["rotated inputs"] if row.rotate else [])]
-    return f"{row.case}: {', '.join(words)}"
-
-
-def _algorithm(row: Row) -> str:
-    return row.algorithm if row.method == "direct" else f"{row.algorithm} {row.method}"
-
-
-def _ran(row: Row) -> str:
-    return f"{row.ran} {row.blocks}x{row.threads}" if row.blocks and row.threads else row.ran
+def _placement(run: dict[str, Any]) -> str:
+    text = f"{counted(run['ranks'], 'rank')} on {', '.join(run['hosts'])}"
+    if run["shared_gpu"]:
+        return f"{text}, {run['ranks_per_gpu']} to a GPU"
+    if run["backend"] != "cuda" or run["ranks"] == 1:
+        return text
+    # The link is that between the GPUs of one host.
+    link = f", linked by {_LINKS[run['link']]}" if run["ranks"] > len(run["hosts"]) else ""
+    return f"{text}, a GPU each{link}"
 
 
 def _cells(row: Row) -> list[str]:
@@ -174,11 +154,11 @@ def _cells(row: Row) -> list[str]:
         return "-" if value is None else format(value, style)
 
     return [
-        *map(shown, (row.bytes, row.count, row.dtype, row.op, row.root, _algorithm(row))),
+        *map(shown, (row.bytes, row.count, row.dtype, row.op, row.root, contender_label(row))),
         *(shown(figure, ".2f") for figure in (row.time_us, row.algbw, row.busbw)),
         shown(row.wrong),
         shown(row.noise, ".0%"),
         *(shown(figure, ".2f") for figure in (row.latency_us, row.tail_us)),
         shown(row.slowest_rank),
-        f"{_ran(row)}  {row.shape or ''}",
+        f"{ran_label(row)}, on {row.shape}" if row.shape else ran_label(row),
     ]

@@ -12,6 +12,11 @@ from typing import Any, TextIO, get_args, get_origin
 from collectives_runtime.errors import CollectiveError
 
 FORMAT = 1
+#: The settings that rows of one curve share: all that was asked for but the size.
+SERIES = (
+    *("case", "collective", "dtype", "op", "root", "ranks", "replica_groups", "arrays"),
+    *("in_place", "timing", "rotate", "method", "algorithm", "variant"),
+)
 
 
 class ResultsError(CollectiveError):
@@ -59,20 +64,17 @@ class Row:
     swept_us: dict[str, float] = field(default_factory=dict)
 
     @property
+    def is_program(self) -> bool:
+        return self.collective == "program"
+
+    @property
     def series(self) -> dict[str, Any]:
-        """The settings that rows of one curve share: all that was asked for but the size."""
-        return {name: getattr(self, name) for name in _SERIES}
+        return {name: getattr(self, name) for name in SERIES}
 
     @property
     def key(self) -> tuple[Any, ...]:
         """Equal for the same measurement in two runs."""
         return (*self.series.values(), self.shape, self.asked_bytes or self.bytes)
-
-
-_SERIES = (
-    *("case", "collective", "dtype", "op", "root", "ranks", "replica_groups", "arrays"),
-    *("in_place", "timing", "rotate", "method", "algorithm", "variant"),
-)
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,10 @@ def _read_row(values: object, number: int) -> Row:
 
 def _has_type(value: Any, annotation: Any) -> bool:
     if get_origin(annotation) in (list, dict):
-        return isinstance(value, get_origin(annotation))
+        if not isinstance(value, get_origin(annotation)):
+            return False
+        entries = value.values() if isinstance(value, dict) else value
+        return all(_has_type(entry, get_args(annotation)[-1]) for entry in entries)
     allowed = get_args(annotation) or (annotation,)
     if float in allowed and isinstance(value, int | float):
         return math.isfinite(value) and value >= 0

@@ -7,6 +7,7 @@ from pathlib import Path
 from collectives.bench.case import Benchmark
 from collectives.bench.display import Display
 from collectives.bench.job import Job, open_job
+from collectives.bench.labels import counted
 from collectives.bench.machine import describe_run
 from collectives.bench.results import Results, ResultsError, Row, Skip, save_csv, save_json
 from collectives.bench.summary import with_speedups
@@ -56,7 +57,9 @@ def run_as_rank(backend: str, work: Callable[[Job], Results], *, tuned: bool) ->
             if not results.rows:
                 raise ConfigError("nothing could be measured; the reasons are above")
             if wrong := sum(row.wrong > 0 for row in results.rows):
-                raise ResultsError(f"{wrong} of {len(results.rows)} rows have wrong results")
+                raise ResultsError(
+                    f"wrong results in {wrong} of {counted(len(results.rows), 'row')}"
+                )
         except (ConfigError, ResultsError) as error:
             failure = error
     if failure and rank == 0:
@@ -73,7 +76,7 @@ def run_benchmarks(job: Job, benchmarks: Sequence[Benchmark], output: Output) ->
     for benchmark in benchmarks:
         if not benchmark.runs_on(size):
             counts = " or ".join(map(str, benchmark.ranks))
-            results.skipped.append(Skip(benchmark.case.name, f"it is for {counts} ranks"))
+            results.skipped.append(Skip(benchmark.case.name, f"it runs only with -n {counts}"))
 
     steps = 1 + sum(benchmark.case.steps() for benchmark in runnable)
     display = Display(steps, active=job.world.rank == 0, progress=output.progress, rows=output.rows)

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import signal
 import sys
 from collections.abc import Sequence
 
@@ -49,7 +50,10 @@ def start_ranks(ranks: int | None, benchmarks: Sequence[Benchmark], backend: str
         return None
     os.environ[_OUTPUT_VARIABLE] = "terminal" if sys.stdout.isatty() else "log"
     os.environ["COLUMNS"] = str(shutil.get_terminal_size().columns)
-    return launch(ranks, ["-m", "collectives", *sys.argv[1:]], gpus=backend != "host")
+    status = launch(ranks, ["-m", "collectives", *sys.argv[1:]], gpus=backend != "host")
+    if status == 128 + signal.SIGINT:
+        print("\nInterrupted.", file=sys.stderr)
+    return status
 
 
 def on_terminal() -> bool:

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from collectives.bench.labels import distinct_labels, size_label
 from collectives.bench.results import Row
-from collectives.bench.sizes import format_size
 
 # A baseline names a value of one of these. Other collectives bring their own operator and root.
 _AXES = {
@@ -15,7 +15,7 @@ _AXES = {
     "method": ("method", "variant"),
     "collective": ("collective", "op", "root", "variant"),
 }
-_FLAGS = {"in_place": ("out of place", "in place"), "rotate": ("same inputs", "rotated inputs")}
+MEMORY_LIMIT = "memory limit"
 
 
 @dataclass(frozen=True)
@@ -48,42 +48,21 @@ def with_speedups(rows: Sequence[Row], baselines: Sequence[str]) -> list[Row]:
 
 
 def _conditions(row: Row, free: Sequence[str]) -> tuple[Any, ...]:
-    return (*(value for name, value in row.series.items() if name not in free), *_size(row))
-
-
-def _size(row: Row) -> tuple[str | None, int]:
-    return row.shape, row.asked_bytes or row.bytes
+    settings = (value for name, value in row.series.items() if name not in free)
+    return *settings, row.shape, row.asked_bytes or row.bytes
 
 
 def summarise(rows: Sequence[Row]) -> list[Line]:
     """Return a line for each curve and baseline of one case, ordered by baseline."""
     lines: dict[str, dict[str, dict[str, float]]] = defaultdict(lambda: defaultdict(dict))
-    for row, label in zip(rows, series_labels(rows), strict=True):
-        shape, size = _size(row)
+    for row, label in zip(rows, distinct_labels(rows), strict=True):
         figures = dict(row.speedups)
         if row.memory_limit_share is not None and not row.wrong:
-            figures["memory limit"] = row.memory_limit_share
+            figures[MEMORY_LIMIT] = row.memory_limit_share
         for against, figure in figures.items():
-            lines[against][label][shape or format_size(size)] = figure
+            lines[against][label][size_label(row)] = figure
     return [
         Line(label, against, by_size)
         for against, by_label in lines.items()
         for label, by_size in by_label.items()
     ]
-
-
-def series_labels(rows: Sequence[Row]) -> list[str]:
-    """Name each row's curve by its algorithm, and by the settings that differ among `rows`."""
-    series = [row.series for row in rows]
-    names = list(series[0]) if rows else []
-    differing = [name for name in names if len({s[name] for s in series} - {None}) > 1]
-    shown = [n for n in names if n in (*differing, "algorithm", "variant", "replica_groups")]
-    if len({s["replica_groups"] for s in series}) == 1:
-        shown.remove("replica_groups")
-    return [", ".join(_word(n, s[n]) for n in shown if s[n] is not None) for s in series]
-
-
-def _word(name: str, value: Any) -> str:
-    if name in _FLAGS:
-        return _FLAGS[name][value]
-    return {"ranks": f"{value} ranks", "root": f"root {value}"}.get(name, str(value))

@@ -45,7 +45,9 @@ def _options(
 
 
 def main() -> None:
-    """Run the command line. Refused input exits with status 2, other failures with 1."""
+    """Run the command line. A bad argument exits with status 2, other failures with 1."""
+    # A name from a user's file must not end a run because the terminal cannot show it.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="collectives")
     except (CollectiveError, OSError) as error:

@@ -15,11 +15,19 @@ def report(
     output: Annotated[
         Path, typer.Option("-o", "--output", help="The .html, .png or .svg file to write.")
     ] = Path("report.html"),
+    only: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="KEY=VALUE",
+            help="Show only rows with this setting, such as dtype=float32. May be repeated.",
+        ),
+    ] = None,
 ) -> None:
     """Plot time and bus bandwidth against size, as a self-contained page or an image."""
     from collectives.bench.results import load_results
     from collectives.reports.page import render_page
     from collectives.reports.plots import render_plots
+    from collectives.reports.selection import select
 
     kind = output.suffix.lower().removeprefix(".")
     if kind not in ("html", "htm", "png", "svg"):
@@ -28,6 +36,7 @@ def report(
     runs = {path.stem if stems_differ else str(path): load_results(path) for path in results}
     if not any(run.rows for run in runs.values()):
         raise ArgumentError(f"report: no measurements in {', '.join(map(str, results))}")
+    runs = select(runs, only or [])
 
     if kind in ("png", "svg"):
         content = render_plots(runs, kind)

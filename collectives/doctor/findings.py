@@ -6,7 +6,7 @@ from typing import Literal
 from rich.table import Column, Table
 from rich.text import Text
 
-from collectives.console import text_console
+from collectives.console import print_table, text_console
 
 _STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "problem": "bold red"}
 _STATUS_WIDTH, _TOPIC_WIDTH = 7, 14
@@ -33,4 +33,4 @@ def show(finding: Finding) -> None:
         padding=(0, 1),
     )
     line.add_row(Text(finding.status, style=_STYLES[finding.status]), Text(finding.topic), text)
-    text_console().print(line)
+    print_table(text_console(), line)

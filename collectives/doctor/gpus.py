@@ -31,6 +31,7 @@ def check_gpus(ranks: int) -> Iterator[Finding]:
         yield Finding("problem", "CUDA", f"jobs would fall back to the host back end: {reason}")
         return
     yield from _check_libraries()
+    yield _check_eager_calls()
     if len(gpus) > 1:
         yield _check_peer_access(len(gpus))
     yield _check_mps(ranks, len(gpus))
@@ -55,6 +56,16 @@ def _check_libraries() -> Iterator[Finding]:
     if not importlib.util.find_spec("triton"):
         text = "not installed, so programs cannot fuse matrix products"
         yield Finding("warning", "Triton", text, "run `pip install triton`")
+
+
+def _check_eager_calls() -> Finding:
+    from collectives_runtime.cuda.eager import compiled_shortcut
+
+    compiled = compiled_shortcut()
+    if isinstance(compiled, str):
+        text = "launched from Python, which is a little slower than the compiled path"
+        return Finding("warning", "Eager calls", text, compiled)
+    return Finding("ok", "Eager calls", "launched by compiled code")
 
 
 def _check_peer_access(count: int) -> Finding:

@@ -19,7 +19,11 @@ _PERIOD = 251
 _LIBRARIES = {"cuda": "nccl", "host": "mpi"}
 _OWN_PATHS = {
     "cuda": ("GPU kernels", "one-shot", "ranks must see each other's GPUs and share IPC"),
-    "host": ("Shared memory", "shared-memory", "it needs a C compiler (cc, or CC) and /dev/shm"),
+    "host": (
+        "Shared memory",
+        "shared-memory",
+        "it needs a C compiler, Python's headers, and ranks that see each other in /proc",
+    ),
 }
 
 
@@ -40,13 +44,13 @@ def check_job(timeout: float) -> Iterator[Finding]:
 
         library = _LIBRARIES[world.backend]
         if not _sums_correctly(world, _SIZES[0], library):
-            failures.append(f"all_reduce through {library}")
+            failures.append(f"all_reduce through {library.upper()}")
         failures += _wrong_moves(world)
     if failures:
         remedy = "do not trust this machine's results; run the project's tests on it"
         yield Finding("problem", "Self-test", f"wrong results: {', '.join(failures)}", remedy)
     else:
-        text = f"all_reduce, also through {library}, and five other collectives gave right results"
+        text = f"right results from six collectives, and from all_reduce through {library.upper()}"
         yield Finding("ok", "Self-test", text)
 
 
@@ -76,11 +80,11 @@ def _check_own_path(world: cc.Group) -> Finding:
     try:
         is_right = _sums_correctly(group, _SIZES[0], algorithm)
     except cc.ArgumentError as error:
-        obstacle = f"on {world.hosts[world.rank]}, {error}"
+        reason = getattr(group._communicator, "why_not_shared", error)
+        obstacle = f"{world.hosts[world.rank]}: {reason}"
     if obstacle := next(filter(None, _from_all(world, obstacle)), None):
-        return Finding(
-            "warning", topic, f"{obstacle}. Calls use {_LIBRARIES[world.backend]}", needs
-        )
+        text = f"not in use, so calls go through {_LIBRARIES[world.backend].upper()}\n{obstacle}"
+        return Finding("warning", topic, text, needs)
     if not all(_from_all(world, is_right)):
         return Finding("problem", topic, "a wrong result", "run the project's tests here")
     return Finding("ok", topic, "compiled, and in use within a host")

@@ -24,16 +24,15 @@ class Chart:
 
 
 def lay_out(section: Section, metric: Metric) -> Chart:
-    lines = [(curve, section.points(curve, metric)) for curve in section.curves]
+    lines = [(curve, curve.points(metric)) for curve in section.curves]
     points = [point for _, line in lines for point in line]
     x_ticks = section.x_ticks()
     xs = [x for x, _, _ in points] + [x for x, _ in x_ticks]
     ys = [y for _, y, _ in points]
 
-    inset = (RIGHT - LEFT) / (2 * len(x_ticks)) if section.shapes else _INSET
-    to_x = _scale(min(xs), max(xs), LEFT + inset, RIGHT - inset, float)
+    to_x = _scale(min(xs), max(xs), LEFT + _INSET, RIGHT - _INSET, float)
     if metric.is_logarithmic:
-        y_ticks = _logarithmic_ticks(min(ys), max(ys))
+        y_ticks = logarithmic_ticks(min(ys), max(ys))
         to_y = _scale(y_ticks[0], y_ticks[-1], BOTTOM, TOP, math.log)
     else:
         y_ticks = _linear_ticks(max(ys))
@@ -65,8 +64,8 @@ def _round_numbers(low: float, high: float, steps: tuple[int, ...]) -> list[floa
     return [number for number in numbers if first <= number <= last]
 
 
-def _logarithmic_ticks(low: float, high: float) -> list[float]:
-    return _round_numbers(low, high, _ROUND_STEPS if high < 300 * low else (1,))
+def logarithmic_ticks(low: float, high: float) -> list[float]:
+    return _round_numbers(low, high, _ROUND_STEPS if high < 1000 * low else (1,))
 
 
 def _linear_ticks(high: float) -> list[float]:

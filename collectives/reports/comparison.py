@@ -10,6 +10,8 @@ from collectives_runtime.errors import ArgumentError
 
 # Facts about a run that make its times another machine's.
 _SETTING = ("backend", "device", "link", "ranks_per_gpu", "mpi")
+# Beyond this, a pair that is within its margin may still hide a large change.
+_MOST_NOISE = 0.25
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,9 @@ class Change:
             return "wrong"
         if self.ratio > 1 + self.margin:
             return "slower"
-        return "faster" if self.ratio < 1 / (1 + self.margin) else "same"
+        if self.ratio < 1 / (1 + self.margin):
+            return "faster"
+        return "noisy" if self.old.noise + self.new.noise > _MOST_NOISE else "same"
 
 
 @dataclass(frozen=True)
@@ -67,6 +71,11 @@ def compare_runs(old: Results, new: Results, *, tolerance: float) -> Comparison:
     for name, results in (("old", old), ("new", new)):
         if alone := len(results.rows) - len(changes):
             warnings.append(f"Not compared: {alone} that only the {name} run has timed.")
+    if noisy := sum(change.verdict == "noisy" for change in changes):
+        warnings.append(
+            f"Too noisy to judge: {noisy} of {len(changes)}. "
+            "Measure on a quiet machine, with a core for each rank."
+        )
 
     failures = []
     if slower := sum(change.verdict == "slower" for change in changes):

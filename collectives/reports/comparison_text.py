@@ -3,21 +3,24 @@
 from rich import box
 from rich.table import Column, Table
 
-from collectives.console import text_console
+from collectives.bench.labels import ran_label, size_label
+from collectives.bench.results import Results
+from collectives.console import print_table, text_console
 from collectives.reports.comparison import Change, Comparison
-from collectives.reports.sections import contender_label, heading, size_label
+from collectives.reports.sections import sections_of
 
-_STYLES = {"wrong": "bold red", "slower": "red", "faster": "green", "same": ""}
+_STYLES = {"wrong": "bold red", "slower": "red", "faster": "green", "noisy": "yellow", "same": ""}
 
 
 def print_comparison(comparison: Comparison) -> None:
     console = text_console()
-    by_heading: dict[tuple[str, str], list[Change]] = {}
-    for change in comparison.changes:
-        by_heading.setdefault(heading(change.new), []).append(change)
-    for (title, settings), changes in by_heading.items():
-        console.print(f"{title} ({settings})", style="bold")
-        console.print(_table(changes), "")
+    changes = {id(change.new): change for change in comparison.changes}
+    compared = Results(rows=[change.new for change in comparison.changes])
+    for section in sections_of({"new": compared}):
+        lines = [(curve.label, changes[id(row)]) for curve in section.curves for row in curve.rows]
+        console.print(f"{section.title} ({section.settings})", style="bold")
+        print_table(console, _table(lines))
+        console.print()
 
     for warning in comparison.warnings:
         console.print(warning, style="yellow")
@@ -28,10 +31,10 @@ def print_comparison(comparison: Comparison) -> None:
         console.print("Nothing is slower beyond the noise.", style="green")
 
 
-def _table(changes: list[Change]) -> Table:
+def _table(lines: list[tuple[str, Change]]) -> Table:
     figures = ("size", "old (us)", "new (us)", "change", "margin")
     table = Table(
-        Column("algorithm", overflow="fold"),
+        Column("", overflow="fold"),
         *(Column(name, justify="right", no_wrap=True) for name in figures),
         Column("verdict", no_wrap=True),
         Column("ran", overflow="fold"),
@@ -39,17 +42,18 @@ def _table(changes: list[Change]) -> Table:
         show_edge=False,
         padding=(0, 0, 0, 1),
     )
-    for change in changes:
+    for label, change in lines:
         old, new = change.old, change.new
+        ran = dict.fromkeys(map(ran_label, (old, new)))
         table.add_row(
-            contender_label(new),
+            label,
             size_label(new),
             f"{old.time_us:.2f}",
             f"{new.time_us:.2f}",
             f"{change.ratio - 1:+.1%}",
             f"{change.margin:.1%}",
             change.verdict,
-            new.ran if new.ran == old.ran else f"{old.ran} -> {new.ran}",
+            " -> ".join(ran),
             style=_STYLES[change.verdict],
         )
     return table

@@ -4,9 +4,10 @@ from collections.abc import Mapping
 
 import jinja2
 
+from collectives.bench.labels import ran_label, size_label
 from collectives.bench.results import Results
 from collectives.reports import chart
-from collectives.reports.sections import caveats, sections_of, size_label
+from collectives.reports.sections import caveats, format_figure, sections_of
 
 
 def render_page(runs: Mapping[str, Results]) -> str:
@@ -17,24 +18,22 @@ def render_page(runs: Mapping[str, Results]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters |= {"figure": _figure, "fact": _fact, "size": size_label}
+    templates.filters |= {
+        "figure": format_figure,
+        "fact": _fact,
+        "size": size_label,
+        "ran": ran_label,
+    }
     return templates.get_template("page.html.jinja").render(
         runs=runs, sections=sections_of(runs), caveats=caveats, chart=chart
     )
-
-
-def _figure(value: float | None) -> str:
-    """Three digits or more, and never an exponent for a large value."""
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def _fact(value: object) -> str:
     if isinstance(value, dict):
         return ", ".join(f"{name} {_fact(entry)}" for name, entry in value.items())
     if isinstance(value, list):
-        return ", ".join(dict.fromkeys(map(_fact, value)))
+        return "; ".join(map(_fact, value))
     if isinstance(value, bool):
         return "yes" if value else "no"
-    return _figure(value) if isinstance(value, float) else str(value)
+    return format_figure(value) if isinstance(value, float) else str(value)

@@ -1,9 +1,10 @@
-"""Sorts result rows into what a report shows: sections, with a curve for each contender."""
+"""Sorts result rows into what a report shows: sections of curves, or of single measurements."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from collectives.bench.labels import CONTENDER, contender_label, counted, distinct_labels, heading
 from collectives.bench.results import Results, Row
 from collectives.bench.sizes import format_size
 
@@ -11,6 +12,9 @@ from collectives.bench.sizes import format_size
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
 _DASHES = ((), (6, 3), (2, 2), (8, 3, 2, 3))
 _MOST_SIZE_TICKS = 7
+
+#: A row, and the name of its run.
+_Measurement = tuple[Row, str]
 
 
 @dataclass(frozen=True)
@@ -37,14 +41,26 @@ class Curve:
     def marker_fill(self) -> str:
         return "white" if self.dashes else self.colour
 
+    def points(self, metric: Metric) -> list[tuple[float, float, Row]]:
+        """Leaves out zeros where the axis is logarithmic."""
+        return [
+            (math.log2(row.bytes), metric.of(row), row)
+            for row in self.rows
+            if row.bytes > 0 and (metric.of(row) > 0 or not metric.is_logarithmic)
+        ]
+
 
 @dataclass(frozen=True)
 class Section:
-    """Measurements that differ only in size, algorithm and run, and so share their axes."""
+    """In a sweep, rows differ only in size, contender and run, and are drawn against size.
+
+    Any other section is a case that has one size, or shapes. Its rows are drawn as bars.
+    """
 
     title: str
     settings: str
     curves: list[Curve]
+    is_sweep: bool
 
     @property
     def rows(self) -> list[Row]:
@@ -53,30 +69,10 @@ class Section:
     @property
     def metrics(self) -> list[Metric]:
         """Leaves out bus bandwidth where nothing crossed a bus."""
-        return [
-            metric
-            for metric in METRICS
-            if any(y > 0 for curve in self.curves for _, y, _ in self.points(curve, metric))
-        ]
-
-    @property
-    def shapes(self) -> list[str]:
-        """The x axis, if rows have shapes; those have no order, so no line joins them."""
-        if not any(row.shape for row in self.rows):
-            return []
-        return list(dict.fromkeys(map(size_label, self.rows)))
-
-    def points(self, curve: Curve, metric: Metric) -> list[tuple[float, float, Row]]:
-        shapes = self.shapes
-        return [
-            (shapes.index(size_label(row)) if shapes else math.log2(row.bytes), metric.of(row), row)
-            for row in curve.rows
-            if (shapes or row.bytes > 0) and (metric.of(row) > 0 or not metric.is_logarithmic)
-        ]
+        rows = [row for row in self.rows if row.bytes > 0 or not self.is_sweep]
+        return [metric for metric in METRICS if any(metric.of(row) > 0 for row in rows)]
 
     def x_ticks(self) -> list[tuple[float, str]]:
-        if self.shapes:
-            return list(enumerate(self.shapes))
         sizes = sorted({row.bytes for row in self.rows if row.bytes > 0}) or [1]
         room = math.log2(sizes[-1] / sizes[0]) / _MOST_SIZE_TICKS
         ticks: list[tuple[float, str]] = []
@@ -86,52 +82,58 @@ class Section:
         return ticks
 
 
-def size_label(row: Row) -> str:
-    return row.shape or format_size(row.bytes)
-
-
-def contender_label(row: Row) -> str:
-    return row.algorithm if row.method == "direct" else f"{row.algorithm}, {row.method}"
-
-
-def heading(row: Row) -> tuple[str, str]:
-    """Return a title, and in words the other settings that a row's section has in common."""
-    title = row.collective if row.case in ("", row.collective) else f"{row.case}: {row.collective}"
-    settings = [
-        row.ranks and f"{row.ranks} {'rank' if row.ranks == 1 else 'ranks'}",
-        row.replica_groups and f"groups {row.replica_groups}",
-        row.dtype,
-        row.op,
-        row.root is not None and f"root {row.root}",
-        f"{row.arrays} arrays",
-        row.in_place and "in place",
-        row.timing,
-        row.rotate and "inputs rotated",
-    ]
-    return title, ", ".join(setting for setting in settings if isinstance(setting, str) and setting)
-
-
 def sections_of(runs: Mapping[str, Results]) -> list[Section]:
     """Group the rows of runs, given by name."""
-    grouped: dict[tuple[str, str], dict[tuple[str, str], list[Row]]] = {}
-    for name, results in runs.items():
-        for row in results.rows:
-            by_curve = grouped.setdefault(heading(row), {})
-            by_curve.setdefault((contender_label(row), name), []).append(row)
-    return [Section(*key, _curves(rows, name_runs=len(runs) > 1)) for key, rows in grouped.items()]
+    measurements = [(row, name) for name, results in runs.items() for row in results.rows]
+    swept = _swept_cases([row for row, _ in measurements])
+    grouped: dict[object, list[_Measurement]] = {}
+    for row, name in measurements:
+        key = (row.case, heading([row], CONTENDER)) if row.case in swept else row.case
+        grouped.setdefault(key, []).append((row, name))
+    devices_differ = len({str(results.run.get("device")) for results in runs.values()}) > 1
+    return [
+        _section(group, is_sweep=group[0][0].case in swept, name_runs=devices_differ)
+        for group in grouped.values()
+    ]
 
 
-def _curves(rows_by_curve: Mapping[tuple[str, str], list[Row]], *, name_runs: bool) -> list[Curve]:
+def _swept_cases(rows: Sequence[Row]) -> set[str]:
+    """Return the cases that measure something at several sizes. Shapes have no order."""
+    first_sizes: dict[object, int] = {}
+    return {
+        row.case
+        for row in rows
+        if not row.shape
+        and first_sizes.setdefault(tuple(row.series.values()), row.bytes) != row.bytes
+    }
+
+
+def _section(measurements: Sequence[_Measurement], *, is_sweep: bool, name_runs: bool) -> Section:
     """Tell contenders apart by colour, and runs by dashes."""
-    contenders, runs = (list(dict.fromkeys(names)) for names in zip(*rows_by_curve, strict=True))
+    rows = [row for row, _ in measurements]
+    contenders = list(dict.fromkeys(map(contender_label, rows)))
+    runs = list(dict.fromkeys(run for _, run in measurements))
+    labels = map(contender_label, rows) if is_sweep else distinct_labels(rows)
+    grouped: dict[tuple[str, str | None], dict[str, list[Row]]] = {}
+    for (row, run), label in zip(measurements, labels, strict=True):
+        grouped.setdefault((label, row.shape), {}).setdefault(run, []).append(row)
+
     curves = []
-    for (contender, run), rows in rows_by_curve.items():
-        lap, colour = divmod(contenders.index(contender), len(_COLOURS))
-        dashes = _DASHES[(lap * len(runs) + runs.index(run)) % len(_DASHES)]
-        label = f"{contender} ({run})" if name_runs else contender
-        by_size = sorted(rows, key=lambda row: row.bytes)
-        curves.append(Curve(label, _COLOURS[colour], dashes, by_size))
-    return curves
+    for (label, _), by_run in grouped.items():
+        for run, points in by_run.items():
+            lap, colour = divmod(contenders.index(contender_label(points[0])), len(_COLOURS))
+            dashes = _DASHES[(lap * len(runs) + runs.index(run)) % len(_DASHES)]
+            name = f"{label} [{run}]" if name_runs or len(runs) > 1 else label
+            by_size = sorted(points, key=lambda row: row.bytes)
+            curves.append(Curve(name, _COLOURS[colour], dashes, by_size))
+    return Section(*heading(rows, CONTENDER if is_sweep else ()), curves, is_sweep)
+
+
+def format_figure(value: float | None) -> str:
+    """Three digits or more, and never an exponent for a large value."""
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 99.95 else f"{value:#.3g}"
 
 
 def caveats(results: Results) -> list[str]:
@@ -139,7 +141,9 @@ def caveats(results: Results) -> list[str]:
     notes = results.run.get("notes")
     sentences = [str(note) for note in notes] if isinstance(notes, list) else []
     if wrong := sum(row.wrong > 0 for row in results.rows):
-        sentences.append(f"{wrong} of {len(results.rows)} measurements gave wrong results.")
+        sentences.append(
+            f"Wrong results in {wrong} of {counted(len(results.rows), 'measurement')}."
+        )
     if not results.complete:
         sentences.append("The run was interrupted, so some measurements are missing.")
     return sentences

@@ -7,6 +7,7 @@ from collectives.bench.config import Overrides
 from collectives.bench.files import DEFAULT_FILE, read_files
 from collectives.bench.starting import common_backend, default_ranks
 from collectives.bench.yaml_file import ConfigError
+from collectives_runtime.errors import ArgumentError
 from tests.support.jobs import ROOT
 
 PLAIN = """\
@@ -135,6 +136,13 @@ def test_flags_override_type_operator_and_counts(read):
     first = benchmark.case.workloads[0]
     assert (first.dtype, first.options) == ("int8", {"op": "or"})
     assert (first.schedule.warmup, first.schedule.calls) == (0, 4)
+
+
+def test_a_flag_that_cannot_apply_is_refused_and_no_line_is_blamed(read):
+    with pytest.raises(ConfigError, match="do not apply to programs"):
+        read("programs: [{program: softmax, shape: 2x2}]\n", dtype=np.dtype("float16"))
+    with pytest.raises(ArgumentError, match=r"^op 'xor' is not defined on float32"):
+        read(MINIMAL, op="xor")
 
 
 def test_a_file_says_how_many_ranks_to_start(read):

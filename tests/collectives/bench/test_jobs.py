@@ -2,6 +2,7 @@
 
 import csv
 import json
+from pathlib import Path
 
 import pytest
 
@@ -117,7 +118,7 @@ def test_an_idle_rank_is_not_timed(everything):
         "cold: all_reduce: graph timing needs the cuda back end",
         "tiny: all_gather: sizes under 48 B round down to nothing",
         "types: mpi: MPI has no portable sum of bfloat16",
-        "large job: it is for 8 ranks",
+        "large job: it runs only with -n 8",
     ],
 )
 def test_what_cannot_run_is_skipped_once_with_the_reason(everything, line):
@@ -134,35 +135,18 @@ def test_the_log_is_plain_text_and_the_csv_has_the_rows(everything):
 
 
 def test_the_default_benchmark_takes_nccl_tests_flags_under_plain_mpirun(tmp_path):
-    flags = [
-        "-b",
-        "64",
-        "-e",
-        "1K",
-        "-f",
-        "16",
-        "-d",
-        "half",
-        "-o",
-        "max",
-        "-w",
-        "0",
-        "--iters",
-        "2",
-        "--backend",
-        "host",
-        "--json",
-    ]
-    run_job(["-m", "collectives"], 2, "bench", *flags, tmp_path / "r.json").check()
+    command = "bench -b 64 -e 1K -f 16 -d half -o max -w 0 --iters 2 --backend host --json"
+    run_job(["-m", "collectives"], 2, *command.split(), tmp_path / "r.json").check()
     rows = [row for row in load_results(tmp_path / "r.json").rows if row.collective == "all_reduce"]
     found = [(row.bytes, row.dtype, row.op, row.calls) for row in rows]
     assert found == [(64, "float16", "max", 2), (1024, "float16", "max", 2)]
 
 
 def test_a_dump_s_collectives_run_at_their_shapes_on_as_many_ranks_as_it_needs(tmp_path):
-    (tmp_path / "model.hlo").write_text(DUMP)
+    (tmp_path / "größe.hlo").write_text(DUMP)
     flags = ["--iters", 2, "--backend", "host", "--json", tmp_path / "r.json"]
-    run_cli("bench", tmp_path / "model.hlo", *flags).check()
+    # The file's name is printed, even on a terminal that lacks its letters.
+    run_cli("bench", tmp_path / "größe.hlo", *flags, env={"PYTHONIOENCODING": "ascii"}).check()
     rows = load_results(tmp_path / "r.json").rows
     assert [(row.collective, row.shape, row.ranks, row.wrong) for row in rows] == [
         ("all_reduce", "r1 float32[4,6] x2", 2, 0),
@@ -176,7 +160,7 @@ def test_a_wrong_element_on_one_rank_fails_the_run(small):
     out = small.with_name("r.json")
     done = run_job(WITH_FAULT.format("out[7] += 1"), 2, "bench", small, "--json", out)
     assert done.returncode != 0
-    assert "# WRONG: 1 elements of all_reduce, 2048 bytes" in done.stdout
+    assert "# WRONG: 1 element of all_reduce, 2048 bytes" in done.stdout
     assert [row.wrong for row in load_results(out).rows] == [0, 1]
 
 
@@ -218,11 +202,10 @@ def test_tune_saves_a_profile_that_later_jobs_follow(small, tmp_path):
     flags = ["-n", "2", "--backend", "host", "-c", "all_reduce", "-b", "4M", "-e", "4M"]
     run_cli("tune", *flags, env=env).check()
     (path,) = (tmp_path / "profiles").iterdir()
-    profile = json.loads(path.read_text())
-    assert profile["choices"][-1]["max_bytes"] == 4 << 20
-    profile["choices"] = [{"collective": "all_reduce", "max_bytes": 1024, "algorithm": "mpi"}]
-    path.write_text(json.dumps(profile))
-    run_cli("bench", small, "--json", tmp_path / "r.json", env=env).check()
+    assert json.loads(path.read_text())["choices"][-1]["max_bytes"] == 4 << 20
+    kept = {"COLLECTIVES_PROFILE_DIR": str(Path(__file__).with_name("format_1"))}
+    assert Path(kept["COLLECTIVES_PROFILE_DIR"], path.name).exists()
+    run_cli("bench", small, "--json", tmp_path / "r.json", env=kept).check()
     assert [row.ran for row in load_results(tmp_path / "r.json").rows] == ["mpi", "shared-memory"]
 
 

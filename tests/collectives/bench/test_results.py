@@ -72,6 +72,7 @@ def test_a_file_with_fewer_or_further_fields_opens(tmp_path):
         ({"format": 1, "rows": [{}]}, "row 1 has no collective"),
         ({"format": 1, "rows": [LEAST | {"time_us": "fast"}]}, "row 1 has time_us = 'fast'"),
         ({"format": 1, "rows": [LEAST | {"time_us": float("nan")}]}, "row 1 has time_us = nan"),
+        ({"format": 1, "rows": [LEAST | {"speedups": {"mpi": "2x"}}]}, "row 1 has speedups"),
     ],
 )
 def test_other_json_is_refused(tmp_path, document, message):

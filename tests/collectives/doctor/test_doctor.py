@@ -1,5 +1,7 @@
 import re
+import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 
@@ -31,6 +33,7 @@ def test_under_a_launcher_it_reports_once_and_notices_a_missing_compiler():
     assert {"Shared memory": "warning", "Self-test": "ok"}.items() <= statuses(output).items()
     assert output.count("Self-test") == 1
     assert "C compiler" in output and re.search(r"1 KiB +mpi", output)
+    assert "/dev/shm" not in output and " \n" not in output
 
 
 @pytest.mark.gpu
@@ -91,6 +94,18 @@ def test_gpus_without_peer_access_are_named(monkeypatch):
     finding = gpus._check_peer_access(3)
     assert finding.status == "warning" and "between GPUs 0 and 2;" in finding.text
     assert "0 of 1 pairs have NVLink" in gpus._check_peer_access(2).text
+
+
+@pytest.mark.parametrize(
+    ("compiled", "status", "remedy"), [(sys, "ok", ""), ("install gcc", "warning", "install gcc")]
+)
+def test_eager_calls_without_their_compiled_path_are_a_warning(
+    monkeypatch, compiled, status, remedy
+):
+    eager = SimpleNamespace(compiled_shortcut=lambda: compiled)
+    monkeypatch.setitem(sys.modules, "collectives_runtime.cuda.eager", eager)
+    finding = gpus._check_eager_calls()
+    assert (finding.status, finding.remedy) == (status, remedy)
 
 
 def test_a_broken_driver_is_told_from_no_gpu(monkeypatch):

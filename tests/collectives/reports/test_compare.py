@@ -11,6 +11,7 @@ from tests.support.cli import invoke
         (10.6, 0.0, [], "slower", 1),
         (12.4, 0.1, [], "same", 0),
         (12.6, 0.1, [], "slower", 1),
+        (19.0, 0.5, [], "noisy", 0),
         (12.0, 0.0, ["--tolerance", 25], "same", 0),
         (5.0, 0.0, [], "faster", 0),
     ],

@@ -63,27 +63,67 @@ def test_runs_share_a_chart_and_other_settings_get_their_own(results_file, repor
     second = results_file("b/run", *CURVE, {"dtype": "int8"})
     page = Page(report(first, second))
     assert len(page.all("figure")) == 4
-    assert f"auto ({first})" in page.text and f"auto ({second})" in page.text
+    assert f"auto [{first}]" in page.text and f"auto [{second}]" in page.text
+
+
+def test_a_peer_s_kernels_have_a_curve_each(results_file, report):
+    rows = [point | {"algorithm": "torch", "variant": name} for name in "ab" for point in CURVE]
+    page = Page(report(results_file("run", *rows)))
+    assert "torch (a)" in page.text and "torch (b)" in page.text
+    assert {len(line["points"].split()) for line in page.all("polyline")} == {2}
+
+
+def test_a_case_with_one_size_is_one_table_of_bars(results_file, report):
+    rows = [{"rotate": True, "time_us": 20.0}, {"collective": "permute", "time_us": 5.0}]
+    page = Page(report(results_file("run", *rows)))
+    assert [float(bar["width"]) for bar in page.all("rect")] == [100, 25]
+    assert "all_reduce, rotated inputs" in page.text and "permute, same inputs" in page.text
+
+
+def test_only_keeps_rows_with_one_of_the_values_of_every_key(results_file, report):
+    rows = [{"dtype": d, "in_place": p} for d in ("int8", "int16", "bool") for p in (True, False)]
+    results = results_file("run", *rows)
+    page = Page(report(results, "--only=dtype=int8", "--only=dtype=BOOL", "--only=in-place=true"))
+    assert len(page.all("rect")) == 2
+    assert "int16" not in page.text and "out of place" not in page.text
+
+
+@pytest.mark.parametrize(
+    ("conditions", "message"),
+    [
+        (["dtype"], "expected KEY=VALUE"),
+        (["dtpye=int8"], "did you mean 'dtype'"),
+        (["dtype=bool"], "choose from float32, int8"),
+        (["dtype=int8", "ranks=2"], "no measurement has dtype=int8 and ranks=2"),
+    ],
+)
+def test_a_condition_that_selects_nothing_is_refused(results_file, report, conditions, message):
+    results = results_file("run", {}, {"dtype": "int8", "ranks": 4})
+    with pytest.raises(ArgumentError, match=message):
+        report(results, *(f"--only={condition}" for condition in conditions))
 
 
 def test_wrong_results_and_an_interruption_are_stated(results_file, report):
     page = Page(report(results_file("run", {"wrong": 2}, complete=False)))
-    assert "1 of 1 measurements gave wrong results" in page.text
+    assert "Wrong results in 1 of 1 measurement." in page.text
     assert "interrupted" in page.text
 
 
 def test_text_stays_text(results_file, report):
     row = {"case": MARKUP, "algorithm": "_" + MARKUP, "ran": MARKUP, "shape": MARKUP}
-    results = results_file("run", row, device=MARKUP, notes=[MARKUP])
+    curve = [point | {"algorithm": "_" + MARKUP} for point in CURVE]
+    results = results_file("run", row, *curve, device=MARKUP, notes=[MARKUP])
     page = Page(report(results))
     assert not page.all("script")
     assert MARKUP in page.text
-    assert "_" + MARKUP in ElementTree.parse(report(results, kind="svg")).getroot().itertext()
+    texts = ElementTree.parse(report(results, kind="svg")).getroot().itertext()
+    assert {"_" + MARKUP, f"{MARKUP}: _{MARKUP}"} <= set(texts)
 
 
 @pytest.mark.parametrize(("kind", "start"), [("html", b"<!DOCTYPE"), ("PNG", b"\x89PNG")])
 def test_zeros_and_single_points_can_be_drawn(results_file, report, kind, start):
-    rows = [{"bytes": 0}, {"dtype": "int8", "time_us": 0.0}, {"dtype": "bool"}]
+    rows = [{"bytes": 0}, {"dtype": "int8", "time_us": 0.0}, {"dtype": "bool"}, {}]
+    rows += [{"case": "bars", "time_us": 0.0}]
     assert report(results_file("run", *rows), kind=kind).read_bytes().startswith(start)
 
 
