@@ -8,7 +8,7 @@ import numpy as np
 
 from collectives.programs import fusion
 from collectives.programs.array_type import ArrayType, kind_of
-from collectives.programs.execution.loading import Loader, run_all
+from collectives.programs.execution.loading import Loader
 from collectives.programs.explanation import explain, render
 from collectives.programs.fingerprint import fingerprint
 from collectives.programs.local_ops import HOST_ONLY
@@ -21,9 +21,6 @@ from collectives_runtime.foreign import Array, is_tensor
 
 if TYPE_CHECKING:
     from collectives.group import Group
-
-# Beyond this, copying arguments and results for NCCL's graph costs more than launching does.
-MAX_STAGED_BYTES = 16 << 20
 
 
 def compile_program(group: "Group", program: Program, *, optimize: bool = True) -> "Executable":
@@ -134,9 +131,7 @@ class Executable:
         if not all(isinstance(s, Launch) and s.instruction.opcode == "fusion" for s in steps):
             arguments = [xp.zeros(t.shape, t.dtype) for t in self._parameter_types]
             results = [xp.zeros(t.shape, t.dtype) for t in self._result_types]
-            self._loader.arrays.bind(arguments, results)
-            run_all(self._loader.local_actions)
-            self._loader.arrays.unbind()
+            self._loader.try_local_steps(arguments, results)
         xp.cuda.get_current_stream().synchronize()
         self._group._communicator.agree_on("compile", "loaded")
 
@@ -145,15 +140,11 @@ class Executable:
 
         if any(map(_waits_for_device, walk(self._planned.schedule.steps))):
             return
-        uses_nccl = any(plan.dimensions.algorithm == "nccl" for plan in self._loader.plans.values())
-        nbytes = sum(t.nbytes for t in self._parameter_types + self._result_types)
-        if uses_nccl and nbytes > MAX_STAGED_BYTES:
+        if all(plan.dimensions.algorithm != "nccl" for plan in self._loader.plans.values()):
+            self._run = GraphReplay(self._loader.launch, self._memory)
             return
-        replay = (StagedGraphReplay if uses_nccl else GraphReplay)(
-            self._loader.launch, self._memory
-        )
-        self._run = replay
-        for communicator in self._communicators if uses_nccl else ():
+        self._run = replay = StagedGraphReplay(self._loader.launch, self._group._communicator)
+        for communicator in self._communicators:
             # NCCL cannot close while a graph holds one of its calls.
             communicator.before_teardown.append(replay.weak_dropper())
 

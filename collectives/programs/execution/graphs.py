@@ -8,14 +8,20 @@ from typing import Any
 
 import cupy
 
+from collectives_runtime.communicator import Communicator
 from collectives_runtime.foreign import Array
 from collectives_runtime.memory import Memory
 
 MAX_GRAPHS = 16
-# Unrolling more iterations than this costs more time and memory than replays win back.
-MAX_UNROLLED_ITERATIONS = 2048
+# Each launch is a node that takes memory on the host and the GPU, and a loop may be any length.
+MAX_LAUNCHES_IN_A_GRAPH = 1 << 17
+MAX_LAUNCHES_IN_ALL_GRAPHS = 4 * MAX_LAUNCHES_IN_A_GRAPH
+# A GPU copies about this much while Python makes one launch.
+STAGED_BYTES_PER_LAUNCH = 16 << 20
+# Staging holds a second copy of every argument and result.
+MAX_STAGED_BYTES = 1 << 30
 
-# Launches a program on (arguments, results), and returns how many loop iterations that took.
+# Launches a program on (arguments, results), and returns how many launches that took.
 Launcher = Callable[[Sequence[Array], Sequence[Array]], int]
 
 
@@ -50,9 +56,10 @@ class GraphReplay:
             self._graphs.move_to_end(key)
             graph.launch(stream)
             self.replays += 1
-        elif self._launch(arguments, results) <= MAX_UNROLLED_ITERATIONS:
+        elif (launches := self._launch(arguments, results)) <= MAX_LAUNCHES_IN_A_GRAPH:
             self._graphs[key] = None
-            if len(self._graphs) > MAX_GRAPHS:
+            kept = len(self._graphs)
+            if kept > MAX_GRAPHS or kept * launches > MAX_LAUNCHES_IN_ALL_GRAPHS:
                 self._graphs.popitem(last=False)
 
     def weak_dropper(self) -> Callable[[], None]:
@@ -72,11 +79,23 @@ class GraphReplay:
 
 
 class StagedGraphReplay(GraphReplay):
-    """For NCCL, which needs all ranks to capture together: the addresses never change."""
+    """For NCCL, which needs all ranks to capture together: the addresses never change.
 
-    _staged: tuple[list[Array], list[Array]] | None = None
+    The first call counts the launches, which tells whether a graph repays the copies.
+    """
+
+    def __init__(self, launch: Launcher, communicator: Communicator) -> None:
+        super().__init__(launch, communicator.memory)
+        self._communicator = communicator
+        self._pays: bool | None = None
+        self._staged: tuple[list[Array], list[Array]] | None = None
 
     def __call__(self, arguments: Sequence[Array], results: Sequence[Array]) -> None:
+        if not self._pays:
+            launches = self._launch(arguments, results)
+            if self._pays is None:
+                self._pays = self._decide(launches, sum(x.nbytes for x in (*arguments, *results)))
+            return
         if self._staged is None:
             self._staged = (
                 list(map(cupy.empty_like, arguments)),
@@ -87,3 +106,10 @@ class StagedGraphReplay(GraphReplay):
         super().__call__(*self._staged)
         for result, staged in zip(results, self._staged[1], strict=True):
             self._memory.copy(result, staged)
+
+    def _decide(self, launches: int, nbytes: int) -> bool:
+        """Ranks may take different numbers of trips, but must give the same answer."""
+        self._communicator.agree_on("program", "first call")
+        most = max(self._communicator.share(launches))
+        cheap = nbytes <= min(most * STAGED_BYTES_PER_LAUNCH, MAX_STAGED_BYTES)
+        return cheap and most <= MAX_LAUNCHES_IN_A_GRAPH

@@ -53,9 +53,10 @@ def _subgroup(parent: Communicator, groups: Groups) -> Communicator | None:
     return known[key]
 
 
-def run_all(actions: Sequence[Action]) -> None:
-    for action in actions:
-        action()
+def _is_launch(step: Step) -> bool:
+    if isinstance(step, Copy):
+        return isinstance(step.target, Cutout) or not step.target.known_to_host
+    return isinstance(step, Launch)
 
 
 class Loader:
@@ -64,25 +65,31 @@ class Loader:
     def __init__(self, group: "Group", planned: Planned) -> None:
         self._group, self._memory = group, group._communicator.memory
         self._ids = ids_of(group.rank, *planned.ranks)
-        self.arrays = Arrays(group.xp, planned.schedule.slot_sizes)
+        self._arrays = Arrays(group.xp, planned.schedule.slot_sizes)
         self.plans: dict[tuple[Communicator, Call], Plan] = {}
-        #: Those that neither communicate nor steer, and so can be tried out alone.
-        self.local_actions: list[Action] = []
+        self._local_actions: list[Action] = []
         # Actions share this cell, not the loader: a cycle would delay freeing the buffers.
-        self._iterations = [0]
-        self._actions = self._load(planned.schedule.steps)
+        self._launches = [0]
+        self._run = self._load(planned.schedule.steps)
 
     def launch(self, arguments: Sequence[Array], results: Sequence[Array]) -> int:
-        """Launch every step, and return how many loop iterations that took."""
-        self._iterations[0] = 0
-        self.arrays.bind(arguments, results)
+        """Launch every step, and return how many launches that took."""
+        self._launches[0] = 0
+        self._arrays.bind(arguments, results)
         try:
-            run_all(self._actions)
+            self._run()
         finally:
-            self.arrays.unbind()
-        return self._iterations[0]
+            self._arrays.unbind()
+        return self._launches[0]
 
-    def _load(self, steps: Sequence[Step]) -> list[Action]:
+    def try_local_steps(self, arguments: Sequence[Array], results: Sequence[Array]) -> None:
+        """Launch, once each, the steps that neither communicate nor steer."""
+        self._arrays.bind(arguments, results)
+        for action in self._local_actions:
+            action()
+        self._arrays.unbind()
+
+    def _load(self, steps: Sequence[Step]) -> Action:
         actions = []
         for step in steps:
             match step:
@@ -98,8 +105,15 @@ class Loader:
                     actions.append(self._branch(step))
             communicates = isinstance(step, Launch) and step.instruction.opcode in COLLECTIVES
             if isinstance(step, Launch | Copy) and not communicates:
-                self.local_actions.append(actions[-1])
-        return actions
+                self._local_actions.append(actions[-1])
+        launches, count = self._launches, sum(map(_is_launch, steps))
+
+        def run() -> None:
+            launches[0] += count
+            for action in actions:
+                action()
+
+        return run
 
     def _collective(self, collective: Instruction) -> Thunk:
         groups = groups_of(collective, self._group.size)
@@ -135,13 +149,13 @@ class Loader:
         return AddressComputationThunk(reshaped, self._memory, overwrites_out=True)
 
     def _launch(self, step: Launch) -> Action:
-        thunk, table = self._thunk(step), self.arrays.table
-        inputs, output = list(map(self.arrays.index, step.inputs)), self.arrays.index(step.output)
+        thunk, table = self._thunk(step), self._arrays.table
+        inputs, output = list(map(self._arrays.index, step.inputs)), self._arrays.index(step.output)
         return lambda: thunk(*[table[index] for index in inputs], out=table[output])
 
     def _copy(self, step: Copy) -> Action:
         source, target = step
-        arrays, table, copy = self.arrays, self.arrays.table, self._memory.copy
+        arrays, table, copy = self._arrays, self._arrays.table, self._memory.copy
         if isinstance(source, Place) and isinstance(target, Place):
             if target.buffer.home is Home.HOST:
                 return functools.partial(np.copyto, arrays.on_host(target), arrays.on_host(source))
@@ -154,7 +168,7 @@ class Loader:
 
     def _host_compute(self, step: HostCompute) -> Action:
         body, ids = step.instruction.attributes["body"], self._ids
-        inputs, outputs = (list(map(self.arrays.on_host, side)) for side in step[1:])
+        inputs, outputs = (list(map(self._arrays.on_host, side)) for side in step[1:])
 
         @functools.lru_cache(REMEMBERED_ITERATIONS)
         def values_at(*counters: int) -> list[np.ndarray]:
@@ -168,20 +182,19 @@ class Loader:
 
     def _reader(self, place: Place) -> Callable[[], int]:
         if place.known_to_host:
-            return self.arrays.on_host(place).item
-        table, index = self.arrays.table, self.arrays.index(place)
+            return self._arrays.on_host(place).item
+        table, index = self._arrays.table, self._arrays.index(place)
         return lambda: table[index].item()
 
     def _loop(self, step: Loop) -> Action:
         condition, body = self._load(step.condition), self._load(step.body)
-        goes_on, iterations = self._reader(step.predicate), self._iterations
+        goes_on = self._reader(step.predicate)
 
         def loop() -> None:
-            run_all(condition)
+            condition()
             while goes_on():
-                run_all(body)
-                run_all(condition)
-                iterations[0] += 1
+                body()
+                condition()
 
         return loop
 
@@ -190,6 +203,6 @@ class Loader:
 
         def branch() -> None:
             index = chosen()
-            run_all(branches[index if 0 <= index < len(branches) else -1])
+            branches[index if 0 <= index < len(branches) else -1]()
 
         return branch
