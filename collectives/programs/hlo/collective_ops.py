@@ -22,6 +22,11 @@ def _flattened(module: Module, statement: Statement, opcode: str, groups: Groups
     mode = GroupMode.of(
         channel="channel_id" in statement.attributes, use_global_device_ids=global_ids
     )
+    if module.replicas * module.partitions == 1 and any(map(any, groups)):
+        raise ArgumentError(
+            "it names several ranks, but the module has one; "
+            "add num_partitions=N or replica_count=N to the HloModule line"
+        )
     return flatten_groups(groups, mode, module.replicas, module.partitions)
 
 

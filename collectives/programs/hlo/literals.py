@@ -5,6 +5,7 @@ import re
 import numpy as np
 
 from collectives.programs.array_type import ArrayType, kind_of
+from collectives.programs.hlo.syntax import Shape, split_at_commas
 from collectives_runtime.errors import ArgumentError
 
 _BOOLS = {"true": True, "false": False, "1": True, "0": False}
@@ -12,7 +13,15 @@ _NAN_PAYLOAD = re.compile(r"(?<=nan)\(0x[0-9a-f]+\)")
 _ELEMENT = re.compile(r"[^\s,{}()]+")
 
 
-def parse_literal(text: str, array_type: ArrayType) -> np.ndarray:
+def parse_literals(text: str, shape: Shape) -> list[np.ndarray]:
+    """The arrays of a constant, which may be a tuple."""
+    if not shape.elements or "..." in text:
+        return [_parse_array(text, leaf) for leaf in shape.leaves]
+    parts = zip(split_at_commas(text.strip()[1:-1]), shape.elements, strict=True)
+    return [value for part, element in parts for value in parse_literals(part, element)]
+
+
+def _parse_array(text: str, array_type: ArrayType) -> np.ndarray:
     if "..." in text:
         raise ArgumentError(
             f"the values of this {array_type} constant were left out, as {{...}}; pass the array "

@@ -7,10 +7,8 @@ import ml_dtypes
 import numpy as np
 
 from collectives.programs.array_type import DTYPES, kind_of
-from collectives.programs.hlo.literals import parse_literal
 from collectives.programs.hlo.syntax import Shape, Statement
 from collectives.programs.ir import Instruction, constant, cut, fill, reshape, transpose
-from collectives_runtime.errors import ArgumentError
 
 _RANGE = re.compile(r"\[(-?\d+):(-?\d+)(?::(-?\d+))?\]")
 
@@ -130,21 +128,37 @@ def _dot(statement: Statement, lhs: Instruction, rhs: Instruction) -> Instructio
     return Instruction("dot", [lhs, rhs], statement.name, dtype=dtype, **dimensions)
 
 
+def _fma(statement: Statement, *operands: Instruction) -> Instruction:
+    """float64 holds the product of any narrower floats exactly."""
+    a, b, c = (Instruction("convert", [x], dtype=DTYPES["f64"]) for x in operands)
+    total = Instruction("add", [Instruction("multiply", [a, b]), c])
+    return Instruction("convert", [total], statement.name, dtype=operands[0].dtype)
+
+
 def _reduce_precision(statement: Statement, x: Instruction) -> Instruction:
-    bits = statement.integer("exponent_bits"), statement.integer("mantissa_bits")
-    for dtype in (DTYPES[name] for name in ("bf16", "f16", "f32", "f64")):
-        limits = ml_dtypes.finfo(dtype)
-        if (limits.nexp, limits.nmant) == bits:
-            narrowed = Instruction("convert", [x], dtype=dtype)
-            rounded = Instruction("convert", [narrowed], statement.name, dtype=x.dtype)
-            if limits.nexp >= ml_dtypes.finfo(x.dtype).nexp:
-                return rounded
-            # The op has no subnormal numbers.
-            smallest = full_like(x, float(limits.smallest_normal))
-            tiny = compare(Instruction("abs", [rounded]), "LT", smallest)
-            zero = Instruction("multiply", [rounded, full_like(x, 0)])
-            return Instruction("select", [tiny, zero, rounded])
-    raise ArgumentError(f"reduce-precision to {bits} bits is not supported; round to bf16 or f16")
+    """Round to even on the bits. The narrower format has no subnormal numbers."""
+    exponent_bits, mantissa_bits = map(statement.integer, ("exponent_bits", "mantissa_bits"))
+    own = ml_dtypes.finfo(x.dtype)
+    bits = Instruction("bitcast-convert", [x], dtype=np.dtype(f"u{x.dtype.itemsize}"))
+
+    def apply(opcode: str, value: Instruction, number: int) -> Instruction:
+        return Instruction(opcode, [value, full_like(value, number)])
+
+    if (dropped := own.nmant - mantissa_bits) > 0:
+        odd = apply("and", apply("shift-right-logical", bits, dropped), 1)
+        bits = apply("add", Instruction("add", [bits, odd]), (1 << dropped - 1) - 1)
+        bits = apply("and", bits, (1 << own.bits) - (1 << dropped))
+    if exponent_bits < own.nexp:
+        all_ones = (1 << own.nexp) - 1
+        own_bias, bias = all_ones // 2, (1 << exponent_bits - 1) - 1
+        exponent = apply("and", apply("shift-right-logical", bits, own.nmant), all_ones)
+        zero = apply("and", bits, 1 << own.bits - 1)
+        infinity = apply("or", zero, all_ones << own.nmant)
+        for direction, limit, beyond in (("GT", bias, infinity), ("LE", -bias, zero)):
+            outside = compare(exponent, direction, full_like(exponent, own_bias + limit))
+            bits = Instruction("select", [outside, beyond, bits])
+    rounded = Instruction("bitcast-convert", [bits], dtype=x.dtype)
+    return Instruction("select", [compare(x, "NE", x), x, rounded], statement.name)
 
 
 def _with_dimensions(statement: Statement, x: Instruction) -> Instruction:
@@ -153,9 +167,6 @@ def _with_dimensions(statement: Statement, x: Instruction) -> Instruction:
 
 
 LOCAL_READERS: dict[str, Callable[..., Instruction]] = {
-    "constant": lambda s: Instruction(
-        "constant", (), s.name, value=parse_literal(s.arguments, *s.shape.leaves)
-    ),
     "partition-id": lambda s: Instruction(s.opcode, (), s.name),
     "replica-id": lambda s: Instruction(s.opcode, (), s.name),
     "iota": lambda s: Instruction(
@@ -173,5 +184,6 @@ LOCAL_READERS: dict[str, Callable[..., Instruction]] = {
     "dynamic-update-slice": _dynamic_update_slice,
     "pad": _pad,
     "dot": _dot,
+    "fma": _fma,
     "reduce-precision": _reduce_precision,
 }

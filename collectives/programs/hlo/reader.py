@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from collectives.programs.array_type import PRED, S32
 from collectives.programs.hlo import collective_ops, indexing_ops
+from collectives.programs.hlo.literals import parse_literals
 from collectives.programs.hlo.local_ops import LOCAL_READERS, bitcast, read_pointwise
 from collectives.programs.hlo.syntax import (
     HOW_TO_PRINT,
@@ -18,8 +20,9 @@ from collectives.programs.hlo.syntax import (
     Statement,
     error_at,
     parse_module,
+    split_at_commas,
 )
-from collectives.programs.ir import Computation, Instruction, elements, parameter
+from collectives.programs.ir import Computation, Instruction, constant, elements, fill, parameter
 from collectives.programs.pointwise import POINTWISE
 from collectives.programs.program import Program
 from collectives_runtime.errors import ArgumentError
@@ -29,7 +32,7 @@ Leaves = list[Instruction]
 
 _CALLEE_KEYS = {"calls", "to_apply", "condition", "body"}
 _CALLEE_KEYS |= {"branch_computations", "true_computation", "false_computation"}
-_PASS_THROUGH = {"copy", "opt-barrier", "domain", "add-dependency", "async-update"}
+_PASS_THROUGH = {"copy", "opt-barrier", "domain", "add-dependency"}
 _COMBINING: dict[str, Callable[[Statement, Leaves, Computation], Leaves]] = {
     "reduce": indexing_ops.read_reduce,
     "reduce-window": indexing_ops.read_reduce_window,
@@ -128,22 +131,25 @@ class Reader:
         return values[block.root]
 
     def _read(self, statement: Statement, block: Block, values: dict[str, Leaves]) -> Leaves:
-        opcode = statement.opcode.removesuffix("-start")
-        names = [] if opcode == "constant" else statement.operands
+        opcode = statement.opcode
+        if opcode == "constant":
+            literals = parse_literals(statement.arguments, statement.shape)
+            return [Instruction(opcode, (), statement.name, value=value) for value in literals]
+        names = statement.operands
         for name in names:
             if name not in values:
                 raise ArgumentError(f"its operand %{name} is not defined above it in %{block.name}")
         operands = [values[name] for name in names]
-        if opcode == "get-tuple-element":
-            index, shape = statement.integer("index"), block.statements[names[0]].shape
-            if not 0 <= index < len(shape.elements):
-                raise ArgumentError(f"%{names[0]} has no element {index}")
-            return operands[0][shape.leaf_offsets[index] : shape.leaf_offsets[index + 1]]
-        # A started op has its value at once, and the op that ends it passes that on.
+        flat = list(chain(*operands))
+        if opcode.endswith("-start"):
+            return self._start(statement, block, values, flat)
+        if opcode.endswith("-done") and len(flat) != len(statement.shape.leaves):
+            return _element(block.statements[names[0]], flat, _result_index(statement))
         if opcode in _PASS_THROUGH or opcode.endswith(("-done", "-update")):
             return operands[0]
-        flat = list(chain(*operands))
         match opcode:
+            case "get-tuple-element":
+                return _element(block.statements[names[0]], flat, statement.integer("index"))
             case "tuple" | "after-all":
                 return flat
             case "bitcast":
@@ -157,6 +163,22 @@ class Reader:
             case "conditional":
                 return self._conditional(statement, flat[0], operands[1:])
         return self._read_array_op(statement, opcode, flat)
+
+    def _start(
+        self, start: Statement, block: Block, values: dict[str, Leaves], operands: Leaves
+    ) -> Leaves:
+        """A started op runs at once. Its value holds its operands, its result and XLA's flags."""
+        plain = replace(start, opcode=start.opcode.removesuffix("-start"))
+        if not start.shape.elements or (
+            plain.opcode == "all-reduce" and len(start.shape.leaves) == len(operands)
+        ):
+            return self._read(plain, block, values)
+        at = _result_index(start)
+        plain.shape_text = split_at_commas(start.shape_text[1:-1])[at]
+        result = self._read(plain, block, values)
+        held = operands + result if at else result + operands
+        flags = start.shape.leaves[len(held) :]
+        return held + [fill(constant(0, flag.dtype), flag.shape) for flag in flags]
 
     def _read_array_op(self, statement: Statement, opcode: str, flat: Leaves) -> Leaves:
         if opcode in POINTWISE:
@@ -195,9 +217,17 @@ class Reader:
         )
 
 
+def _result_index(start_or_done: Statement) -> int:
+    return 0 if start_or_done.opcode.startswith("copy-") else 1
+
+
+def _element(source: Statement, value: Leaves, index: int) -> Leaves:
+    if not 0 <= index < len(source.shape.elements):
+        raise ArgumentError(f"%{source.name} has no element {index}")
+    return value[source.shape.leaf_offsets[index] : source.shape.leaf_offsets[index + 1]]
+
+
 def _check_declared_type(statement: Statement, value: Leaves) -> None:
-    if statement.opcode.endswith(("-start", "-update")):
-        return  # its shape describes XLA's buffers; the op that ends it declares the result
     if tuple([x.type for x in value]) != statement.shape.leaves:
         declared = ", ".join(map(str, statement.shape.leaves))
         actual = ", ".join(str(x.type) for x in value)

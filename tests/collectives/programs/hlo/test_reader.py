@@ -58,6 +58,40 @@ def test_start_and_done_pairs():
     ]
 
 
+def test_a_started_op_is_a_tuple_like_any_other():
+    body = """
+    x = f32[2] parameter(0)
+    both = (f32[1], s32[]) constant(({7}, 1))
+    u = f32[1] get-tuple-element(both), index=0
+    i = s32[] get-tuple-element(both), index=1
+    p = (f32[2], f32[2], u32[]) collective-permute-start(x), channel_id=1,
+      source_target_pairs={{0,1}}
+    held = (f32[2], f32[2], u32[]) opt-barrier(p)
+    sent = f32[2] get-tuple-element(held), index=0
+    received = f32[2] collective-permute-done(held)
+    c = (f32[2], f32[2], u32[]) copy-start(received)
+    copied = f32[2] copy-done(c)
+    d = ((f32[2], f32[1], s32[]), f32[2]) dynamic-update-slice-start(copied, u, i)
+    updated = f32[2] dynamic-update-slice-done(d)
+    ROOT t = (f32[2], f32[2]) tuple(sent, updated)
+    """
+    assert results(hlo(body), [[1, 2]], [[3, 4]]) == [[[1, 2], [0, 7]], [[3, 4], [1, 7]]]
+
+
+def test_fma_rounds_once_and_reduce_precision_takes_any_format():
+    body = """
+    x = f32[1] parameter(0)
+    minus = f32[1] constant({-16785408})
+    fused = f32[1] fma(x, x, minus)
+    y = f32[6] constant({1.0625, 1.1875, 247, 248, -0.015, 0.015625})
+    rounded = f32[6] reduce-precision(y), exponent_bits=4, mantissa_bits=3
+    ROOT t = (f32[1], f32[6]) tuple(fused, rounded)
+    """
+    assert results(hlo(body, "num_partitions=1"), [[4097]]) == [
+        [[1], [1, 1.25, 240, np.inf, 0, 0.015625]]
+    ]
+
+
 def test_group_modes_with_replicas_and_partitions():
     body = """
     x = f32[1] parameter(0)
@@ -151,6 +185,7 @@ def test_a_bad_instruction_is_refused_at_its_line(line, message):
         ("", "line 1: HLO text starts with 'HloModule"),
         (b"HloModule m", "must be text, not bytes"),
         ("HloModule m, num_partitions=0", "from 1 to"),
+        (GPU_DUMP.replace("num_partitions=2", "is_scheduled=true"), "add num_partitions=N"),
     ],
 )
 def test_other_text_is_refused(text, message):
