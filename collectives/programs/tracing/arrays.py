@@ -15,6 +15,7 @@ from collectives.programs.tracing.traced import (
     stretch,
 )
 from collectives_runtime.arguments import as_int, as_ints, as_shape, as_tuple
+from collectives_runtime.errors import ArgumentError
 
 
 def constant(value: Any, dtype: Any = None) -> Traced:
@@ -40,6 +41,8 @@ def arange(stop: int, dtype: Any = np.int32) -> Traced:
 
 
 def concatenate(arrays: Sequence[Any], axis: int = 0) -> Traced:
+    if not len(arrays):
+        raise ArgumentError("concatenate was given no arrays; pass at least one")
     dtype = common_dtype(arrays)
     pieces = [instruction_of(x, dtype) for x in arrays]
     return Traced(Instruction("concatenate", pieces, dimension=as_axis(axis, len(pieces[0].shape))))

@@ -67,7 +67,8 @@ def trace(fn: Callable[..., Any], *examples: Any, ranks: int | None = None) -> P
         returned = fn(*map(Traced, parameters))
     finally:
         _current.reset(token)
-    entry = Computation(parameters, map(instruction_of, _as_list(returned, "the traced function")))
+    results = _as_list(returned, "the traced function's result")
+    entry = Computation(parameters, map(instruction_of, results))
     _refuse_leaks(entry)
     program = Program(entry, None, name=getattr(fn, "__name__", "traced").strip("<>"))
     ranks = _checked_ranks(entry, ranks)
@@ -82,10 +83,13 @@ def _type_of(example: Any) -> ArrayType:
     return ArrayType(program_dtype(example.dtype), as_shape(example.shape))
 
 
-def _as_list(returned: Any, who: str) -> list[Any]:
-    if returned is None:
-        raise ArgumentError(f"{who} returned None; return an array or a tuple of arrays")
-    return list(returned) if isinstance(returned, tuple | list) else [returned]
+def _as_list(given: Any, what: str) -> list[Any]:
+    items = list(given) if isinstance(given, tuple | list) else [given]
+    for item in items:
+        if item is None or isinstance(item, tuple | list | dict):
+            found = "None" if item is None else f"a {type(item).__name__}"
+            raise ArgumentError(f"{what} holds {found}; use an array or a flat tuple of arrays")
+    return items
 
 
 def _refuse_leaks(computation: Computation) -> None:
@@ -119,7 +123,7 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Traced, Any], Any], init: 
     if any(bound.shape or bound.dtype.kind not in "iu" for bound in bounds):
         raise ArgumentError(f"fori_loop: the bounds {lower!r} and {upper!r} must be integers")
     initial = [instruction_of(lower, S32), instruction_of(upper, S32)]
-    initial += map(instruction_of, _as_list(init, "init"))
+    initial += map(instruction_of, _as_list(init, "fori_loop's init"))
     counter, limit, *state = parameters = [parameter(x.type, "i") for x in initial[:2]] + [
         parameter(x.type, "state") for x in initial[2:]
     ]
@@ -129,7 +133,7 @@ def fori_loop(lower: Any, upper: Any, body: Callable[[Traced, Any], Any], init: 
 
     context.loop_depth += 1
     try:
-        returned = _as_list(body(Traced(counter), packed(state)), "fori_loop's body")
+        returned = _as_list(body(Traced(counter), packed(state)), "the result of fori_loop's body")
     finally:
         context.loop_depth -= 1
     following = list(map(instruction_of, returned))

@@ -167,6 +167,15 @@ class Traced:
     __eq__ = _binary("compare", direction="EQ")[0]
     __ne__ = _binary("compare", direction="NE")[0]
 
+    def __divmod__(self, other: Any) -> tuple[Traced, Traced]:
+        return _floored_divmod(self, other)
+
+    def __rdivmod__(self, other: Any) -> tuple[Traced, Traced]:
+        return _floored_divmod(other, self)
+
+    def __pos__(self) -> Traced:
+        return self
+
     def __neg__(self) -> Traced:
         return pointwise("negate", self)
 

@@ -82,7 +82,7 @@ def leaks_from_a_loop(x):
         (lambda x: x @ x, "paired dimensions"),
         (lambda x: x[3], "index 3 is out of range"),
         (lambda x: x + "1", "not a numeric type"),
-        (lambda x: None, "returned None"),
+        (lambda x: None, "result holds None"),
         (lambda x: ops.all_gather(x), "pass groups=, or ranks="),
         (lambda x: ops.all_reduce(x, op="xor"), "not defined on float32"),
         (lambda x: ops.all_reduce(x, groups=[[0, 2]]), "must list all 3 ranks"),
@@ -100,3 +100,15 @@ def test_mistakes_are_explained(fn, message):
 def test_collectives_need_a_trace():
     with pytest.raises(cc.ArgumentError, match="use the group's methods"):
         ops.all_reduce(A)
+
+
+def test_divmod_and_unary_plus():
+    x = np.int32([-7, 7])
+    program = cc.trace(lambda x: (*divmod(+x, 3), *divmod(9, x)), x)
+    assert_same(interpret(program, [[x]])[0], [*divmod(x, 3), *divmod(9, x)])
+
+
+@pytest.mark.parametrize("fn", [lambda x: {"x": x}, lambda x: (x, (x, x))])
+def test_nested_results_are_refused(fn):
+    with pytest.raises(cc.ArgumentError, match="use an array or a flat tuple"):
+        cc.trace(fn, np.float32(0))
