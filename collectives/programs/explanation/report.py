@@ -11,7 +11,7 @@ from collectives.programs.communication import (
     groups_of,
     options_of,
 )
-from collectives.programs.explanation.traffic import total_received, trip_count
+from collectives.programs.explanation.traffic import total_received
 from collectives.programs.ir import COLLECTIVES, Instruction
 from collectives.programs.lowering.schedule import (
     Copy,
@@ -26,6 +26,7 @@ from collectives.programs.lowering.schedule import (
     inner_steps,
 )
 from collectives.programs.passes.narrowing import Decision
+from collectives.programs.passes.trip_counts import trip_count
 from collectives.programs.planning import Planned
 from collectives_runtime.launch_dimensions import launch_dimensions
 

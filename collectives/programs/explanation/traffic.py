@@ -3,24 +3,8 @@
 import numpy as np
 
 from collectives.programs.communication import bytes_received
-from collectives.programs.interpreter import interpret
-from collectives.programs.ir import COLLECTIVES, Computation, Instruction, regions
-from collectives.programs.passes.divergence import counters_of
-from collectives.programs.program import Program
-
-MAX_COUNTED_TRIPS = 10_000
-
-
-def trip_count(loop: Instruction) -> int | None:
-    """None if data or the rank decides, or if there are too many trips to count."""
-    if not (counters := counters_of(loop)):
-        return None
-    state, test, step = counters
-    for trips in range(MAX_COUNTED_TRIPS + 1):
-        if not interpret(Program(test, 1), [state])[0][0]:
-            return trips
-        (state,) = interpret(Program(step, 1), [state])
-    return None
+from collectives.programs.ir import COLLECTIVES, Computation, regions
+from collectives.programs.passes.trip_counts import trip_count
 
 
 def total_received(computation: Computation, ranks: int) -> np.ndarray:

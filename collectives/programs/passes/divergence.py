@@ -1,43 +1,17 @@
 """Loops and branches that not all ranks go through alike."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
-
-import numpy as np
 
 from collectives.programs.ir import (
     CONTROL_FLOW,
-    IDS,
     Computation,
     Instruction,
     everywhere,
     regions,
     rewrite,
 )
-from collectives.programs.passes.host_placement import known_counters
-from collectives.programs.passes.known_values import unknown_sources
+from collectives.programs.passes.trip_counts import counters_of
 from collectives.programs.shape_rules import Groups
-
-
-class Counters(NamedTuple):
-    """The part of a loop's state that decides its length."""
-
-    initial: tuple[np.ndarray, ...]
-    test: Computation
-    step: Computation
-
-
-def counters_of(loop: Instruction) -> Counters | None:
-    """None if data or the rank has a say in how often the loop runs."""
-    loop = loop.attributes.get("unplaced", loop)
-    condition, body = regions(loop)
-    kept = known_counters(loop, [i for i, x in enumerate(loop.operands) if x.opcode == "constant"])
-    test = Computation([condition.parameters[i] for i in kept], condition.results)
-    step = Computation([body.parameters[i] for i in kept], [body.results[i] for i in kept])
-    asks_rank = any(x.opcode in IDS for x in test.instructions + step.instructions)
-    if asks_rank or unknown_sources(test, set(test.parameters)):
-        return None
-    return Counters(tuple(loop.operands[i].attributes["value"] for i in kept), test, step)
 
 
 def confine_permutes(entry: Computation, ranks: int) -> Computation:

@@ -1,5 +1,6 @@
 """Cheaper ways for each rank to get only its box of an all-gather or an all-reduce."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -132,10 +133,30 @@ def _fetch_reduced(reduction: Instruction, x: Instruction, box: Box) -> Fetch:
             return _scatter(reduction, before.cut_from(x), rest, axis)
         except Declined as reason:
             reasons.append(reason)
+    if len(rest.cut_axes) > 1:
+        with contextlib.suppress(Declined):
+            return _scatter_tiles(reduction, before.cut_from(x), rest)
     if reasons and not shared:
         raise reasons[0]
     smaller = reduction.changed([before.cut_from(x)])
     return Fetch(rest.cut_from(smaller), "a smaller all-reduce")
+
+
+def _scatter_tiles(reduction: Instruction, x: Instruction, box: Box) -> Fetch:
+    """Boxes that form a grid become adjacent pieces, once the grid's tiles are stacked."""
+    ndim = len(box.shape)
+    counts = [extent // size for extent, size in zip(box.shape, box.sizes, strict=True)]
+    for axis, size in enumerate(box.sizes):
+        if box.shape[axis] % size or (box.offsets(axis) % size).any():
+            raise Declined("the slices form no grid")
+    cells = [box.offsets(axis) // size for axis, size in enumerate(box.sizes)]
+    split = reshape(x, [n for pair in zip(counts, box.sizes, strict=True) for n in pair])
+    tiles = transpose(split, [*range(0, 2 * ndim, 2), *range(1, 2 * ndim, 2)])
+    stack = reshape(tiles, (math.prod(counts), math.prod(box.sizes)))
+    rows = np.ravel_multi_index(cells, counts)
+    row = Box(box.known, stack.shape, (rows, np.zeros_like(rows)), (1, stack.shape[1]))
+    found = _scatter(reduction, stack, row, 0)
+    return found._replace(value=reshape(found.value, box.sizes))
 
 
 def _scatter(reduction: Instruction, x: Instruction, box: Box, axis: int) -> Fetch:

@@ -8,6 +8,7 @@ from collectives.programs.passes.host_placement import place_on_host
 from collectives.programs.passes.known_values import Ranks, sink_known_operands
 from collectives.programs.passes.narrowing import Decision, narrow_collectives
 from collectives.programs.passes.simplify import simplify
+from collectives.programs.passes.unrolling import unroll_for_offsets
 from collectives.programs.passes.windows import fold_slices
 from collectives_runtime.topology import Topology
 
@@ -39,10 +40,14 @@ def rewrite_collectives(entry: Computation, ranks: Ranks) -> tuple[Computation, 
         decisions.extend(decision for decision in made if not decision.applied)
         return computation
 
+    def unroll(computation: Computation) -> Computation:
+        unrolled = unroll_for_offsets(computation, ranks)
+        return computation if unrolled is computation else tidy(unrolled)
+
     entry = everywhere(entry, tidy)
     if (informed := sink_known_operands(entry, ranks)) is not entry:
         entry = everywhere(informed, tidy)
-    return everywhere(entry, narrow), decisions
+    return everywhere(everywhere(entry, unroll), narrow), decisions
 
 
 def optimize(

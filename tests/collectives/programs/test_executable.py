@@ -49,6 +49,16 @@ def test_a_loop_over_windows_copies_nothing():
     assert report["bytes_received"]["after"] == [4 * 36] * 4
 
 
+@pytest.mark.parametrize(("first", "limit", "trips"), [(3, 10**9, 10**9 - 3), (5, 2, 0)])
+def test_traffic_counts_every_trip(first, limit, trips):
+    program = cc.trace(
+        lambda x: ops.fori_loop(first, limit, lambda i, y: ops.all_reduce(y), x), ROWS
+    )
+    assert explained(program, 2)["bytes_received"] == dict.fromkeys(
+        ("before", "after"), [trips * ROWS.nbytes] * 2
+    )
+
+
 def test_a_carried_sum_is_updated_in_place():
     def add_up(x):
         return ops.fori_loop(0, 9, lambda i, total: ops.all_reduce(total + x), x * 2)

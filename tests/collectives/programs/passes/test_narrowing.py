@@ -100,6 +100,24 @@ def test_a_rewrite_that_declines_says_why(fn, reason):
     assert report["moving"] == [rewrite["opcode"]]
 
 
+def test_a_reduction_read_as_a_grid_is_scattered():
+    def tile(x):
+        rank = ops.partition_id()
+        return ops.dynamic_slice(ops.all_reduce(x), [rank % 2 * 2, 0, rank // 2 * 3], [2, 2, 3])
+
+    assert checked_report(tile, (4, 2, 6), ranks=4)["moving"] == ["reduce-scatter"]
+
+
+@pytest.mark.parametrize(
+    ("trips", "moving"), [(3, ["collective-permute"] * 2), (17, ["all-gather"])]
+)
+def test_a_short_loop_is_unrolled_to_learn_its_offsets(trips, moving):
+    def step(i, x):
+        return x + ops.dynamic_slice(ops.all_gather(x), [(ops.partition_id() + i) % 3 * 4], [4])
+
+    assert checked_report(lambda x: ops.fori_loop(0, trips, step, x))["moving"] == moving
+
+
 def test_a_slice_of_two_gathers_narrows_both():
     report = checked_report(lambda x: at(ops.all_gather(x) * ops.all_gather(-x), [0, 4, 8], 4))
     assert report["moving"] == []
