@@ -1,6 +1,7 @@
 """The `collectives` command. Each subcommand is a function in the module of its name."""
 
 import sys
+import warnings
 from typing import Annotated
 
 import typer
@@ -44,10 +45,15 @@ def _options(
     """Run, measure and explain collectives on GPUs and CPUs."""
 
 
+def _format_warning(message: Warning | str, *_where: object, **_source: object) -> str:
+    return f"warning: {message}\n"
+
+
 def main() -> None:
     """Run the command line. A bad argument exits with status 2, other failures with 1."""
     # A name from a user's file must not end a run because the terminal cannot show it.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    warnings.formatwarning = _format_warning
     try:
         app(prog_name="collectives")
     except (CollectiveError, OSError) as error:

@@ -36,7 +36,8 @@ def report(
     runs = {path.stem if stems_differ else str(path): load_results(path) for path in results}
     if not any(run.rows for run in runs.values()):
         raise ArgumentError(f"report: no measurements in {', '.join(map(str, results))}")
-    runs = select(runs, only or [])
+    if only:
+        runs = select(runs, only)
 
     if kind in ("png", "svg"):
         content = render_plots(runs, kind)

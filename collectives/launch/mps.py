@@ -36,8 +36,9 @@ def shared_gpus(ranks: int) -> Iterator[dict[str, str]]:
         yield {}
     elif not is_installed():
         print(
-            f"warning: {ranks} ranks share {len(gpus)} GPU(s) and {CONTROL} is not on PATH, so "
-            "they take turns and every collective is slow; install it, or start fewer ranks",
+            f"warning: {ranks} ranks outnumber the GPUs ({len(gpus)}) and {CONTROL} is not on "
+            "PATH, so they take turns and every collective is slow; "
+            "install it, or start fewer ranks",
             file=sys.stderr,
         )
         yield {}

@@ -10,7 +10,7 @@ from collectives.bench.sizes import format_size
 
 # Okabe and Ito's palette, which stays distinct with colour blindness.
 _COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#777777")
-_DASHES = ((), (6, 3), (2, 2), (8, 3, 2, 3))
+_DASHES = ((), (6, 3), (2, 2), *((8, 3, *(2, 3) * dots) for dots in (1, 2, 3)), (14, 3), (1, 5))
 _MOST_SIZE_TICKS = 7
 
 #: A row, and the name of its run.

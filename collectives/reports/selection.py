@@ -19,9 +19,10 @@ def select(runs: Mapping[str, Results], conditions: Sequence[str]) -> dict[str, 
     def is_wanted(row: Row) -> bool:
         return all(str(getattr(row, key)) in values for key, values in wanted.items())
 
-    if not any(map(is_wanted, rows)):
+    kept = {name: list(filter(is_wanted, results.rows)) for name, results in runs.items()}
+    if not any(kept.values()):
         raise ArgumentError(f"report: no measurement has {' and '.join(conditions)}; drop one")
-    return {name: replace(r, rows=list(filter(is_wanted, r.rows))) for name, r in runs.items()}
+    return {name: replace(runs[name], rows=rows) for name, rows in kept.items() if rows}
 
 
 def _parse(condition: str, rows: Sequence[Row]) -> tuple[str, str]:

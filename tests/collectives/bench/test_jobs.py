@@ -198,13 +198,13 @@ def test_the_clash_with_nccl_tests_n_is_explained(small):
 
 
 def test_tune_saves_a_profile_that_later_jobs_follow(small, tmp_path):
-    env = {"COLLECTIVES_PROFILE_DIR": str(tmp_path / "profiles")}
+    path = tmp_path / "host-2-ranks-1-hosts.json"
+    path.write_text("damaged")
     flags = ["-n", "2", "--backend", "host", "-c", "all_reduce", "-b", "4M", "-e", "4M"]
-    run_cli("tune", *flags, env=env).check()
-    (path,) = (tmp_path / "profiles").iterdir()
+    done = run_cli("tune", *flags, env={"COLLECTIVES_PROFILE_DIR": str(tmp_path)}).check()
+    assert done.stderr.startswith(f"warning: ignoring the tuning profile {path}")
     assert json.loads(path.read_text())["choices"][-1]["max_bytes"] == 4 << 20
     kept = {"COLLECTIVES_PROFILE_DIR": str(Path(__file__).with_name("format_1"))}
-    assert Path(kept["COLLECTIVES_PROFILE_DIR"], path.name).exists()
     run_cli("bench", small, "--json", tmp_path / "r.json", env=kept).check()
     assert [row.ran for row in load_results(tmp_path / "r.json").rows] == ["mpi", "shared-memory"]
 

@@ -99,4 +99,4 @@ def test_without_mps_the_job_runs_with_a_warning(commands, monkeypatch, capsys):
     monkeypatch.setenv("PATH", "")
     with mps.shared_gpus(3) as variables:
         assert variables == {}
-    assert "3 ranks share 2 GPU" in capsys.readouterr().err
+    assert "3 ranks outnumber the GPUs (2)" in capsys.readouterr().err

@@ -83,7 +83,10 @@ def test_a_case_with_one_size_is_one_table_of_bars(results_file, report):
 def test_only_keeps_rows_with_one_of_the_values_of_every_key(results_file, report):
     rows = [{"dtype": d, "in_place": p} for d in ("int8", "int16", "bool") for p in (True, False)]
     results = results_file("run", *rows)
-    page = Page(report(results, "--only=dtype=int8", "--only=dtype=BOOL", "--only=in-place=true"))
+    other = results_file("other", {}, device="A100")
+    conditions = "--only=dtype=int8", "--only=dtype=BOOL", "--only=in-place=true"
+    page = Page(report(results, other, *conditions))
+    assert "A100" not in page.text
     assert len(page.all("rect")) == 2
     assert "int16" not in page.text and "out of place" not in page.text
 
