@@ -11,6 +11,9 @@ from collectives.programs.ir import Instruction, reshape, transpose
 from collectives.programs.passes.boxes import Box, Declined
 from collectives_runtime.offset_map import IndicesSpec, indices_spec_for_dynamic_slice
 
+# One permute for each shard: in a larger group, their latency outweighs the bytes saved.
+MAX_PERMUTES = 64
+
 
 class Fetch(NamedTuple):
     value: Instruction
@@ -111,6 +114,11 @@ def gather_to_readers(
     readers = [(g, rank) for g in gather.attributes["groups"] for rank in g if reads[rank]]
     if len(readers) > len(dict(readers)):
         raise Declined("several ranks of a group read across the whole gathered dimension")
+    members = len(gather.attributes["groups"][0])
+    if members > MAX_PERMUTES:
+        raise Declined(
+            f"its one reader would need {members} permutes, and {MAX_PERMUTES} is the most"
+        )
     pieces = [
         Instruction(
             "collective-permute",
@@ -118,7 +126,7 @@ def gather_to_readers(
             gather.name,
             pairs=tuple((group[position], reader) for group, reader in readers),
         )
-        for position in range(len(gather.attributes["groups"][0]))
+        for position in range(members)
     ]
     value = Instruction("concatenate", pieces, gather.name, dimension=axis)
     return Fetch(value, "a collective-permute of each shard to the one rank that reads it")

@@ -123,6 +123,15 @@ def test_a_slice_of_two_gathers_narrows_both():
     assert report["moving"] == []
 
 
+def test_one_reader_among_thousands_keeps_its_gather():
+    def first_reads_all(x):
+        padded = ops.pad(ops.all_gather(x), [(0, 4096)])
+        return ops.dynamic_slice(padded, [ops.partition_id() * 4096], [4096])
+
+    (rewrite,) = explained(cc.trace(first_reads_all, np.zeros(1), ranks=4096))["rewrites"]
+    assert "would need 4096 permutes" in rewrite["detail"]
+
+
 def test_thousands_of_partitions():
     def halo(x):
         return ops.dynamic_slice(ops.all_gather(x), [ops.partition_id() * 4 - 1], [6])
