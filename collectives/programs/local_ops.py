@@ -8,7 +8,9 @@ import numpy as np
 from collectives.programs import reductions
 from collectives.programs.array_type import arithmetic_dtype
 from collectives.programs.ir import Computation, Instruction
-from collectives.programs.pointwise import POINTWISE, Array, apply_pointwise, convert
+from collectives.programs.pointwise import POINTWISE, apply_pointwise, as_bits, convert
+from collectives_runtime.foreign import Array
+from collectives_runtime.offset_map import clamp_start
 
 # These are computed by NumPy even when the arrays are on a GPU.
 HOST_ONLY = frozenset({"put"})
@@ -19,17 +21,10 @@ LOCAL = frozenset(
     {*POINTWISE, *MOVEMENT, *HOST_ONLY, "dynamic-slice", "dynamic-update-slice"}
     | {"iota", "reduce", "reduce-window", "dot", "sort"}
 )
-PUT_UFUNCS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
-PUT_UFUNCS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
-
-
-def as_bits(x: Array) -> Array:
-    """A view that every CuPy kernel can move, whatever the element type."""
-    return x.view(f"u{x.dtype.itemsize}") if x.dtype.itemsize <= 8 else x
 
 
 def _clamped_box(x: Array, starts: Sequence[Array], sizes: Sequence[int]) -> tuple[Any, ...]:
-    clamped = [min(max(int(s), 0), n - m) for s, n, m in zip(starts, x.shape, sizes, strict=True)]
+    clamped = [clamp_start(int(s), n, m) for s, n, m in zip(starts, x.shape, sizes, strict=True)]
     return (*(slice(s, s + m) for s, m in zip(clamped, sizes, strict=True)), ...)
 
 
@@ -89,7 +84,7 @@ def _put(combiner: str, x: Array, positions: Array, updates: Array) -> Array:
     inside = (positions >= 0) & (positions < len(x))
     result = x.copy()
     if combiner:
-        PUT_UFUNCS[combiner].at(result, positions[inside], updates[inside])
+        reductions.UFUNCS[combiner].at(result, positions[inside], updates[inside])
     else:
         result[positions[inside]] = updates[inside]
     return result

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collectives.programs.array_type import F32, arithmetic_dtype, kind_of
+from collectives_runtime.foreign import Array
 
-Array = Any
 COMPARISONS = {
     "EQ": "equal",
     "NE": "not_equal",
@@ -29,8 +29,9 @@ class Pointwise(NamedTuple):
     compute: str | Callable[..., Array]  # a ufunc's name, or f(xp, *operands)
 
 
-def _unsigned(x: Array) -> Array:
-    return x.view(f"u{x.dtype.itemsize}")
+def as_bits(x: Array) -> Array:
+    """An unsigned view, which every CuPy kernel can move. complex128 has none, and needs none."""
+    return x.view(f"u{x.dtype.itemsize}") if x.dtype.itemsize <= 8 else x
 
 
 def _safe_divisor(xp: Any, b: Array) -> Array:
@@ -67,13 +68,13 @@ def _maximum(xp: Any, a: Array, b: Array) -> Array:
     if a.dtype.kind != "f":
         return xp.maximum(a, b)
     # Equal floats differ at most in the sign of zero, and +0 is the larger.
-    return xp.where(a == b, (_unsigned(a) & _unsigned(b)).view(a.dtype), xp.maximum(a, b))
+    return xp.where(a == b, (as_bits(a) & as_bits(b)).view(a.dtype), xp.maximum(a, b))
 
 
 def _minimum(xp: Any, a: Array, b: Array) -> Array:
     if a.dtype.kind != "f":
         return xp.minimum(a, b)
-    return xp.where(a == b, (_unsigned(a) | _unsigned(b)).view(a.dtype), xp.minimum(a, b))
+    return xp.where(a == b, (as_bits(a) | as_bits(b)).view(a.dtype), xp.minimum(a, b))
 
 
 def _sign(xp: Any, x: Array) -> Array:
@@ -95,8 +96,8 @@ def _erf(xp: Any, x: Array) -> Array:
 
 def _logical_shift(ufunc: str) -> Callable[..., Array]:
     def shift(xp: Any, x: Array, count: Array) -> Array:
-        bits, steps = 8 * x.dtype.itemsize, _unsigned(count)
-        shifted = getattr(xp, ufunc)(_unsigned(x), steps & (bits - 1))
+        bits, steps = 8 * x.dtype.itemsize, as_bits(count)
+        shifted = getattr(xp, ufunc)(as_bits(x), steps & (bits - 1))
         return xp.where(steps < bits, shifted, steps.dtype.type(0)).view(x.dtype)
 
     return shift
@@ -104,7 +105,7 @@ def _logical_shift(ufunc: str) -> Callable[..., Array]:
 
 def _shift_right_arithmetic(xp: Any, x: Array, count: Array) -> Array:
     signed = f"i{x.dtype.itemsize}"
-    steps = xp.minimum(_unsigned(count), 8 * x.dtype.itemsize - 1)
+    steps = xp.minimum(as_bits(count), 8 * x.dtype.itemsize - 1)
     return (x.view(signed) >> steps.view(signed)).view(x.dtype)
 
 
@@ -114,7 +115,7 @@ def _count_ones(xp: Any, x: Array) -> Array:
 
 def _count_leading_zeros(xp: Any, x: Array) -> Array:
     bits = 8 * x.dtype.itemsize
-    return sum(((_unsigned(x) >> bit) == 0).astype(x.dtype) for bit in range(bits))
+    return sum(((as_bits(x) >> bit) == 0).astype(x.dtype) for bit in range(bits))
 
 
 def _complex(xp: Any, real: Array, imaginary: Array) -> Array:
@@ -213,7 +214,7 @@ def apply_pointwise(
         case "bitcast-convert":
             return operands[0].view(dtype)
         case "select" if dtype != arithmetic_dtype(dtype):
-            return xp.where(operands[0], *map(_unsigned, operands[1:])).view(dtype)
+            return xp.where(operands[0], *map(as_bits, operands[1:])).view(dtype)
         case "select":
             return xp.where(*operands)
         case "compare":

@@ -9,11 +9,25 @@ import numpy as np
 
 from collectives.programs.array_type import PRED, arithmetic_dtype, kind_of
 from collectives.programs.ir import Computation, Instruction
-from collectives.programs.pointwise import Array, apply_pointwise, convert
+from collectives.programs.pointwise import apply_pointwise, convert
 from collectives.programs.shape_rules import without
+from collectives_runtime.foreign import Array
 
+UFUNCS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
+UFUNCS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
 _ARRAY_METHODS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
 _BOOL_METHODS = {"or": "any", "and": "all"}
+
+
+def identity_of(combiner: str, dtype: np.dtype) -> np.ndarray:
+    """The number that changes nothing when a reduce takes it in."""
+    limits: tuple[float, float] = (-np.inf, np.inf) if kind_of(dtype) in "fc" else (0, 1)
+    if dtype.kind in "iu":
+        limits = np.iinfo(dtype).min, np.iinfo(dtype).max
+    if combiner == "and":
+        return np.asarray(~np.zeros((), dtype))
+    neutral = {"maximum": limits[0], "minimum": limits[1], "multiply": 1}
+    return np.array(neutral.get(combiner, -0.0), dtype)
 
 
 def apply_to_elements(xp: Any, scalar: Computation, arguments: Sequence[Array]) -> list[Array]:

@@ -1,4 +1,7 @@
-"""Each opcode's signature: its operands, its attributes, and the type that it gives."""
+"""Each opcode's signature: its operands, its attributes, and the type that it gives.
+
+Groups list flattened ids, and () stands for all ranks, however many.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -8,12 +11,12 @@ import numpy as np
 from collectives.programs.array_type import HLO_NAMES, PRED, S32, U32, ArrayType, kind_of
 from collectives.programs.pointwise import COMPARISONS, POINTWISE
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.replica_groups import Groups
 
 if TYPE_CHECKING:
     from collectives.programs.ir import Computation
 
 Ints = tuple[int, ...]
-Groups = tuple[Ints, ...]  # of flattened ids; () stands for all ranks, however many
 Types = tuple[ArrayType, ...]
 
 # The binary opcodes that reductions take by name, and what the runtime calls each.

@@ -25,11 +25,11 @@ from collectives.programs.lowering.schedule import (
 )
 from collectives.programs.planning import Planned
 from collectives.programs.program import ids_of
-from collectives.programs.shape_rules import Groups
 from collectives_runtime.calls import Call
 from collectives_runtime.communicator import Communicator
 from collectives_runtime.foreign import Array
 from collectives_runtime.plans import Plan
+from collectives_runtime.replica_groups import Groups
 from collectives_runtime.thunks import AddressComputationThunk, Thunk
 
 if TYPE_CHECKING:
@@ -132,7 +132,7 @@ class Loader:
         if x.opcode in COLLECTIVES:
             inner = self._collective(x)
         elif x.opcode == "fusion":
-            inner = fusion.load(x, self._group)
+            inner = fusion.load(x, self._group.xp)
         else:
             inner = functools.partial(run_into, self._group.xp, x)
         cutouts = [side for side in (*step.inputs, step.output) if isinstance(side, Cutout)]

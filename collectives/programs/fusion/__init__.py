@@ -13,10 +13,10 @@ from collectives.programs.ir import Instruction
 __all__ = ["describe", "fuse", "load", "precompile"]
 
 
-def load(fusion: Instruction, group: Any) -> Callable[..., None]:
-    """The thunk that runs a fusion on dense arrays of the group's back end."""
+def load(fusion: Instruction, xp: Any) -> Callable[..., None]:
+    """The thunk that runs a fusion on dense arrays of NumPy or CuPy (`xp`)."""
     plan: Plan = fusion.attributes["plan"]
-    if group.xp is np:
+    if xp is np:
         return NumpyTiles(coarsened(plan.tiled))
     from collectives.programs.fusion.gpu.thunks import load_on_gpu
 

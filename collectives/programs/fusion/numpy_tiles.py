@@ -26,8 +26,8 @@ from collectives.programs.fusion.values import (
     Summed,
     Value,
 )
-from collectives.programs.local_ops import PUT_UFUNCS, as_bits
-from collectives.programs.pointwise import apply_pointwise, convert
+from collectives.programs.pointwise import apply_pointwise, as_bits, convert
+from collectives.programs.reductions import UFUNCS
 
 _FEW_BLOCKS = 16
 _CACHE_SIZED_TILE = 1 << 17
@@ -39,7 +39,7 @@ class NumpyTiles:
     def __init__(self, tiled: TiledComputation) -> None:
         self._tiled = tiled
         self._programs = [tiled.program(region) for region in tiled.regions]
-        self._axes = [_all_axes(program) for program in self._programs]
+        self._axes = [list(dict.fromkeys([*x.axes, *x.summed_axes()])) for x in self._programs]
 
     def __call__(self, *inputs: np.ndarray, out: np.ndarray) -> None:
         flat = [x.reshape(-1) for x in inputs]
@@ -66,11 +66,6 @@ def coarsened(tiled: TiledComputation) -> TiledComputation:
             sizes = tiled.tile_sizes
             tiled = replace(tiled, tile_sizes=(*sizes[:d], 2 * sizes[d], *sizes[d + 1 :]))
     return tiled
-
-
-def _all_axes(program: BlockProgram) -> list[Axis]:
-    summed = (value.along for value in program.values() if isinstance(value, Summed))
-    return list(dict.fromkeys([*program.axes, *summed]))
 
 
 class _Block(Mapping[Axis | Start, Any]):
@@ -157,7 +152,7 @@ class _Block(Mapping[Axis | Start, Any]):
         wide = arithmetic_dtype(value.dtype)
         terms = convert(np, self._spanning(value, value.operands[0]), wide)
         dimension = self._axes.index(value.along)
-        total = PUT_UFUNCS[value.combiner].reduce(terms, dimension, wide, keepdims=True)
+        total = UFUNCS[value.combiner].reduce(terms, dimension, wide, keepdims=True)
         initial = convert(np, self.value(value.operands[1]), wide)
         return convert(
             np, apply_pointwise(np, value.combiner, [initial, total], {}, wide), value.dtype

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collectives.programs.fusion.indices import Axis, Index, Start, ravel
-from collectives.programs.fusion.values import BlockProgram, Choose, Summed
+from collectives.programs.fusion.values import BlockProgram, Choose
 from collectives.programs.ir import Computation, Instruction
 
 #: Each region is a branch of the kernel. Beyond this many, pieces are told apart by masks.
@@ -107,8 +107,7 @@ class TiledComputation:
         region = self.regions[bisect_right(firsts, block) - 1]
         program = block_program(self.body, self.shape, region.box, share_axes=False)
         ranges = dict(zip(program.axes, self.positions(region, block), strict=True))
-        summed = {value.along for value in program.values() if isinstance(value, Summed)}
-        ranges |= {axis: range(axis.extent) for axis in summed}
+        ranges |= {axis: range(axis.extent) for axis in program.summed_axes()}
         known: dict[Axis | Start, Any] = dict(zip(ranges, np.ix_(*ranges.values()), strict=True))
         known |= {start: start.clamp((starts or {})[start.source]) for start in program.starts}
         return list(dict.fromkeys(_boxes(program, instruction, known)))
@@ -153,8 +152,7 @@ def segments_of(body: Computation) -> Segments:
     if not any(x.opcode in ("concatenate", "pad") for x in body.instructions):
         return uncut(shape)
     program = block_program(body, shape, [range(length) for length in shape])
-    values = list(program.values())
-    summed = {value.along for value in values if isinstance(value, Summed)}
+    values, summed = list(program.values()), program.summed_axes()
     guards = [guard for value in values if isinstance(value, Choose) for guard in value.guards]
     segments: list[tuple[range, ...]] = []
     for axis in program.axes:

@@ -134,6 +134,10 @@ class BlockProgram:
     def values(self) -> Iterator[Value]:
         return reachable([self.result, *self.starts.values()])
 
+    def summed_axes(self) -> list[Axis]:
+        """The axes that its reduces and its product run along."""
+        return list(dict.fromkeys(x.along for x in self.values() if isinstance(x, Summed)))
+
     def _value(self, read: Read) -> Value:
         if read not in self.reads:
             self.reads[read] = self._build(*read)
@@ -201,14 +205,3 @@ def dot_coordinates(dot: Instruction, batch: Index, m: Index, n: Index) -> Coord
     columns = len(dot.operands[0].shape) - len(given["lhs_contracting"])
     shapes = dot.shape[:rows], dot.shape[rows:columns], dot.shape[columns:]
     return tuple(i for pair in zip((batch, m, n), shapes, strict=True) for i in unravel(*pair))
-
-
-def identity_of(combiner: str, dtype: np.dtype) -> np.ndarray:
-    """The number that changes nothing when a reduce takes it in."""
-    limits: tuple[float, float] = (-np.inf, np.inf) if dtype.kind == "f" else (0, 1)
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype).min, np.iinfo(dtype).max
-    if combiner == "and":
-        return np.asarray(~np.zeros((), dtype))
-    neutral = {"maximum": limits[0], "minimum": limits[1], "multiply": 1}
-    return np.array(neutral.get(combiner, -0.0), dtype)

@@ -1,13 +1,13 @@
-"""Readers of the HLO ops that combine, pick or reorder elements: reduce, gather, scatter, sort."""
+"""Readers of gather and scatter, which become "take" and "put" at flat positions."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
-from collectives.programs.array_type import PRED, S32, ArrayType
-from collectives.programs.hlo.local_ops import compare, full_like, total_order_key
+from collectives.programs.array_type import S32
+from collectives.programs.hlo.combining_ops import combiner_of
+from collectives.programs.hlo.local_ops import compare, full_like
 from collectives.programs.hlo.syntax import Statement
 from collectives.programs.ir import (
     Computation,
@@ -15,78 +15,10 @@ from collectives.programs.ir import (
     constant,
     cut,
     fill,
-    parameter,
     reshape,
 )
 from collectives.programs.shape_rules import OPERATORS, without
 from collectives_runtime.errors import ArgumentError
-
-_ON_BOOL = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
-
-
-def combiner_of(function: Computation) -> str | Computation:
-    """The opcode, if the function is one plain operator on its two parameters."""
-    root, *others = function.results
-    if others or root.opcode not in OPERATORS or set(root.operands) != set(function.parameters):
-        return function
-    return _ON_BOOL.get(root.opcode, root.opcode) if root.dtype == PRED else root.opcode
-
-
-def _each_result(
-    statement: Statement, operands: Sequence[Instruction], count: int, **attributes: object
-) -> list[Instruction]:
-    """An op of several results becomes one op for each, so that unused ones cost nothing."""
-    return [
-        Instruction(statement.opcode, operands, statement.name, index=index, **attributes)
-        for index in range(count)
-    ]
-
-
-def read_reduce(
-    statement: Statement, operands: list[Instruction], function: Computation
-) -> list[Instruction]:
-    dimensions, combiner = tuple(sorted(statement.integers("dimensions"))), combiner_of(function)
-    count = len(operands) // 2
-    return _each_result(statement, operands, count, dimensions=dimensions, combiner=combiner)
-
-
-def read_reduce_window(
-    statement: Statement, operands: list[Instruction], function: Computation
-) -> list[Instruction]:
-    count, rank = len(operands) // 2, len(operands[0].shape)
-    fields = statement.attributes.get("window", "").strip("{}").split()
-    window = {key: value.split("x") for key, value in (field.split("=") for field in fields)}
-    sizes, strides, spread, dilations = (
-        tuple(map(int, window.get(key, "1" * rank)))
-        for key in ("size", "stride", "lhs_dilate", "rhs_dilate")
-    )
-    edges = zip(window.get("pad", ["0_0"] * rank), spread, strict=True)
-    padding = tuple((*map(int, edge.split("_")), step - 1) for edge, step in edges)
-    arrays, initial = operands[:count], operands[count:]
-    if any(map(any, padding)):
-        pairs = zip(arrays, initial, strict=True)
-        arrays = [Instruction("pad", pair, padding=padding) for pair in pairs]
-    geometry = {"sizes": sizes, "strides": strides, "dilations": dilations}
-    return _each_result(
-        statement, arrays + initial, count, combiner=combiner_of(function), **geometry
-    )
-
-
-def read_sort(
-    statement: Statement, arrays: list[Instruction], comparator: Computation
-) -> list[Instruction]:
-    dimension = statement.integer("dimensions")
-    return _each_result(statement, arrays, len(arrays), dimension=dimension, comparator=comparator)
-
-
-def read_top_k(statement: Statement, x: Instruction) -> list[Instruction]:
-    last, k = len(x.shape) - 1, statement.shape.leaves[0].shape[-1]
-    scalars = [parameter(ArrayType(dtype, ())) for dtype in (x.dtype, x.dtype, S32, S32)]
-    direction = "LT" if statement.attributes.get("largest") == "false" else "GT"
-    before = compare(total_order_key(scalars[0]), direction, total_order_key(scalars[1]))
-    arrays = [x, Instruction("iota", dtype=S32, shape=x.shape, dimension=last)]
-    attributes: dict[str, Any] = {"dimension": last, "comparator": Computation(scalars, [before])}
-    return [cut(Instruction("sort", arrays, index=i, **attributes), last, 0, k) for i in (0, 1)]
 
 
 class _Addressing:

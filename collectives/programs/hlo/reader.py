@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import chain
 
 from collectives.programs.array_type import PRED, S32
-from collectives.programs.hlo import collective_ops, indexing_ops
+from collectives.programs.hlo import collective_ops, combining_ops, indexing_ops
 from collectives.programs.hlo.literals import parse_literals
 from collectives.programs.hlo.local_ops import LOCAL_READERS, bitcast, read_pointwise
 from collectives.programs.hlo.syntax import (
@@ -34,10 +34,10 @@ _CALLEE_KEYS = {"calls", "to_apply", "condition", "body"}
 _CALLEE_KEYS |= {"branch_computations", "true_computation", "false_computation"}
 _PASS_THROUGH = {"copy", "opt-barrier", "domain", "add-dependency"}
 _COMBINING: dict[str, Callable[[Statement, Leaves, Computation], Leaves]] = {
-    "reduce": indexing_ops.read_reduce,
-    "reduce-window": indexing_ops.read_reduce_window,
+    "reduce": combining_ops.read_reduce,
+    "reduce-window": combining_ops.read_reduce_window,
     "scatter": indexing_ops.read_scatter,
-    "sort": indexing_ops.read_sort,
+    "sort": combining_ops.read_sort,
 }
 
 
@@ -194,7 +194,7 @@ class Reader:
         if opcode == "gather":
             return [indexing_ops.read_gather(statement, *flat)]
         if opcode == "topk" or statement.attributes.get("custom_call_target") == '"TopK"':
-            return indexing_ops.read_top_k(statement, *flat)
+            return combining_ops.read_top_k(statement, *flat)
         raise _unsupported(statement)
 
     def _conditional(

@@ -10,8 +10,8 @@ from collectives.programs.hlo.collective_ops import OPCODES, REDUCING, read_coll
 from collectives.programs.hlo.reader import Reader, check_limits
 from collectives.programs.hlo.syntax import Blame, Block, Module, Statement, parse_module
 from collectives.programs.ir import Instruction, ancestors, parameter
-from collectives.programs.shape_rules import Groups
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.replica_groups import Groups
 
 
 @dataclass

@@ -11,6 +11,7 @@ import numpy as np
 from collectives.programs import ir
 from collectives.programs.array_type import HLO_NAMES, kind_of
 from collectives.programs.ir import Instruction
+from collectives.programs.reductions import identity_of
 from collectives_runtime.arguments import as_int, as_ints
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.numerics import as_dtype
@@ -256,24 +257,18 @@ class Traced:
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Traced:
         combiner = "or" if self.dtype == bool else "maximum"
-        return self._reduce(combiner, _extremes(self.dtype)[0], axis, keepdims)
+        return self._reduce(combiner, identity_of(combiner, self.dtype), axis, keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Traced:
         combiner = "and" if self.dtype == bool else "minimum"
-        return self._reduce(combiner, _extremes(self.dtype)[1], axis, keepdims)
+        return self._reduce(combiner, identity_of(combiner, self.dtype), axis, keepdims)
 
-    def _reduce(self, combiner: str, identity: float, axis: Axes, keepdims: bool) -> Traced:
+    def _reduce(self, combiner: str, identity: Any, axis: Axes, keepdims: bool) -> Traced:
         axes = tuple(sorted(as_axes(axis, self.ndim)))
         operands = [self.instruction, ir.constant(identity, self.dtype)]
         total = Traced(Instruction("reduce", operands, dimensions=axes, combiner=combiner))
         kept = [1 if a in axes else n for a, n in enumerate(self.shape)]
         return total.reshape(kept) if keepdims else total
-
-
-def _extremes(dtype: np.dtype) -> tuple[float, float]:
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    return (False, True) if dtype.kind == "b" else (-np.inf, np.inf)
 
 
 def _index_axis(x: Instruction, axis: int, item: Any) -> Instruction:

@@ -21,9 +21,9 @@ from collectives.programs.fusion.values import (
     Reduce,
     Summed,
     Value,
-    identity_of,
 )
 from collectives.programs.ir import Computation
+from collectives.programs.reductions import identity_of
 
 
 class Lines:

@@ -8,7 +8,6 @@ from collectives.programs.fusion.gpu.gemm_source import Descriptor, write_gemm
 from collectives.programs.fusion.gpu.scope import Lines, Scope
 from collectives.programs.fusion.plan import Plan
 from collectives.programs.fusion.tiling import Region, next_power_of_two
-from collectives.programs.fusion.values import Reduce
 
 _HEADER = """\
 import triton
@@ -61,7 +60,7 @@ def _write_regions(lines: Lines, plan: Plan) -> None:
 
 def _write_region(lines: Lines, plan: Plan, region: Region) -> None:
     program = plan.tiled.program(region)
-    summed = dict.fromkeys(x.along for x in program.values() if isinstance(x, Reduce))
+    summed = program.summed_axes()
     wanted = dict(zip(program.axes, plan.tiled.tile_sizes, strict=True))
     wanted |= {axis: plan.depth for axis in summed if axis not in wanted}
     sizes = {axis: min(size, next_power_of_two(axis.extent)) for axis, size in wanted.items()}

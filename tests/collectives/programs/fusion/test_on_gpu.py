@@ -1,7 +1,5 @@
 """Generated kernels and cuBLAS on a GPU, against the NumPy interpreter."""
 
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -29,7 +27,7 @@ def run_on_gpu(fusion, inputs, out, *, misaligned=False, captured=False):
 
     with cupy.cuda.Stream() as stream:
         *arrays, result = (upload(x, x.itemsize * misaligned) for x in (*inputs, out))
-        thunk = load(fusion, SimpleNamespace(xp=cupy))
+        thunk = load(fusion, cupy)
         if captured:
             stream.begin_capture()
         thunk(*arrays, out=result)
@@ -151,5 +149,5 @@ def test_indices_beyond_32_bits():
     source, out = cupy.zeros(x.shape, np.uint8), cupy.zeros(x.shape, np.uint8)
     source[:3].set(np.uint8([1, 2, 3]))
     source[-1:].set(np.uint8([4]))
-    load(fusion, SimpleNamespace(xp=cupy))(source, out=out)
+    load(fusion, cupy)(source, out=out)
     assert out[:2].get().tolist() + out[-4:].get().tolist() == [251, 255, 255, 252, 253, 254]
