@@ -10,7 +10,8 @@ extern "C" __global__ void occupy(i64 nanoseconds) {
 
 // 0 to 15, so that sums over 8 ranks are exact in every type.
 __device__ int value(i64 seed, int rank, i64 index) {
-  const unsigned long long mixed = (seed * 8 + rank + 1) * 0x9e3779b97f4a7c15ull + index * 0xd6e8feb86659fd93ull;
+  const unsigned long long mixed =
+      (seed * 8 + rank + 1) * 0x9e3779b97f4a7c15ull + index * 0xd6e8feb86659fd93ull;
   return (mixed ^ mixed >> 31) * 0xbf58476d1ce4e5b9ull >> 60;
 }
 
@@ -40,7 +41,9 @@ extern "C" __global__ void verify(const char* array, i64 count, i64 type, i64 se
   EACH(i, count) {
     const i64 bits = expected(type, seed, ranks, i);
     bool wrong = false;
-    for (int byte = 0; byte < type; ++byte) wrong |= array[i * type + byte] != char(bits >> 8 * byte);
+    for (int byte = 0; byte < type; ++byte) {
+      wrong |= array[i * type + byte] != char(bits >> 8 * byte);
+    }
     ++counts[wrong];
   }
   for (int k = 0; k < 2; ++k) if (counts[k]) atomicAdd(tally + k, counts[k]);

@@ -117,11 +117,14 @@ class Launcher:
         self._pointers, self._function = pointers, function
 
     @property
-    def addresses(self) -> tuple[int | None, ...]:
+    def addresses(self) -> dict[str, int | None]:
         """Of cuLaunchKernelEx and of its first three arguments, to do in C what `fire` does."""
-        launch_kernel = ctypes.cast(libcuda().cuLaunchKernelEx, ctypes.c_void_p).value
-        config, pointers = ctypes.addressof(self.config), ctypes.addressof(self._pointers)
-        return launch_kernel, config, self._function.value, pointers
+        return {
+            "launch": ctypes.cast(libcuda().cuLaunchKernelEx, ctypes.c_void_p).value,
+            "config": ctypes.addressof(self.config),
+            "function": self._function.value,
+            "parameters": ctypes.addressof(self._pointers),
+        }
 
     def launch(self, stream: int) -> None:
         self.config.stream = stream

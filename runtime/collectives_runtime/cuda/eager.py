@@ -23,11 +23,9 @@ from .memory import DeviceMemory
 
 Shortcut = Callable[[Any, Any], bool]
 
-
 #: Where a contiguous operand lies: its device, its address with the device offsets at zero, the end
 #: of all that it may cover, and those offsets. A plain tuple is the quickest to make.
 _Extent = tuple[int, int, int, tuple[abi.PackedShift, ...]]
-
 
 _SOURCES = Path(__file__).with_name("native")
 #: As a distance between two arrays.
@@ -89,24 +87,24 @@ def make_shortcut(
     if isinstance(compiled, str):
         return shortcut
     plain = make_launcher()  # one that never has shifts
-    fields = ("input", "output", "number", "input_translation", "output_translation")
+    per_call = ("input", "output", "number", "input_translation", "output_translation")
     binding = _Binding(
-        *(
-            cupy.ndarray,
-            dtype,
-            shape,
-            device,
-            current_stream,
-            order,
-            journal,
-            translation,
-            shortcut,
-        ),
-        *(call.nbytes, math.prod(shape) * dtype.itemsize, _NEVER if in_place is None else in_place),
-        *(_address_of(plain.arguments[0], field) for field in fields),
-        _address_of(plain.config, "stream"),
-        ctypes.addressof(fault),
-        *plain.addresses,
+        array_type=cupy.ndarray,
+        dtype=dtype,
+        shape=shape,
+        device=device,
+        current_stream=current_stream,
+        order=order,
+        journal=journal,
+        translation=translation,
+        otherwise=shortcut,
+        input_bytes=call.nbytes,
+        output_bytes=math.prod(shape) * dtype.itemsize,
+        in_place=_NEVER if in_place is None else in_place,
+        stream=_address_of(plain.config, "stream"),
+        fault=ctypes.addressof(fault),
+        **{name: _address_of(plain.arguments[0], name) for name in per_call},
+        **plain.addresses,
     )
     return compiled.bind(ctypes.addressof(binding), binding, plain)
 

@@ -10,7 +10,8 @@ struct Shift {
   u64 sign_bit;  // 0 for an unsigned start
 
   i64 bytes(u64 raw_start) const {
-    return raw_start & sign_bit ? 0 : static_cast<i64>(raw_start < limit ? raw_start : limit) * stride;
+    const i64 clamped = raw_start < limit ? raw_start : limit;
+    return raw_start & sign_bit ? 0 : clamped * stride;
   }
 };
 

@@ -51,7 +51,9 @@ inline bool run_staged(const Turn& turn, char* input, char* output) {
       const u32 in_slice = (step - 1) * args.round + at;
       const Packet own = args.sent<WHOLE, true>(input, me).get(in_slice);
       Packet parts[RANKS];
-      FOR_EACH_RANK(r) parts[r] = r == me ? Packet{} : load<false>(args.staged(me, step - 1, r, at));
+      FOR_EACH_RANK(r) {
+        parts[r] = r == me ? Packet{} : load<false>(args.staged(me, step - 1, r, at));
+      }
       FOR_EACH_RANK(r) parts[r] = select(r == me, own, parts[r]);
       const Packet total = reduce(parts);
       // A rank's own part is never staged, so its row holds the total.

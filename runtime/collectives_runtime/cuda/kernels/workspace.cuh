@@ -12,10 +12,10 @@ struct Workspace {
   alignas(128) Packet headers[2][2][MAX_RANKS];
   // The latest barrier that each block of each sender has reached.
   u64 flags[MAX_BLOCKS][MAX_RANKS];
-  // The push protocols'. See mailbox.cuh.
+  // For the push protocols: see mailbox.cuh.
   u8 stood_for_empty[2 * MAILBOX_BYTES / PACKET];
   alignas(128) Packet mailbox[2 * MAILBOX_BYTES / PACKET];
-  // The barrier protocols', for arrays that peers have not mapped.
+  // For the barrier protocols, on arrays that peers have not mapped.
   Packet staging[STAGING_BYTES / PACKET];
 };
 static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);

@@ -1,5 +1,5 @@
 // The eager call on two plain CuPy arrays: check, pack and launch, with no interpreter in between.
-// It is a faster way to the same launch as `make_shortcut` in eager.py, which takes all other cases.
+// It is a faster way to the launch of `make_shortcut` in eager.py, which takes all other cases.
 #include <Python.h>
 #include <stdint.h>
 
