@@ -141,11 +141,12 @@ class Executable:
         if any(map(_waits_for_device, walk(self._planned.schedule.steps))):
             return
         if all(plan.dimensions.algorithm != "nccl" for plan in self._loader.plans.values()):
-            self._run = GraphReplay(self._loader.launch, self._memory)
-            return
-        self._run = replay = StagedGraphReplay(self._loader.launch, self._group._communicator)
+            replay = GraphReplay(self._loader.launch, self._memory)
+        else:
+            replay = StagedGraphReplay(self._loader.launch, self._group._communicator)
+        self._run = replay
         for communicator in self._communicators:
-            # NCCL cannot close while a graph holds one of its calls.
+            # A graph holds the mappings of arrays that may be freed, and keeps NCCL from closing.
             communicator.before_teardown.append(replay.weak_dropper())
 
 

@@ -113,3 +113,19 @@ def test_pytorch_can_capture_a_call_that_needs_scratch_memory(world):
     x.copy_(torch.arange(15.0).reshape(3, 5))
     graph.replay()
     assert torch.equal(out, 2 * x.T)
+
+
+@pytest.mark.ranks(2)
+def test_a_program_forgets_its_graph_when_a_mapped_argument_is_freed(world):
+    cupy_of(world)
+    values = np.arange(1 << 20, dtype=np.float32)
+    executable = world.compile(cc.trace(cc.ops.all_reduce, values))
+    for _ in range(2):
+        x = world.empty(values.shape, values.dtype)
+        x.set(values)
+        for _ in range(4):
+            np.testing.assert_array_equal(executable(x)[0].get(), 2 * values)
+        assert any(executable._run._graphs.values())
+        world.free(x)
+        del x
+        assert not executable._run._graphs
