@@ -87,6 +87,11 @@ def _unsupported(statement: Statement) -> ArgumentError:
     target = statement.attributes.get("custom_call_target", "")
     if "Sharding" in target or "SPMD" in target or "sdy" in target:
         return ArgumentError(f"this HLO is not partitioned yet ({target}); pass {HOW_TO_PRINT}")
+    if target.startswith(('"__cublas', '"__cudnn')):
+        return ArgumentError(
+            f"the custom call {target} is not supported; compile the function for JAX's CPU "
+            "devices, or time this dump's collectives with `collectives bench`"
+        )
     return ArgumentError(
         f"the op {statement.opcode} {target}".strip() + " is not supported; compute it outside the "
         "program and pass the result in (docs/programs.md lists the supported ops)"

@@ -151,6 +151,7 @@ def test_bitcast_follows_layouts_and_starts_clamp():
         ("y = f32[4] cholesky(x)", "op cholesky is not supported; compute it outside"),
         ('y = f32[4] custom-call(x), custom_call_target="foo"', 'custom-call "foo" is not supp'),
         ('y = f32[4] custom-call(x), custom_call_target="Sharding"', "not partitioned yet"),
+        ('y = f32[4] custom-call(x), custom_call_target="__cublas$gemm"', "JAX's CPU devices"),
         ("y = f32[20] constant({...})", "left out.*as an argument"),
         ("y = f32[3] constant({1, 2})", "cannot be made of 2 numbers"),
         ("y = s8[] constant(300)", "malformed"),
