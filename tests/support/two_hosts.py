@@ -48,6 +48,10 @@ def make_hosts(folder):
             {prefix} ip link set lo up
             {prefix} ip link set cable up
         """)
+    # The kernel can take a second to mark a link as running, and until then UCX ignores it.
+    is_running = "until grep -q up /sys/class/net/cable/operstate; do sleep 0.05; done"
+    for prefix in ("", on_beta):
+        shell(f"{prefix} timeout {PATIENCE_SECONDS} sh -c '{is_running}'")
     return on_beta
 
 
