@@ -33,4 +33,4 @@ def launch(ranks: int, arguments: Sequence[str], *, gpus: bool = True) -> int:
             f"{ranks} more; use either -n or mpirun, not both"
         )
     with deferred_signals() as signals, prepared_job(ranks, arguments, gpus=gpus) as job:
-        return supervise(job.command, os.environ | job.environment, signals)
+        return supervise(job.command, os.environ | job.environment, signals, is_launcher=True)

@@ -1,8 +1,10 @@
 """Watches over a child process, and leaves none of its descendants behind."""
 
 import math
+import select
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +18,7 @@ _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _POLL_SECONDS = 0.02
 _SIGNAL_GRACE_SECONDS = 2.5
 _TERMINATE_GRACE_SECONDS = 5.0
+_STRANDED_SECONDS = 10.0
 
 
 @contextmanager
@@ -41,11 +44,17 @@ def supervise(
     *,
     output: IO | None = None,
     seconds: float = math.inf,
+    is_launcher: bool = False,
 ) -> int:
     """Run a command until it ends, `signals` fills or `seconds` pass; return a shell's status."""
     child = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
     deadline = time.monotonic() + seconds
+    ranks = _Ranks(child.pid)
     while child.poll() is None and not signals:
+        if is_launcher and ranks.have_stranded_launcher():
+            print("error: every rank has ended, but MPI's launcher has not", file=sys.stderr)
+            stop_child(child)
+            return 1
         if time.monotonic() > deadline:
             stop_child(child)
             return TIMED_OUT
@@ -55,6 +64,31 @@ def supervise(
     # Terminals and schedulers signal the child too, and mpirun skips its clean-up on a second one.
     stop_child(child, grace=_SIGNAL_GRACE_SECONDS)
     return 128 + signals[0]
+
+
+class _Ranks:
+    """Open MPI's launcher can hang for ever if a rank fails while another is connecting to it."""
+
+    def __init__(self, launcher: int) -> None:
+        self._launcher = launcher
+        self._known: list[psutil.Process] = []
+        self._last_sign_of_life = math.inf
+
+    def have_stranded_launcher(self) -> bool:
+        if not any(map(_is_alive, self._known)):
+            self._known = list(filter(_is_alive, process_tree(self._launcher)[1:]))
+        # A launcher whose output is not being read, as under a pager, is right to wait.
+        is_read = len(select.select([], [1, 2], [], 0)[1]) == 2
+        if self._known or not is_read:
+            self._last_sign_of_life = time.monotonic()
+        return time.monotonic() - self._last_sign_of_life > _STRANDED_SECONDS
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
 
 
 def stop_child(child: subprocess.Popen, *, grace: float = 0.0) -> None:
