@@ -37,6 +37,11 @@ def algorithms_for(collective: str) -> tuple[str, ...]:
     return ("one-shot", "pull")
 
 
+def shakes_hands(algorithm: str) -> bool:
+    """Whether the kernel uses barriers, and can work on peers' mapped arrays. The others push."""
+    return algorithm in ("two-shot", "pull")
+
+
 def parse_algorithm(text: Any, collective: str) -> LaunchDimensions:
     """Read a name, or a kernel with its grid pinned, such as "two-shot@16x256"."""
     kernels = algorithms_for(collective)

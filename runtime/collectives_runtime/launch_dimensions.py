@@ -12,6 +12,7 @@ from .algorithms import (
     LaunchDimensions,
     algorithms_for,
     parse_algorithm,
+    shakes_hands,
 )
 from .arguments import as_int, one_of
 from .errors import ArgumentError
@@ -167,7 +168,7 @@ def _grid(
     while threads * budget < packets and threads < most_threads:
         threads *= 2
     # In a push, one warp compares the ranks' calls. With no data of its own it delays nothing.
-    wanted = packets if algorithm in ("two-shot", "pull") else packets + WARP
+    wanted = packets if shakes_hands(algorithm) else packets + WARP
     return LaunchDimensions(algorithm, min(budget, _ceil_div(wanted, threads) or 1), threads)
 
 

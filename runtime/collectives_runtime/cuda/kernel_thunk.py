@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from ..algorithms import LaunchDimensions
+from ..algorithms import LaunchDimensions, shakes_hands
 from ..calls import Call
 from ..faults.journal import Journal
 from ..thunks import CollectiveThunk
@@ -10,7 +10,7 @@ from ..windows import Region
 from . import abi
 from .driver import Launcher
 from .eager import make_shortcut
-from .launches import arguments_for, module_for, shakes_hands
+from .launches import arguments_for, module_for
 from .memory import DeviceMemory
 from .peer_memory import PeerMemory
 
@@ -32,7 +32,7 @@ class KernelThunk(CollectiveThunk):
     ) -> None:
         super().__init__(call, shared.peers.position, dimensions)
         self._memory, self._journal, self._before_launch = memory, journal, before_launch
-        self._translation = shared.translation if shakes_hands(dimensions) else None
+        self._translation = shared.translation if shakes_hands(dimensions.algorithm) else None
         function = memory.function(module_for(call, dimensions))
 
         def launcher(arguments: abi.Arguments) -> Launcher:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .. import routes
-from ..algorithms import REDUCTIONS, LaunchDimensions
+from ..algorithms import REDUCTIONS, LaunchDimensions, shakes_hands
 from ..calls import Call
 from ..faults.journal import fingerprint_of
 from ..launch_dimensions import PACKET, MiB
@@ -38,15 +38,10 @@ class Peers:
         )
 
 
-def shakes_hands(dimensions: LaunchDimensions) -> bool:
-    """Whether the kernel uses barriers, and can work on peers' mapped arrays, or pushes."""
-    return dimensions.algorithm in ("two-shot", "pull")
-
-
 def module_for(call: Call, dimensions: LaunchDimensions) -> Module:
     algorithm = dimensions.algorithm
     if call.kind not in REDUCTIONS:
-        return Module("move_pull" if shakes_hands(dimensions) else "move_push", call.group_size)
+        return Module("move_pull" if shakes_hands(algorithm) else "move_push", call.group_size)
     name = {"pull": "two-shot", "unchecked": "one-shot"}.get(algorithm, algorithm)
     return Module.reducing(
         name.replace("-", "_"),
@@ -64,7 +59,7 @@ def arguments_for(call: Call, dimensions: LaunchDimensions, peers: Peers) -> lis
     size, itemsize = call.group_size, call.dtype.itemsize
     length, outgoing, incoming = _transfers(call, dimensions.algorithm, peers.position)
     piece_bytes = length * itemsize
-    if shakes_hands(dimensions):
+    if shakes_hands(dimensions.algorithm):
         room = MAX_SPAN
     else:
         phases = 2 if dimensions.algorithm == "two-shot-push" else 1
