@@ -42,6 +42,7 @@ class Group:
         self._cache, self._objects = PlanCache(communicator), Objects(communicator)
         self._plans, self._checking = self._cache.plans, self._cache.checking
         self._last_all_reduce: tuple[str, str, Run] = "", "", never
+        self._last_rms_norm: tuple[object, str, Run] = "", "", never
         self._number = new_number(self)
 
     @property
@@ -115,6 +116,36 @@ class Group:
             return self._run(("all_reduce", algorithm, op), x, out, async_op)
         self._last_all_reduce = op, algorithm, plan.attempt
         return plan.run(x, out, self._caller(1))
+
+    def all_reduce_rms_norm(
+        self,
+        x: Any,
+        residual: Any,
+        weight: Any,
+        *,
+        eps: float = 1e-6,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """`(normed, summed)`, where `summed` is `all_reduce(x) + residual`, and `normed` is its
+        RMSNorm along the last axis, times `weight`. On the GPUs of one host it is one kernel.
+
+        `out` is a pair, and may be `(x, residual)`.
+
+        >>> x, residual, weight = np.array([1.0, 1.0]), np.array([1.0, -5.0]), np.array([1.0, 2.0])
+        >>> on_ranks(2, lambda g: g.all_reduce_rms_norm(x, residual, weight, eps=7)[0])
+        [[0.75, -1.5], [0.75, -1.5]]
+        """
+        inputs = x, residual, weight
+        last_eps, last_algorithm, attempt = self._last_rms_norm
+        if eps is last_eps and algorithm is last_algorithm and not async_op:
+            result = attempt(inputs, out, self._caller(1))
+            if result is not NotImplemented:
+                return result
+        plan = self._cache.for_rms_norm(inputs, eps, algorithm)
+        self._last_rms_norm = eps, algorithm, plan.attempt
+        return (plan.start if async_op else plan.run)(inputs, out, self._caller(1))
 
     def reduce(
         self,
@@ -467,7 +498,7 @@ class Group:
         """Close this group and those split from it. Collective; a second close does nothing."""
         self._cache.clear()
         self._objects.clear()
-        self._last_all_reduce = "", "", never
+        self._last_all_reduce = self._last_rms_norm = "", "", never
         self._communicator.close()
 
     def __enter__(self) -> Self:

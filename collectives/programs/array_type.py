@@ -6,6 +6,8 @@ from typing import NamedTuple
 import ml_dtypes
 import numpy as np
 
+from collectives_runtime.ops.numerics import kind_of
+
 _FLOAT8_FORMATS = ("e4m3fn", "e5m2", "e4m3fnuz", "e5m2fnuz", "e4m3", "e3m4", "e4m3b11fnuz")
 DTYPES: dict[str, np.dtype] = {
     "pred": np.dtype(bool),
@@ -20,18 +22,8 @@ HLO_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 PRED, S32, U32, F32, BF16 = (DTYPES[name] for name in ("pred", "s32", "u32", "f32", "bf16"))
 
 
-def kind_of(dtype: np.dtype) -> str:
-    """NumPy's kind letter (b, i, u, f or c), with bfloat16 and fp8 counted as floats."""
-    return dtype.kind if dtype.kind in "biuc" else "f"
-
-
 def is_float8(dtype: np.dtype) -> bool:
     return kind_of(dtype) == "f" and dtype.itemsize == 1
-
-
-def arithmetic_dtype(dtype: np.dtype) -> np.dtype:
-    """The type that arithmetic runs in: narrow floats go through float32."""
-    return F32 if kind_of(dtype) == "f" and dtype.itemsize < 4 else dtype
 
 
 class ArrayType(NamedTuple):

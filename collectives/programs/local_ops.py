@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 
 from collectives.programs import reductions
-from collectives.programs.array_type import arithmetic_dtype, is_float8
+from collectives.programs.array_type import is_float8
 from collectives.programs.ir import Computation, Instruction
-from collectives.programs.pointwise import POINTWISE, apply_pointwise, as_bits, convert
 from collectives_runtime.memory.foreign import Array
+from collectives_runtime.ops.numerics import arithmetic_dtype
 from collectives_runtime.ops.offset_map import clamp_start
+from collectives_runtime.ops.pointwise import POINTWISE, apply_pointwise, as_bits, convert
 
 MOVEMENT = frozenset(
     {"broadcast", "reshape", "transpose", "reverse", "slice", "concatenate", "pad", "take"}

@@ -7,11 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from collectives.programs.array_type import PRED, arithmetic_dtype, kind_of
+from collectives.programs.array_type import PRED
 from collectives.programs.ir import Computation, Instruction
-from collectives.programs.pointwise import apply_pointwise, convert
 from collectives.programs.shape_rules import without
 from collectives_runtime.memory.foreign import Array
+from collectives_runtime.ops.numerics import arithmetic_dtype, kind_of
+from collectives_runtime.ops.pointwise import apply_pointwise, convert
 
 UFUNCS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
 UFUNCS |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}

@@ -9,9 +9,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from collectives.programs.array_type import HLO_NAMES, PRED, S32, U32, ArrayType, kind_of
-from collectives.programs.pointwise import COMPARISONS, POINTWISE
+from collectives.programs.array_type import HLO_NAMES, PRED, S32, U32, ArrayType
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.ops.numerics import kind_of
+from collectives_runtime.ops.pointwise import COMPARISONS, POINTWISE
 from collectives_runtime.ops.replica_groups import Groups
 
 Ints = tuple[int, ...]

@@ -14,6 +14,7 @@ from .faults.health import Health
 from .memory.foreign import borrow, inspect
 from .memory.windows import info_of
 from .ops.calls import ArrayInfo, Call, OpSpec, check_axis
+from .ops.fused import RMS_NORM, check_rms_norm
 from .ops.routes import SliceTable
 from .ops.specs import COLLECTIVES, check_call, check_list
 from .ops.transfers import EXCHANGE, RECV, SEND, check_exchange
@@ -157,6 +158,13 @@ class PlanCache:
         return self._cached(
             EXCHANGE.name, lambda: (_keys(sends), _keys(recvs), algorithm, *peers), check
         )
+
+    def for_rms_norm(self, inputs: Sequence[Any], eps: Any, algorithm: Any) -> Plan:
+        def check() -> Call:
+            x, residual, weight = map(info_of, inputs, ("x", "residual", "weight"))
+            return check_rms_norm(x, residual, weight, eps, self._size, algorithm)
+
+        return self._cached(RMS_NORM, lambda: (_keys(inputs), repr(eps), algorithm), check)
 
     def _for_list(self, spec: OpSpec, signature: Signature, xs: Sequence[Any]) -> Plan:
         name, algorithm, *values = signature

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from .backends.interface import Backend
-from .backends.steps import MoveThenFold, RaggedInSteps
+from .backends.steps import MoveThenFold, RaggedInSteps, ReduceThenEpilogue
 from .backends.world_info import WorldInfo
 from .execution.address_computation import AddressComputationThunk, Pairing
 from .execution.lanes import Lanes
@@ -17,7 +17,7 @@ from .execution.thunks import Thunk
 from .faults.health import Health
 from .ops.buckets import buckets_of
 from .ops.calls import Call
-from .ops.routes import Ragged, Routing
+from .ops.routes import FusedReduction, Ragged, Routing
 from .ops.specs import spec_of
 from .ops.transfers import link_of
 from .planning.algorithms import LaunchDimensions
@@ -67,7 +67,9 @@ class Planner:
             thunk, dimensions = self._thunk(call, *routings)
         else:
             thunk, dimensions = self._in_parts(call, routings)
-        pairings = list(map(self._pairing, items, routings))
+        pairings = [
+            each for pair in zip(items, routings, strict=True) for each in self._pairings(*pair)
+        ]
         clears = all(routing.clears for routing in routings)
         staging = AddressComputationThunk(thunk, self._memory, pairings, overwrites_out=clears)
         if thunk.blocks_host or not self._memory.is_device:
@@ -108,6 +110,10 @@ class Planner:
     def _fitted(
         self, backend: Backend, dimensions: LaunchDimensions, call: Call, routing: Routing
     ) -> Thunk:
+        if isinstance(routing, FusedReduction):
+            plain = partial(self._fitted, backend, dimensions)
+            fused = backend.prepare_fused(call, routing, dimensions)
+            return fused or ReduceThenEpilogue(call, routing, plain, self._memory)
         prepare = partial(backend.prepare, dimensions=dimensions)
         if backend.takes(routing):
             return prepare(call, routing)
@@ -133,7 +139,10 @@ class Planner:
             self._uneven[key] = backend, dimensions
         return backend, dimensions
 
-    def _pairing(self, call: Call, routing: Routing) -> Pairing:
+    def _pairings(self, call: Call, routing: Routing) -> list[Pairing]:
+        if isinstance(routing, FusedReduction):
+            in_place = map(routing.epilogue.may_overwrite, range(len(call.operands)))
+            return [Pairing(in_place_offset=0 if allowed else None) for allowed in in_place]
         offset = routing.in_place_offset(self._me)
         in_bytes = None if offset is None else offset * call.operand.dtype.itemsize
-        return Pairing(*call.spec.flat_views(call, self._me), in_bytes)
+        return [Pairing(*call.spec.flat_views(call, self._me), in_bytes)]

@@ -5,12 +5,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from collectives.programs.array_type import DTYPES, F32, PRED, ArrayType, kind_of
+from collectives.programs.array_type import DTYPES, F32, PRED, ArrayType
 from collectives.programs.fusion import fuse
 from collectives.programs.fusion.numpy_tiles import NumpyTiles
 from collectives.programs.ir import Computation, Instruction, constant, fill, parameter, reshape
 from collectives.programs.local_ops import evaluate, evaluate_computation
-from collectives.programs.pointwise import COMPARISONS, POINTWISE
+from collectives_runtime.ops.numerics import kind_of
+from collectives_runtime.ops.pointwise import COMPARISONS, POINTWISE
 from collectives_runtime.planning.topology import Topology
 
 TARGET = SimpleNamespace(backend="cuda", topology=Topology())

@@ -10,7 +10,7 @@ from triton.runtime import interpreter
 
 from collectives.programs.fusion.gpu.compiler import define
 from collectives.programs.fusion.gpu.source import kernel_source
-from collectives.programs.pointwise import POINTWISE
+from collectives_runtime.ops.pointwise import POINTWISE
 from tests.support import fusion_cases as cases
 
 #: The ops that need libdevice, which the interpreter lacks.

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from collectives.programs import fusion
-from collectives.programs.array_type import ArrayType, kind_of
+from collectives.programs.array_type import ArrayType
 from collectives.programs.execution.loading import Loader
 from collectives.programs.explanation import explain, render
 from collectives.programs.fingerprint import fingerprint
@@ -19,6 +19,7 @@ from collectives_runtime.communicator import Communicator
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.tensors import empty_tensor, is_tensor
+from collectives_runtime.ops.numerics import kind_of
 
 
 def compile_program(

@@ -13,7 +13,7 @@ from collectives.programs.fusion.operands import multiplied_dtype, only_widens
 from collectives.programs.fusion.reads import operand_reads, summed_axis, summed_reads
 from collectives.programs.fusion.tiling import MAX_REGIONS, next_power_of_two
 from collectives.programs.ir import Computation, Instruction, ancestors, parameter
-from collectives.programs.pointwise import POINTWISE
+from collectives_runtime.ops.pointwise import POINTWISE
 
 # These bound a kernel's compile time, and the depth to which its generator recurses.
 MAX_OPS = 96

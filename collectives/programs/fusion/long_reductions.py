@@ -4,12 +4,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from collectives.programs.array_type import arithmetic_dtype
 from collectives.programs.fusion.groups import obstacle
 from collectives.programs.fusion.loop_choice import COALESCED_ELEMENTS, MAX_RESIDENT_ELEMENTS
 from collectives.programs.ir import Computation, Instruction, constant, reshape, rewrite
 from collectives.programs.reductions import identity_of
 from collectives_runtime.arguments import ceil_div
+from collectives_runtime.ops.numerics import arithmetic_dtype
 
 _BLOCKS_PER_MULTIPROCESSOR = 8
 

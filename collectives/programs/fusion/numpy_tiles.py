@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from collectives.programs.array_type import F32, S32, arithmetic_dtype, kind_of
+from collectives.programs.array_type import F32, S32
 from collectives.programs.fusion.indices import Axis, Guard, Index, Start
 from collectives.programs.fusion.tiling import TiledComputation
 from collectives.programs.fusion.values import (
@@ -26,8 +26,9 @@ from collectives.programs.fusion.values import (
     Summed,
     Value,
 )
-from collectives.programs.pointwise import apply_pointwise, as_bits, convert
 from collectives.programs.reductions import UFUNCS
+from collectives_runtime.ops.numerics import arithmetic_dtype, kind_of
+from collectives_runtime.ops.pointwise import apply_pointwise, as_bits, convert
 
 _FEW_BLOCKS = 16
 _CACHE_SIZED_TILE = 1 << 17

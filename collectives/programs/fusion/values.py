@@ -29,7 +29,7 @@ from collectives.programs.fusion.reads import (
     summed_reads,
 )
 from collectives.programs.ir import Computation, Instruction
-from collectives.programs.pointwise import POINTWISE
+from collectives_runtime.ops.pointwise import POINTWISE
 
 
 @dataclass(eq=False)

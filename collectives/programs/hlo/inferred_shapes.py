@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from collectives.programs.hlo.syntax import Block, Module, Shape, Statement
 from collectives.programs.ir import Instruction
-from collectives.programs.pointwise import POINTWISE
+from collectives_runtime.ops.pointwise import POINTWISE
 
 _LIKE_THEIR_OPERAND = {"copy", "opt-barrier", "domain", "add-dependency", "while"}
 

@@ -6,9 +6,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from collectives.programs.array_type import ArrayType, kind_of
+from collectives.programs.array_type import ArrayType
 from collectives.programs.hlo.syntax import Shape, split_at_commas
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.ops.numerics import kind_of
 
 _BOOLS = {"true": True, "false": False}
 _NAN_PAYLOAD = re.compile(r"(?<=nan)\(0x[0-9a-f]+\)")

@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 import ml_dtypes
 import numpy as np
 
-from collectives.programs.array_type import DTYPES, S32, kind_of
+from collectives.programs.array_type import DTYPES, S32
 from collectives.programs.hlo.syntax import Shape, Statement
 from collectives.programs.ir import Instruction, constant, cut, fill, reshape, transpose
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.ops.numerics import kind_of
 
 _RANGE = re.compile(r"\[(-?\d+):(-?\d+)(?::(-?\d+))?\]")
 

@@ -28,8 +28,8 @@ from collectives.programs.hlo.syntax import (
     too_many_instructions,
 )
 from collectives.programs.ir import Computation, Instruction, elements, parameter
-from collectives.programs.pointwise import POINTWISE
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.ops.pointwise import POINTWISE
 
 # The value of an HLO instruction: its arrays, with any nesting of tuples flattened.
 Leaves = list[Instruction]

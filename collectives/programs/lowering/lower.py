@@ -26,7 +26,7 @@ from collectives.programs.lowering.schedule import (
     buffers_of,
 )
 from collectives.programs.lowering.slots import assign_slots
-from collectives.programs.pointwise import POINTWISE
+from collectives_runtime.ops.pointwise import POINTWISE
 
 _ADDRESSING = {"reshape", "dynamic-slice", "dynamic-update-slice"}
 _LAUNCHED = (LOCAL - _ADDRESSING) | (COLLECTIVES - {"ragged-all-to-all"}) | {"fusion"}

@@ -18,8 +18,8 @@ from collectives.programs.ir import (
     rewrite,
 )
 from collectives.programs.local_ops import LOCAL, evaluate
-from collectives.programs.pointwise import POINTWISE
 from collectives.programs.program import ids_of
+from collectives_runtime.ops.pointwise import POINTWISE
 
 MAX_KNOWN_ELEMENTS = 1 << 16
 

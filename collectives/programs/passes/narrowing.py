@@ -11,8 +11,8 @@ from collectives.programs.ir import COLLECTIVES, Computation, Instruction, ances
 from collectives.programs.passes.boxes import Box, Declined, is_box
 from collectives.programs.passes.fetching import Fetch, fetch, gather_to_readers, replay
 from collectives.programs.passes.known_values import KnownValues, Ranks
-from collectives.programs.pointwise import POINTWISE
 from collectives_runtime.ops.offset_map import IndicesSpec
+from collectives_runtime.ops.pointwise import POINTWISE
 
 # How many ops are followed from one collective, which keeps the pass linear.
 MAX_FOLLOWED = 48

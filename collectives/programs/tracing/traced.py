@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 import numpy as np
 
 from collectives.programs import ir
-from collectives.programs.array_type import HLO_NAMES, kind_of
+from collectives.programs.array_type import HLO_NAMES
 from collectives.programs.ir import Instruction
 from collectives.programs.reductions import identity_of
 from collectives_runtime.arguments import as_int, as_ints
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.ops.numerics import as_dtype
+from collectives_runtime.ops.numerics import as_dtype, kind_of
 
 Axes = int | Sequence[int] | None
 

@@ -9,7 +9,7 @@ from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
-from collectives_runtime.ops.routes import Routing
+from collectives_runtime.ops.routes import FusedReduction, Routing
 from collectives_runtime.planning.algorithms import LaunchDimensions
 
 from .interface import Backend, compare_calls
@@ -35,6 +35,12 @@ class Checked(Backend):
     def prepare(self, call: Call, routing: Routing, dimensions: LaunchDimensions) -> Thunk:
         thunk = self._inner.prepare(call, routing, dimensions)
         return _CheckedThunk(compare_calls(self._bootstrap, call), thunk)
+
+    def prepare_fused(
+        self, call: Call, routing: FusedReduction, dimensions: LaunchDimensions
+    ) -> Thunk | None:
+        thunk = self._inner.prepare_fused(call, routing, dimensions)
+        return thunk and _CheckedThunk(compare_calls(self._bootstrap, call), thunk)
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:
         """Their hosts compare them anyway."""

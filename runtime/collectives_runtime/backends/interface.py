@@ -12,7 +12,7 @@ from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.ops.buckets import Bucket
 from collectives_runtime.ops.calls import Call
-from collectives_runtime.ops.routes import Ragged, Routing
+from collectives_runtime.ops.routes import FusedReduction, Ragged, Routing
 from collectives_runtime.planning.algorithms import LaunchDimensions
 
 from .world_info import WorldInfo
@@ -59,6 +59,12 @@ class Backend(ABC):
         self, bucket: Bucket, routing: Routing, dimensions: LaunchDimensions
     ) -> Thunk | None:
         """A thunk that takes the members where they are. With None, they are packed for it."""
+        return None
+
+    def prepare_fused(
+        self, call: Call, routing: FusedReduction, dimensions: LaunchDimensions
+    ) -> Thunk | None:
+        """A thunk that also runs the epilogue. With None, that follows a plain all-reduce."""
         return None
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:

@@ -1,6 +1,9 @@
-"""Routings that a back end does not take, as several plain moves."""
+"""Routings that a back end does not take, as several steps that it does."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +15,8 @@ from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import ArrayInfo, Call
 from collectives_runtime.ops.numerics import simplest_form
-from collectives_runtime.ops.routes import Ragged, Routing, Run, SliceTable
+from collectives_runtime.ops.routes import FusedReduction, Ragged, Routing, Run, SliceTable
+from collectives_runtime.ops.specs import AllReduce, check_call
 
 from .messages import clear
 
@@ -69,6 +73,29 @@ def _collecting(routing: Routing, begin: int, most: int) -> Routing:
 
     piece = min(routing.piece - begin, most)
     return Routing(routing.size, piece, link, is_multicast=routing.is_multicast, clears=False)
+
+
+class ReduceThenEpilogue(Thunk):
+    def __init__(
+        self, call: Call, routing: FusedReduction, prepare: Prepare, memory: Memory
+    ) -> None:
+        self._total, self._memory = call.operand, memory
+        plain = check_call(AllReduce.name, *call.operand, routing.size, op=routing.op)
+        plain = replace(plain, step_of=call.fingerprint)
+        self._reduce = prepare(plain, plain.spec.routing(plain, 0))
+        self._epilogue = memory.load_epilogue(routing.epilogue) if routing.piece else None
+        self._fits_in_result = routing.epilogue.may_overwrite(0)
+
+    def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
+        arrays, results = ([region.view for region in side] for side in (inputs, outputs))
+        if self._fits_in_result:
+            place: Any = nullcontext(results[0].reshape(-1).view(self._total.dtype))
+        else:
+            place = self._memory.scratch(*self._total)
+        with place as total:
+            self._reduce.launch(inputs[:1], [Region(total)], stream)
+            if self._epilogue:
+                self._epilogue([total, *arrays[1:]], results)
 
 
 class RaggedInSteps(Thunk):

@@ -35,7 +35,7 @@ class Plan:
     """The native dispatcher launches on operands that are fit as they are. It hands the others to
     the general road.
 
-    `x` is a sequence in a call with several inputs, and both `x` and `out` are in one with items.
+    `x` is a sequence in a call with several inputs, and both `x` and `out` are in a plural one.
     """
 
     def __init__(
@@ -103,12 +103,12 @@ class GeneralRoad:
         result = dispatcher(x, out, caller)
         if type(result) is Work:  # from `launch`
             return result
-        operands = (x, out) if self.call.items is None else (*x, *result)
+        operands = (*x, *result) if self.call.is_plural else (x, out)
         return Work(started(), result, partial(self.memory.scope, operands))
 
     def launch(self, x: Any, out: Any, *, waits: bool = True) -> Any:
         """A call that has just been recorded."""
-        memory, health, is_list = self.memory, self.health, self.call.items is not None
+        memory, health, is_list = self.memory, self.health, self.call.is_plural
         health.check()
         xs = x if is_list or len(self.inputs) > 1 else (x,)
         outs = out if is_list and is_sequence(out) else (out,)
@@ -140,15 +140,19 @@ class GeneralRoad:
 
     def _results(self, xs: Sequence[Any], out: Any) -> tuple[Any, list[Region]]:
         """What the call returns, and where that lies."""
-        memory, is_list = self.memory, self.call.items is not None
+        memory, is_list = self.memory, self.call.is_plural
         if out is None and not self.call.spec.needs_out:
             new = [memory.result_for(x, *info) for x, info in zip(xs, self.results, strict=False)]
             regions = [memory.locate(array, "the result") for array in new]
+            if self.call.spec.has_several_results:
+                return tuple(new), regions
             return new if is_list else next(iter(new), None), regions
         if not is_list and not self.results:
             return None, []
         if is_list and not (is_sequence(out) and len(out) == len(self.results)):
-            raise ArgumentError(f"out must be a list of {len(self.results)} arrays, as x is")
+            raise ArgumentError(
+                f"out must be a list of {len(self.results)} arrays, one for each result"
+            )
         outs = out if is_list else (out,)
         regions = self._locate(outs, "out", self.results)
         if is_list:

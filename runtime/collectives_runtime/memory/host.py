@@ -3,16 +3,18 @@
 import contextlib
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.buckets import Bucket
+from collectives_runtime.ops.epilogues import Epilogue, run_with_numpy
 from collectives_runtime.ops.numerics import reduce_in_order
 
 from .foreign import Array
-from .interface import Memory, as_bytes
+from .interface import Memory, OnArrays, as_bytes
 from .windows import Region, region_of
 
 
@@ -57,6 +59,9 @@ class HostMemory(Memory):
 
     def fold(self, parts: Array, op: str, out: Array) -> None:
         out[...] = reduce_in_order(parts, op)
+
+    def load_epilogue(self, epilogue: Epilogue) -> OnArrays:
+        return partial(run_with_numpy, epilogue)
 
     def divide(self, array: Array, divisor: int) -> None:
         with np.errstate(all="ignore"):

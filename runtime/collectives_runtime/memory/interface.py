@@ -10,10 +10,14 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from collectives_runtime.ops.buckets import Bucket
+from collectives_runtime.ops.epilogues import Epilogue
 
 from .foreign import Array, check_writable
 from .tensors import empty_tensor, is_tensor
 from .windows import Region, owner_of, region_of
+
+#: Takes its inputs and its outputs.
+OnArrays = Callable[[Sequence[Array], Sequence[Array]], None]
 
 
 class Request(Protocol):
@@ -193,6 +197,10 @@ class Memory(ABC):
     @abstractmethod
     def fold(self, parts: Array, op: str, out: Array) -> None:
         """Reduce the rows of dense `parts` into `out` by our rules. `out` may be the first row."""
+
+    def load_epilogue(self, epilogue: Epilogue) -> OnArrays:
+        """For dense arrays that are not empty, and are apart unless it `may_overwrite` them."""
+        raise NotImplementedError
 
     @abstractmethod
     def divide(self, array: Array, divisor: int) -> None:

@@ -74,6 +74,11 @@ class Call:
         """The first. A call without arrays moves no bytes."""
         return self.operands[0] if self.operands else _NOTHING
 
+    @property
+    def is_plural(self) -> bool:
+        """Whether its inputs are given as a sequence, and so are its results."""
+        return self.items is not None or self.spec.has_several_results
+
     @cached_property
     def fingerprint(self) -> int:
         return fingerprint_of(self.spec.signature(self)) if self.step_of is None else self.step_of
@@ -91,8 +96,7 @@ class Call:
     def results(self, position: int) -> tuple[ArrayInfo, ...]:
         if self.items is not None:
             return tuple(info for item in self.items for info in item.results(position))
-        shapes = self.spec.result_shapes(self, position)
-        return tuple(ArrayInfo(shape, self.operand.dtype) for shape in shapes)
+        return self.spec.results(self, position)
 
     def result(self, position: int) -> ArrayInfo | None:
         """The only one, or None at a position that gets none."""
@@ -124,6 +128,8 @@ class OpSpec(ABC):
     #: Whether it may also be called on a list of arrays. Its options must then be `op`, `root` or
     #: `axis`, so that small arrays can travel as one.
     takes_lists: ClassVar[bool] = False
+    #: Whether it gives a tuple of results.
+    has_several_results: ClassVar[bool] = False
     #: Whether it has counts, which may change on every call, so that no plan may depend on them.
     is_uneven: ClassVar[bool] = False
     #: Whether the caller must give `out`.
@@ -151,6 +157,10 @@ class OpSpec(ABC):
     def inputs(self, call: Call, position: int) -> tuple[ArrayInfo, ...]:
         """Empty at a position that gives none."""
         return call.operands
+
+    def results(self, call: Call, position: int) -> tuple[ArrayInfo, ...]:
+        shapes = self.result_shapes(call, position)
+        return tuple(ArrayInfo(shape, call.operand.dtype) for shape in shapes)
 
     def result_shapes(self, call: Call, position: int) -> tuple[Shape, ...]:
         """Empty at a position that gets no result."""

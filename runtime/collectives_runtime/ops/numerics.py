@@ -9,10 +9,10 @@ import numpy as np
 from collectives_runtime.arguments import one_of
 from collectives_runtime.errors import ArgumentError
 
-BFLOAT16 = np.dtype(ml_dtypes.bfloat16)
+BFLOAT16, FLOAT32 = np.dtype(ml_dtypes.bfloat16), np.dtype("float32")
 INTEGERS = tuple(np.dtype(f"{sign}int{bits}") for sign in ("", "u") for bits in (8, 16, 32, 64))
 FLOAT8 = (np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2))
-FLOATS = (*FLOAT8, np.dtype("float16"), BFLOAT16, np.dtype("float32"), np.dtype("float64"))
+FLOATS = (*FLOAT8, np.dtype("float16"), BFLOAT16, FLOAT32, np.dtype("float64"))
 COMPLEX = (np.dtype("complex64"), np.dtype("complex128"))
 BOOL = np.dtype("bool")
 REDUCIBLE = (BOOL, *INTEGERS, *FLOATS, *COMPLEX)
@@ -49,6 +49,16 @@ def as_dtype(dtype: Any) -> np.dtype:
             f"use an array in the machine's own, such as astype({result.name!r}) makes"
         )
     return result
+
+
+def kind_of(dtype: np.dtype) -> str:
+    """NumPy's kind letter (b, i, u, f or c), with bfloat16 and fp8 counted as floats."""
+    return dtype.kind if dtype.kind in "biuc" else "f"
+
+
+def arithmetic_dtype(dtype: np.dtype) -> np.dtype:
+    """The type that arithmetic runs in: narrow floats go through float32."""
+    return FLOAT32 if kind_of(dtype) == "f" and dtype.itemsize < 4 else dtype
 
 
 def check_reducible(dtype: np.dtype, op: Any) -> None:
@@ -125,7 +135,7 @@ def reduce_in_order(arrays: Sequence[np.ndarray], op: str) -> np.ndarray:
     """
     dtype, shape = arrays[0].dtype, arrays[0].shape
     form, op = simplest_form(dtype, op)
-    wide = np.dtype("float32") if form in FLOATS and form.itemsize < 4 else form
+    wide = arithmetic_dtype(form)
     first, *others = (np.ravel(array).view(form) for array in arrays)
     if form == BOOL:  # any byte but 0 is true
         first, *others = (array.view(np.uint8) != 0 for array in (first, *others))

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from .epilogues import Epilogue
 from .offset_map import Transfer
 
 #: Its start in the source's input, its start in the target's result, and its length.
@@ -74,6 +75,14 @@ class Reduction(Routing):
             slice(p * length, max(p * length, min((p + 1) * length, total)))
             for p in range(self.size)
         ]
+
+
+class FusedReduction(Reduction):
+    """An all-reduce whose total goes to an epilogue, with the call's other inputs."""
+
+    def __init__(self, size: int, piece: int, op: str, epilogue: Epilogue) -> None:
+        super().__init__(size, piece, op)
+        self.epilogue = epilogue
 
 
 class Concatenation(Routing):

@@ -10,11 +10,12 @@ import cupy
 import numpy as np
 from cuda.pathfinder import load_nvidia_dynamic_lib
 
-from collectives.programs.array_type import HLO_NAMES, arithmetic_dtype
+from collectives.programs.array_type import HLO_NAMES
 from collectives.programs.fusion.operands import Matrix, stored_matrices
 from collectives.programs.fusion.plan import FusionPlan
 from collectives.programs.fusion.reads import ProductShape
 from collectives_runtime.errors import CollectiveError
+from collectives_runtime.ops.numerics import arithmetic_dtype
 
 _DATA_TYPES = {"f32": 0, "f64": 1, "f16": 2, "c64": 4, "c128": 5, "bf16": 14}
 # Neither allows TF32.

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from collectives.programs.array_type import BF16, F32, HLO_NAMES, arithmetic_dtype, kind_of
+from collectives.programs.array_type import BF16, F32, HLO_NAMES
 from collectives.programs.ir import Instruction
+from collectives_runtime.ops.numerics import arithmetic_dtype, kind_of
 
 _COMPARISONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
 _LIBDEVICE = {

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collectives.programs.array_type import F32, S32, kind_of
+from collectives.programs.array_type import F32, S32
 from collectives.programs.fusion.gpu.expressions import converted, type_name
 from collectives.programs.fusion.gpu.scope import Lines, Scope
 from collectives.programs.fusion.indices import Axis
@@ -19,6 +19,7 @@ from collectives.programs.fusion.operands import (
 )
 from collectives.programs.fusion.plan import FusionPlan
 from collectives.programs.fusion.values import BlockProgram, Load, Value
+from collectives_runtime.ops.numerics import kind_of
 
 #: Blocks that run together take this many rows of tiles, so that they share operands in L2.
 _BAND = 8

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
-from collectives.programs.array_type import DTYPES, PRED, arithmetic_dtype
+from collectives.programs.array_type import DTYPES, PRED
 from collectives.programs.fusion.gpu import expressions
 from collectives.programs.fusion.gpu.expressions import converted, type_name
 from collectives.programs.fusion.indices import Axis, Guard, Index, Quotient, Start, Term
@@ -24,6 +24,7 @@ from collectives.programs.fusion.values import (
 )
 from collectives.programs.ir import Computation
 from collectives.programs.reductions import identity_of
+from collectives_runtime.ops.numerics import arithmetic_dtype
 
 
 class Lines:

@@ -30,6 +30,8 @@ typedef struct {
   struct side inputs, outputs;
   // Otherwise each side has at most one array, which is passed as it is.
   int takes_lists;
+  // Whether new results come as a tuple, and not as a list.
+  int gives_tuple;
   int needs_out;
   // Whether it launches on the communication stream.
   int forks;
@@ -76,6 +78,7 @@ static PyObject *new_results(Dispatcher *self, const struct operand *sources,
     if (result) PyList_SET_ITEM(results, k, result);
     else Py_CLEAR(results);
   }
+  if (results && self->gives_tuple) Py_SETREF(results, PyList_AsTuple(results));
   return results;
 }
 
@@ -225,17 +228,19 @@ static bool parse_side(PyObject *arrays, struct expectation common, struct side 
 static PyObject *dispatcher_new(PyTypeObject *type, PyObject *positional, PyObject *keywords) {
   static char *parameters[] = {
       "launcher", "follows_device_offsets", "health", "recorder", "otherwise", "window_type",
-      "device", "inputs", "outputs", "takes_lists", "needs_out", "forks", "gate", "owner", NULL};
+      "device", "inputs", "outputs", "takes_lists", "gives_tuple", "needs_out", "forks", "gate",
+      "owner", NULL};
   Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
   if (!self) return NULL;
   PyObject *recorder, *hooks, *inputs, *outputs, *owner;
   struct expectation read = {0};
   int follows_device_offsets;
   if (!PyArg_ParseTupleAndKeywords(
-          positional, keywords, "$O&pOOOO!OO!O!pppO&O", parameters, as_launcher, &self->launcher,
+          positional, keywords, "$O&pOOOO!OO!O!ppppO&O", parameters, as_launcher, &self->launcher,
           &follows_device_offsets, &self->health, &recorder, &self->otherwise, &PyType_Type,
           &read.window_type, &hooks, &PyTuple_Type, &inputs, &PyTuple_Type, &outputs,
-          &self->takes_lists, &self->needs_out, &self->forks, as_address, &self->gate, &owner)) {
+          &self->takes_lists, &self->gives_tuple, &self->needs_out, &self->forks, as_address,
+          &self->gate, &owner)) {
     Py_DECREF(self);
     return NULL;
   }

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives.programs.array_type import F32, arithmetic_dtype, kind_of
-from collectives_runtime.memory.foreign import Array
+from .numerics import FLOAT32, arithmetic_dtype, kind_of
+
+#: Of NumPy or CuPy.
+Array = Any
 
 COMPARISONS = {
     "EQ": "equal",
@@ -221,7 +223,7 @@ def convert(xp: Any, x: Array, dtype: np.dtype) -> Array:
     if x.dtype == dtype:
         return x
     if x.dtype != arithmetic_dtype(x.dtype):
-        return convert(xp, x.astype(F32), dtype)
+        return convert(xp, x.astype(FLOAT32), dtype)
     if dtype.kind == "b":
         return x != 0
     if x.dtype.kind == "c" and dtype.kind != "c":
@@ -232,7 +234,7 @@ def convert(xp: Any, x: Array, dtype: np.dtype) -> Array:
         inside = xp.where(too_large | (x != x), x.dtype.type(0), xp.maximum(x, float(limits.min)))
         return xp.where(too_large, dtype.type(limits.max), inside.astype(dtype))
     if kind_of(dtype) == "f" and dtype.type not in (np.float16, np.float32, np.float64):
-        x = x.astype(F32, copy=False)
+        x = x.astype(FLOAT32, copy=False)
     return x.astype(dtype)
 
 
