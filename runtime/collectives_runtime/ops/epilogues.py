@@ -42,7 +42,7 @@ class Varies(enum.Flag):
     EVERYWHERE = 3
 
 
-class Value(NamedTuple):
+class RowValue(NamedTuple):
     #: "input", "constant", "reduce", or one of POINTWISE.
     opcode: str
     dtype: np.dtype
@@ -67,7 +67,7 @@ class Epilogue:
     an input like the others, which each rank has for itself."""
 
     width: int
-    values: tuple[Value, ...]
+    values: tuple[RowValue, ...]
     #: Indices of values that vary by row.
     results: tuple[int, ...]
 
@@ -115,22 +115,22 @@ class EpilogueBuilder:
 
     def __init__(self, width: int, dtype: np.dtype) -> None:
         self._width = width
-        self.values: list[Value] = []
+        self.values: list[RowValue] = []
         self.total = self.input(dtype, Varies.EVERYWHERE)
 
     def input(self, dtype: np.dtype, varies: Varies) -> int:
-        self.values.append(Value("input", dtype, (), varies))
+        self.values.append(RowValue("input", dtype, (), varies))
         return len(self.values) - 1
 
     def constant(self, number: Any, dtype: np.dtype) -> int:
-        return self._add(Value("constant", dtype, (), np.array(number, dtype).tobytes()))
+        return self._add(RowValue("constant", dtype, (), np.array(number, dtype).tobytes()))
 
     def apply(
         self, opcode: str, *operands: int, dtype: np.dtype | None = None, detail: Any = None
     ) -> int:
         """By default the result has the type of the last operand."""
         last = self.values[operands[-1]].dtype
-        return self._add(Value(opcode, last if dtype is None else dtype, operands, detail))
+        return self._add(RowValue(opcode, last if dtype is None else dtype, operands, detail))
 
     def convert(self, operand: int, dtype: np.dtype) -> int:
         is_same = self.values[operand].dtype == dtype
@@ -144,7 +144,7 @@ class EpilogueBuilder:
     def build(self, *results: int) -> Epilogue:
         return Epilogue(self._width, tuple(self.values), results)
 
-    def _add(self, value: Value) -> int:
+    def _add(self, value: RowValue) -> int:
         if value not in self.values:
             self.values.append(value)
         return self.values.index(value)
