@@ -139,12 +139,12 @@ class Group:
         """
         inputs = x, residual, weight
         last_eps, last_algorithm, attempt = self._last_rms_norm
-        if eps is last_eps and algorithm is last_algorithm and not async_op:
+        if type(eps) is float and eps == last_eps and algorithm is last_algorithm and not async_op:
             result = attempt(inputs, out, self._caller(1))
             if result is not NotImplemented:
                 return result
         plan = self._cache.for_rms_norm(inputs, eps, algorithm)
-        self._last_rms_norm = eps, algorithm, plan.attempt
+        self._last_rms_norm = float(eps), algorithm, plan.attempt
         return (plan.start if async_op else plan.run)(inputs, out, self._caller(1))
 
     def reduce(

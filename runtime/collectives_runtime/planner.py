@@ -3,11 +3,12 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain, repeat
 
 from .backends.interface import Backend
 from .backends.steps import MoveThenFold, RaggedInSteps, ReduceThenEpilogue
 from .backends.world_info import WorldInfo
-from .execution.address_computation import AddressComputationThunk, Pairing
+from .execution.address_computation import AddressComputationThunk, pairings_of
 from .execution.lanes import Lanes
 from .execution.late_results import Late
 from .execution.lists import InParts, Packing, Part
@@ -67,9 +68,8 @@ class Planner:
             thunk, dimensions = self._thunk(call, *routings)
         else:
             thunk, dimensions = self._in_parts(call, routings)
-        pairings = [
-            each for pair in zip(items, routings, strict=True) for each in self._pairings(*pair)
-        ]
+        by_item = map(pairings_of, items, routings, repeat(self._me))
+        pairings = list(chain.from_iterable(by_item))
         clears = all(routing.clears for routing in routings)
         staging = AddressComputationThunk(thunk, self._memory, pairings, overwrites_out=clears)
         if thunk.blocks_host or not self._memory.is_device:
@@ -138,11 +138,3 @@ class Planner:
         if call.spec.is_uneven:
             self._uneven[key] = backend, dimensions
         return backend, dimensions
-
-    def _pairings(self, call: Call, routing: Routing) -> list[Pairing]:
-        if isinstance(routing, FusedReduction):
-            in_place = map(routing.epilogue.may_overwrite, range(len(call.operands)))
-            return [Pairing(in_place_offset=0 if allowed else None) for allowed in in_place]
-        offset = routing.in_place_offset(self._me)
-        in_bytes = None if offset is None else offset * call.operand.dtype.itemsize
-        return [Pairing(*call.spec.flat_views(call, self._me), in_bytes)]

@@ -9,10 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 
-from collectives_runtime.backends.cuda import abi
+from collectives_runtime.backends.cuda import abi, launches
 from collectives_runtime.backends.cuda.compiler import SOURCES, KernelVariant
 from collectives_runtime.backends.cuda.kernel_thunk import KernelThunk, ListThunk
 from collectives_runtime.backends.cuda.launches import (
@@ -23,7 +24,7 @@ from collectives_runtime.backends.cuda.launches import (
 )
 from collectives_runtime.backends.cuda.ragged_thunk import RaggedThunk, ragged_variant
 from collectives_runtime.bootstrap.threads import Cluster
-from collectives_runtime.execution.address_computation import AddressComputationThunk, Pairing
+from collectives_runtime.execution.address_computation import AddressComputationThunk, pairings_of
 from collectives_runtime.execution.plans import Plan
 from collectives_runtime.execution.schedulers import OnStream
 from collectives_runtime.faults.health import Health
@@ -32,6 +33,7 @@ from collectives_runtime.memory.host import HostMemory
 from collectives_runtime.memory.interface import DeviceHooks
 from collectives_runtime.memory.windows import Region, Shift, Window
 from collectives_runtime.ops.buckets import buckets_of
+from collectives_runtime.ops.routes import FusedReduction
 from collectives_runtime.planning.algorithms import LaunchDimensions
 
 PRIMITIVES = Path(__file__).parents[1] / "runtime/backends/cuda/emulator/primitives.cuh"
@@ -170,22 +172,23 @@ class EmulatedGroup:
         with ThreadPoolExecutor(self.size) as pool:
             return list(pool.map(work, range(self.size)))
 
-    def plan(self, call, algorithm, rank):
-        dimensions, routing = LaunchDimensions(algorithm, 2, 32), call.spec.routing(call, rank)
+    def plan(self, call, algorithm, rank, grid=(2, 32)):
+        dimensions, routing = LaunchDimensions(algorithm, *grid), call.spec.routing(call, rank)
         function = load(variant_for(call, routing, dimensions), edit=self._edit)
         self.launches[rank] = []
-        for arguments in arguments_for(call, routing, dimensions, self._peers[rank]):
-            arguments.round = 2048  # so that small arrays take several rounds
-            self.launches[rank].append(EmulatedLaunch(function, 2, 32, arguments))
+        with mock.patch.object(launches, "_STAGED_BYTES_PER_GPU", 2 * 2048 * self.size):
+            every = arguments_for(call, routing, dimensions, self._peers[rank])  # in short rounds
+        for arguments in every:
+            self.launches[rank].append(EmulatedLaunch(function, *grid, arguments))
 
         def translation(address):
             return self._same_addresses.ctypes.data if self.mapped[rank] else 0
 
         memory, health = self.memories[rank], self._healths[rank]
         thunk = KernelThunk(self.launches[rank], memory, health.recorder, translation)
-        offset = routing.in_place_offset(rank)
-        pairing = Pairing(in_place_offset=offset and offset * call.operand.dtype.itemsize)
-        return self.on_stream(call, dimensions, thunk, rank, [pairing])
+        if isinstance(routing, FusedReduction):
+            thunk = ListThunk.fused(thunk, routing.epilogue, memory)
+        return self.on_stream(call, dimensions, thunk, rank, pairings_of(call, routing, rank))
 
     def plan_list(self, call, algorithm, rank):
         """All of it in one bucket."""
@@ -196,7 +199,9 @@ class EmulatedGroup:
         (arguments,) = arguments_for(bucket.call, routing, dimensions, self._peers[rank])
         self.launches[rank] = [EmulatedLaunch(function, 2, 32, arguments, members)]
         kernel = KernelThunk(self.launches[rank], memory, self._healths[rank].recorder, None)
-        return self.on_stream(call, dimensions, ListThunk(kernel, members, memory), rank)
+        return self.on_stream(
+            call, dimensions, ListThunk(kernel, [members], (members.count,) * 2, memory), rank
+        )
 
     def plan_uneven(self, call, rank):
         routing, recorder = call.spec.routing(call, rank), self._healths[rank].recorder

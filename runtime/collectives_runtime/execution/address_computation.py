@@ -9,7 +9,8 @@ from collectives_runtime.memory.foreign import Array, is_foreign
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.tensors import mark_written
 from collectives_runtime.memory.windows import MAX_SHIFTS, Region, owner_of
-from collectives_runtime.ops.routes import View
+from collectives_runtime.ops.calls import Call
+from collectives_runtime.ops.routes import FusedReduction, Routing, View
 
 from .thunks import FunctionThunk, Thunk
 
@@ -22,6 +23,15 @@ class Pairing(NamedTuple):
     output_view: View | None = None
     #: Bytes from the input to the output, in the one way in which the two may overlap.
     in_place_offset: int | None = None
+
+
+def pairings_of(call: Call, routing: Routing, position: int) -> list[Pairing]:
+    if isinstance(routing, FusedReduction):
+        in_place = map(routing.epilogue.may_overwrite, range(len(call.operands)))
+        return [Pairing(in_place_offset=0 if allowed else None) for allowed in in_place]
+    offset = routing.in_place_offset(position)
+    in_bytes = None if offset is None else offset * call.operand.dtype.itemsize
+    return [Pairing(*call.spec.flat_views(call, position), in_bytes)]
 
 
 class Spans:

@@ -198,9 +198,9 @@ class Memory(ABC):
     def fold(self, parts: Array, op: str, out: Array) -> None:
         """Reduce the rows of dense `parts` into `out` by our rules. `out` may be the first row."""
 
+    @abstractmethod
     def load_epilogue(self, epilogue: Epilogue) -> OnArrays:
         """For dense arrays that are not empty, and are apart unless it `may_overwrite` them."""
-        raise NotImplementedError
 
     @abstractmethod
     def divide(self, array: Array, divisor: int) -> None:

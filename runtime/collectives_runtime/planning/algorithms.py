@@ -21,6 +21,8 @@ NCCL_ALGORITHMS = ("auto", "nccl", "xla")
 PEER_MEMORY = "peer-memory"
 ALGORITHMS = frozenset((*KERNEL_ALGORITHMS, *NCCL_ALGORITHMS, *HOST_ALGORITHMS, PEER_MEMORY))
 
+#: Bytes that a thread moves at once.
+PACKET = 16
 WARP = 32
 MAX_THREADS = 1024
 
@@ -54,7 +56,7 @@ def parse_algorithm(text: Any, spec: OpSpec) -> LaunchDimensions:
     if isinstance(spec, PointToPoint | SendsAndRecvs):
         names = ("auto", "nccl", *HOST_ALGORITHMS, PEER_MEMORY)
         return LaunchDimensions(one_of(text, names, "algorithm"))
-    kernels = kernels_for(spec) + ("unchecked",) * isinstance(spec, AllReduce)
+    kernels = kernels_for(spec) + ("unchecked",) * (type(spec) is AllReduce)
     kernels += ("one-shot", "pull") * spec.is_uneven  # what the call takes without its counts
     pinned = re.fullmatch(r"(.*)@(\d{1,6})x(\d{1,6})", text) if isinstance(text, str) else None
     if not pinned:

@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 
 from collectives_runtime.arguments import as_int
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.ops.fused import FusedAllReduce
 from collectives_runtime.ops.numerics import as_dtype, check_reducible
 from collectives_runtime.ops.replica_groups import format_groups, parse_groups
-from collectives_runtime.ops.specs import AllGatherSlice, spec_of
+from collectives_runtime.ops.specs import AllGatherSlice, AllReduce, spec_of
 
 from .algorithms import (
     HOST_ALGORITHMS,
@@ -44,8 +45,7 @@ def choose_algorithm(
     """The first of `transports` that answers to `algorithm` and takes the call, and how it runs."""
     asked = parse_algorithm(algorithm, traffic.spec)
     if algorithm == "auto" and profile and not traffic.spec.is_uneven:
-        tuned = profile.algorithm_for(traffic.spec.name, traffic.nbytes)
-        tuned_choice = parse_algorithm(tuned, traffic.spec)
+        tuned_choice = _tuned(traffic, profile)
         if any(not t.obstacle for t in answering(tuned_choice.algorithm, transports)):
             asked = tuned_choice
     candidates = answering(asked.algorithm, transports)
@@ -58,6 +58,14 @@ def choose_algorithm(
             return name, dimensions
     obstacle = candidates[0].obstacle or "the GPUs have no native atomics on each other's memory"
     raise ArgumentError(f"algorithm {algorithm!r} cannot run: {obstacle}; use 'auto'")
+
+
+def _tuned(traffic: Traffic, profile: Profile) -> LaunchDimensions:
+    """With an epilogue, a call gets the algorithm of its all-reduce, on a grid for its rows."""
+    is_fused = isinstance(traffic.spec, FusedAllReduce)
+    name = profile.algorithm_for(AllReduce.name if is_fused else traffic.spec.name, traffic.nbytes)
+    choice = parse_algorithm(name, traffic.spec)
+    return LaunchDimensions(choice.algorithm) if is_fused else choice
 
 
 def answering(algorithm: str, transports: Sequence[Transport]) -> list[Transport]:

@@ -6,16 +6,15 @@ from typing import NamedTuple
 from collectives_runtime.arguments import ceil_div
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.calls import Call, OpSpec
-from collectives_runtime.ops.routes import Routing
+from collectives_runtime.ops.routes import FusedReduction, Routing
 from collectives_runtime.ops.specs import AllReduce
 
-from .algorithms import MAX_THREADS, WARP, LaunchDimensions, kernels_for, shakes_hands
+from .algorithms import MAX_THREADS, PACKET, WARP, LaunchDimensions, kernels_for, shakes_hands
+from .rows import MAX_FUSED_PACKETS, MAX_FUSED_THREADS, MAX_TEAM, RowShape
 from .topology import Topology
 
 KiB, MiB = 1 << 10, 1 << 20
 
-#: Bytes that a thread moves at once.
-PACKET = 16
 CACHE_LINE = 128
 MAX_KERNEL_RANKS = 8
 #: The workspace has barrier flags for this many blocks.
@@ -36,11 +35,19 @@ class Traffic(NamedTuple):
     num_elements: int
     itemsize: int
     group_size: int
+    #: Of an epilogue that a kernel can take. Their padding then counts among the elements.
+    rows: RowShape | None = None
 
     @classmethod
     def of(cls, call: Call, routing: Routing) -> "Traffic":
+        itemsize = call.operand.dtype.itemsize
+        if isinstance(routing, FusedReduction) and routing.piece:
+            rows = RowShape.of(routing.epilogue)
+            packets = routing.piece // routing.epilogue.width * rows.packets
+            if rows.team <= MAX_TEAM and packets <= MAX_FUSED_PACKETS:
+                return cls(call.spec, packets * PACKET // itemsize, itemsize, call.group_size, rows)
         pieces = 0 if call.spec.is_uneven else call.group_size if call.spec.splits else 1
-        return cls(call.spec, pieces * routing.piece, call.operand.dtype.itemsize, call.group_size)
+        return cls(call.spec, pieces * routing.piece, itemsize, call.group_size)
 
     @property
     def nbytes(self) -> int:
@@ -53,9 +60,15 @@ class Traffic(NamedTuple):
 
     def piece_bytes(self, kernel: str) -> int:
         """The most that `kernel` hands from one rank to one peer, which its grid strides over."""
-        if kernel.startswith("two-shot"):  # each rank's slice starts on a cache line
-            return ceil_div(self.nbytes, self.group_size * CACHE_LINE) * CACHE_LINE
+        if kernel.startswith("two-shot"):  # each rank's slice starts on a cache line, and a row
+            unit = max(CACHE_LINE, self.rows.team * PACKET if self.rows else 0)
+            return ceil_div(self.nbytes, self.group_size * unit) * unit
         return ceil_div(self.nbytes, self.group_size) if self.spec.splits else self.nbytes
+
+    def fuses_on(self, dimensions: LaunchDimensions) -> bool:
+        """Whether one kernel runs both the all-reduce and its epilogue."""
+        threads = (dimensions.blocks or 0) * (dimensions.threads or 0)
+        return self.rows is not None and self.rows.team <= threads <= MAX_FUSED_THREADS
 
 
 def kernel_dimensions(
@@ -140,6 +153,8 @@ def _grid(kernel: str, traffic: Traffic, topology: Topology) -> LaunchDimensions
     threads = 128 if kernel == "two-shot-push" else 256
     while threads * budget < packets and threads < most_threads:
         threads *= 2
+    if traffic.rows:
+        threads = traffic.rows.block_size(threads, packets, budget)
     # In a push, one warp compares the ranks' calls. With no data of its own it delays nothing.
     wanted = packets if shakes_hands(kernel) else packets + WARP
     return LaunchDimensions(kernel, min(budget, ceil_div(wanted, threads) or 1), threads)

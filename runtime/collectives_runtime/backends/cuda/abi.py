@@ -9,12 +9,14 @@ from typing import Any
 
 from collectives_runtime.memory.windows import MAX_SHIFTS, Shift
 from collectives_runtime.ops.buckets import MAX_BUCKET_ARRAYS, Bucket
+from collectives_runtime.ops.epilogues import MAX_ARRAYS
 from collectives_runtime.planning.launch_dimensions import (
     CACHE_LINE,
     MAX_BLOCKS,
     MAX_KERNEL_RANKS,
     MiB,
 )
+from collectives_runtime.planning.rows import MAX_FUSED_THREADS
 
 #: One half of the mailbox. A larger push takes several launches.
 MAILBOX_BYTES = 8 * MiB
@@ -45,6 +47,8 @@ CONSTANTS = {
     "MAX_SLICES": MAX_SLICES,
     "MAX_CONSTANT_BYTES": MAX_CONSTANT_BYTES,
     "MAX_BUCKET_ARRAYS": MAX_BUCKET_ARRAYS,
+    "MAX_EPILOGUE_ARRAYS": MAX_ARRAYS,
+    "MAX_FUSED_THREADS": MAX_FUSED_THREADS,
 }
 
 
@@ -105,6 +109,14 @@ class List(ctypes.Structure):
     @classmethod
     def of(cls, bucket: Bucket) -> "List":
         return cls(len(bucket.indices), bucket.row_bytes, bucket.starts, bucket.lengths)
+
+
+class EpilogueArrays(ctypes.Structure):
+    _fields_ = fields(c_uint64 * MAX_ARRAYS, "inputs outputs")
+
+    @classmethod
+    def within(cls, arguments: Arguments) -> "EpilogueArrays":
+        return cls.from_buffer(arguments, Arguments.shifts.offset)
 
 
 class Table(ctypes.Structure):

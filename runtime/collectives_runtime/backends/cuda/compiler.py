@@ -12,23 +12,13 @@ from collectives_runtime.errors import CollectiveError
 from collectives_runtime.execution.dispatcher import LAUNCHER_HEADER
 from collectives_runtime.jit.cache import cached_file
 from collectives_runtime.jit.extensions import load_extension
+from collectives_runtime.ops.epilogues import Epilogue
 from collectives_runtime.ops.numerics import simplest_form
 
 from .abi import CONSTANTS
+from .epilogue_source import epilogue_macros, type_name
 
 SOURCES = Path(__file__).with_name("kernels")
-
-_ELEMENTS = {
-    "bool": "Bool",
-    "float8_e4m3fn": "E4M3",
-    "float8_e5m2": "E5M2",
-    "float16": "Float16",
-    "bfloat16": "BFloat16",
-    "float32": "float",
-    "float64": "double",
-    "complex64": "Complex<float>",
-    "complex128": "Complex<double>",
-}
 
 
 @dataclass(frozen=True)
@@ -46,12 +36,14 @@ class KernelVariant:
     #: Of a ragged call: the slices for each peer, and the types of its four index arrays.
     per_peer: int = 1
     indices: tuple[str, ...] = ("i64",) * 4
+    epilogue: Epilogue | None = None
+    #: Whether the threads that share one of its rows lie in several blocks.
+    spans_blocks: bool = False
 
     @classmethod
     def reducing(cls, name: str, dtype: np.dtype, op: str, **options: Any) -> "KernelVariant":
         dtype, op = simplest_form(dtype, op)
-        element = _ELEMENTS.get(dtype.name, f"{dtype.kind}{8 * dtype.itemsize}")
-        return cls(name, element=element, operator=op.upper(), **options)
+        return cls(name, element=type_name(dtype), operator=op.upper(), **options)
 
     @property
     def macros(self) -> list[str]:
@@ -64,6 +56,9 @@ class KernelVariant:
             "LISTED": int(self.listed),
             "PER_PEER": self.per_peer,
             **{f"INDEX_{column}": kind for column, kind in enumerate(self.indices)},
+            "FUSED": int(bool(self.epilogue)),
+            "SPANS_BLOCKS": int(self.spans_blocks),
+            **(epilogue_macros(self.epilogue) if self.epilogue else {"TEAM": 1}),
         }
         return [f"-D{name}={value}" for name, value in {**CONSTANTS, **own}.items()]
 

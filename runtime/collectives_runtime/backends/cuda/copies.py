@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from collectives_runtime.memory.windows import Region
-from collectives_runtime.planning.launch_dimensions import PACKET
+from collectives_runtime.planning.algorithms import PACKET
 
 from . import abi
 

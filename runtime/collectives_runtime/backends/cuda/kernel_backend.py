@@ -14,13 +14,14 @@ from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.buckets import Bucket
 from collectives_runtime.ops.calls import Call
-from collectives_runtime.ops.routes import Reduction, Routing
+from collectives_runtime.ops.routes import FusedReduction, Reduction, Routing
 from collectives_runtime.planning.algorithms import (
     KERNEL_ALGORITHMS,
     LaunchDimensions,
     shakes_hands,
 )
 from collectives_runtime.planning.choice import KERNELS
+from collectives_runtime.planning.launch_dimensions import Traffic
 
 from . import abi
 from .compiler import KernelVariant
@@ -71,9 +72,16 @@ class KernelBackend(Backend):
         if dimensions.algorithm != "one-shot" or not bucket.call.spec.has_one_total:
             return None
         members = abi.List.of(bucket)
-        return ListThunk(
-            self._launches(bucket.call, routing, dimensions, members), members, self._memory
-        )
+        kernel = self._launches(bucket.call, routing, dimensions, members)
+        return ListThunk(kernel, [members], (members.count, members.count), self._memory)
+
+    def prepare_fused(
+        self, call: Call, routing: FusedReduction, dimensions: LaunchDimensions
+    ) -> Thunk | None:
+        if not Traffic.of(call, routing).fuses_on(dimensions):
+            return None
+        kernel = self._launches(call, routing, dimensions)
+        return ListThunk.fused(kernel, routing.epilogue, self._memory)
 
     def allocate(self, nbytes: int) -> Array | None:
         if not self.is_open:

@@ -8,6 +8,7 @@ from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.faults.flight_recorder import FlightRecorder
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import Region
+from collectives_runtime.ops.epilogues import Epilogue
 
 from . import abi
 from .compiler import native_launchers
@@ -39,7 +40,7 @@ class KernelThunk(Thunk):
         translation: Callable[[int], int] | None,
     ) -> None:
         """`translation` is for kernels that look for mapped arrays."""
-        self._launches, self._memory = launches, memory
+        self.launches, self._memory = launches, memory
         self._recorder, self._translation = recorder, translation
         launchers = native_launchers()
         if len(launches) == 1 and not isinstance(launchers, str):
@@ -58,7 +59,7 @@ class KernelThunk(Thunk):
         address = self._memory.address
         source, target = (address(side[0].view) if side else 0 for side in (inputs, outputs))
         shifts = [side[0].shifts if side else () for side in (inputs, outputs)]
-        for launch in self._launches:
+        for launch in self.launches:
             arguments = launch.arguments[0]
             arguments.input, arguments.output = source, target
             arguments.number = self._recorder.current
@@ -70,15 +71,28 @@ class KernelThunk(Thunk):
 
 
 class ListThunk(Thunk):
-    """A kernel that takes the members of a bucket, through `members`."""
+    """A kernel that finds its arrays in a table: a bucket's members, or an epilogue's arrays."""
 
-    def __init__(self, kernel: KernelThunk, members: abi.List, memory: Memory) -> None:
-        self._kernel, self._members, self._memory = kernel, members, memory
+    def __init__(
+        self,
+        kernel: KernelThunk,
+        tables: Sequence[abi.List | abi.EpilogueArrays],
+        counts: tuple[int, int],
+        memory: Memory,
+    ) -> None:
+        """There is a table for each launch. `counts` are of the inputs and of the outputs."""
+        self._kernel, self._tables, self._memory = kernel, tables, memory
         if kernel.native and not isinstance(launchers := native_launchers(), str):
-            tables = map(ctypes.addressof, (members.inputs, members.outputs))
-            self.native = launchers.for_list(kernel.native, members.count, *tables)
+            sides = map(ctypes.addressof, (tables[0].inputs, tables[0].outputs))
+            self.native = launchers.for_list(kernel.native, *counts, *sides)
+
+    @classmethod
+    def fused(cls, kernel: KernelThunk, epilogue: Epilogue, memory: Memory) -> "ListThunk":
+        tables = [abi.EpilogueArrays.within(launch.arguments[0]) for launch in kernel.launches]
+        return cls(kernel, tables, (len(epilogue.inputs), len(epilogue.results)), memory)
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
-        for table, regions in ((self._members.inputs, inputs), (self._members.outputs, outputs)):
-            table[: len(regions)] = [self._memory.address(region.view) for region in regions]
-        self._kernel.launch((), (), stream)
+        for table in self._tables:
+            for side, regions in ((table.inputs, inputs), (table.outputs, outputs)):
+                side[: len(regions)] = [self._memory.address(region.view) for region in regions]
+        self._kernel.launch(inputs, outputs, stream)

@@ -1,15 +1,16 @@
 """From a call and its launch dimensions to a kernel and its arguments. This needs no GPU."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from collectives_runtime.arguments import ceil_div
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.offset_map import Transfer
-from collectives_runtime.ops.routes import Reduction, Routing
-from collectives_runtime.planning.algorithms import LaunchDimensions, shakes_hands
-from collectives_runtime.planning.launch_dimensions import CACHE_LINE, PACKET, MiB, Traffic
+from collectives_runtime.ops.routes import FusedReduction, Reduction, Routing
+from collectives_runtime.planning.algorithms import PACKET, LaunchDimensions, shakes_hands
+from collectives_runtime.planning.launch_dimensions import CACHE_LINE, MiB, Traffic
+from collectives_runtime.planning.rows import RowShape
 
 from . import abi
 from .compiler import KernelVariant
@@ -67,7 +68,7 @@ def variant_for(call: Call, routing: Routing, dimensions: LaunchDimensions) -> K
             "move_pull" if shakes_hands(algorithm) else "move_push", call.group_size
         )
     name = {"pull": "two-shot", "unchecked": "one-shot"}.get(algorithm, algorithm)
-    return KernelVariant.reducing(
+    variant = KernelVariant.reducing(
         name.replace("-", "_"),
         call.operand.dtype,
         routing.op,
@@ -76,6 +77,10 @@ def variant_for(call: Call, routing: Routing, dimensions: LaunchDimensions) -> K
         # Without data, only the headers keep a rank from running two calls ahead.
         checked=algorithm != "unchecked" or not routing.piece,
     )
+    if not isinstance(routing, FusedReduction):
+        return variant
+    spans_blocks = RowShape.of(routing.epilogue).spans_blocks(dimensions.threads or 1)
+    return replace(variant, epilogue=routing.epilogue, spans_blocks=spans_blocks)
 
 
 def arguments_for(
@@ -83,12 +88,17 @@ def arguments_for(
 ) -> list[abi.Arguments]:
     """For each launch, everything but the arrays. There are several if the pieces are too long."""
     size, itemsize = call.group_size, call.operand.dtype.itemsize
-    piece_bytes = Traffic.of(call, routing).piece_bytes(dimensions.algorithm)
+    traffic, stride = Traffic.of(call, routing), PACKET
+    piece_bytes = traffic.piece_bytes(dimensions.algorithm)
+    if traffic.rows and routing.op:
+        routing = Reduction(size, traffic.num_elements, routing.op)  # of the padded rows
+        stride = traffic.rows.stride(dimensions.threads or 1)
     outgoing, incoming = _transfers(routing, piece_bytes // itemsize, dimensions, peers.position)
     if shakes_hands(dimensions.algorithm):
         room = MAX_SPAN
     else:
         room = mailbox_room(size, phases=2 if dimensions.algorithm == "two-shot-push" else 1)
+    room -= room % stride
 
     rows = 1 if dimensions.algorithm == "pull" and _each_sends_one_piece(routing) else size
     staged_peer = next((t.target for t in outgoing if t.target != t.source), peers.position)
@@ -101,9 +111,9 @@ def arguments_for(
 
         arguments = peers.arguments()
         arguments.fingerprint = call.fingerprint
-        arguments.span = ceil_div(within(piece_bytes), PACKET) * PACKET
+        arguments.span = ceil_div(within(piece_bytes), stride) * stride
         arguments.rows, arguments.staged_peer = rows, staged_peer
-        arguments.round = _round(rows, dimensions, peers.ranks_per_gpu)
+        arguments.round = _round(rows, dimensions, stride, peers.ranks_per_gpu)
         arguments.only_source = incoming[0].source if len(incoming) == 1 else -1
         if not incoming and routing.clears and call.results(peers.position):
             arguments.zero_start, arguments.zero_bytes = begin, within(piece_bytes)
@@ -149,10 +159,11 @@ def _each_sends_one_piece(routing: Routing) -> bool:
     )
 
 
-def _round(rows: int, dimensions: LaunchDimensions, ranks_per_gpu: int) -> int:
+def _round(rows: int, dimensions: LaunchDimensions, stride: int, ranks_per_gpu: int) -> int:
     """Bytes of each piece to stage at a time: a whole number of packets for each thread."""
     buffers = 2 * rows
-    sweep = (dimensions.blocks or 1) * (dimensions.threads or 1) * PACKET
+    sweep = (dimensions.blocks or 1) * (dimensions.threads or 1) * PACKET // stride * stride
     wanted = _STAGED_BYTES_PER_GPU // (ranks_per_gpu * buffers)
     sweeps = 1 << max(0, (wanted // sweep).bit_length() - 1)  # a power of two fills unrolled loops
-    return min(sweeps * sweep, abi.STAGING_BYTES // (buffers * CACHE_LINE) * CACHE_LINE)
+    unit = max(stride, CACHE_LINE)
+    return min(sweeps * sweep, abi.STAGING_BYTES // (buffers * unit) * unit)

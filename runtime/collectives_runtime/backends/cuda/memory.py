@@ -19,17 +19,19 @@ from collectives_runtime.arguments import ceil_div
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.health import backoff
 from collectives_runtime.memory.foreign import Array
-from collectives_runtime.memory.interface import DeviceHooks, Memory, Request
+from collectives_runtime.memory.interface import DeviceHooks, Memory, OnArrays, Request
 from collectives_runtime.memory.tensors import is_tensor
 from collectives_runtime.memory.windows import Region, owner_of, region_of
 from collectives_runtime.ops.buckets import Bucket
-from collectives_runtime.planning.launch_dimensions import PACKET
+from collectives_runtime.ops.epilogues import Epilogue
+from collectives_runtime.planning.algorithms import PACKET
 
 from . import abi, discovery, driver
 from .background import Background, Checkpoint
 from .compiler import KernelVariant, compile_module, native_launchers
 from .copies import copy_arguments
 from .in_flight import InFlight
+from .lone_epilogues import epilogue_launch, epilogue_variant
 from .streams import ForeignStream, StreamOrder, using_stream
 
 _THREADS = 256
@@ -259,6 +261,16 @@ class DeviceMemory(Memory):
 
     def load_fold(self, dtype: np.dtype, op: str) -> driver.Function:
         return self.function(KernelVariant.reducing("fold", dtype, op))
+
+    def load_epilogue(self, epilogue: Epilogue) -> OnArrays:
+        function = self.function(epilogue_variant(epilogue))
+
+        def run(inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+            addresses = (tuple(map(self.address, side)) for side in (inputs, outputs))
+            launch = epilogue_launch(epilogue, inputs[0].size, *addresses)
+            driver.Launcher(function, *launch, early=self.launches_early).launch(self.stream().ptr)
+
+        return run
 
     def _packer(self, table: abi.List, packed: int, nbytes: int, unpacks: bool) -> driver.Launcher:
         rest = ctypes.c_uint64(packed), ctypes.c_uint32(nbytes), ctypes.c_uint32(unpacks)

@@ -13,7 +13,7 @@ from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import Ragged, Routing
-from collectives_runtime.planning.launch_dimensions import PACKET
+from collectives_runtime.planning.algorithms import PACKET
 
 from . import abi
 from .compiler import KernelVariant

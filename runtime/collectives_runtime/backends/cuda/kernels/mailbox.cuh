@@ -86,12 +86,12 @@ class Mailbox {
   template <class Fetch, class Deliver>
   bool scatter(Fetch fetch, Deliver deliver) const {
     Packet packets[RANKS];
-    u32 at = thread_index() * PACKET;
+    u32 at = first_offset();
     fetch(at, packets);  // before the counter is first used, so that the two loads overlap
     turn_.send_header();
     while (at < args_.span && !turn_.failed_before()) {
       deliver(at, packets);
-      at += thread_count() * PACKET;
+      at += sweep_bytes();
       fetch(at, packets);
     }
     return turn_.compare_headers();

@@ -4,10 +4,10 @@
 // Ordering and reuse are the mailbox's. In place is safe, because the thread that writes a packet
 // of the output is the only one that reads that packet of the input.
 #include "mailbox.cuh"
-#include "reduction.cuh"
+#include "outputs.cuh"
 
-template <bool WHOLE, class Array>
-inline bool run(const Turn& turn, Array input, Array output) {
+template <bool WHOLE, class Array, class Results>
+inline bool run(const Turn& turn, Array input, Results output) {
   const Arguments& args = turn.args;
   const Mailbox<> mailbox(turn);
 
@@ -22,10 +22,11 @@ inline bool run(const Turn& turn, Array input, Array output) {
 
   const u32 mine = SCATTER ? args.position : 0;
   FOR_EACH_PACKET(at, 0, args.span) {
+    auto set = output.open(mine, at);
     Packet parts[RANKS];
     if (!mailbox.take_all(at, args.sent<WHOLE>(input, mine).get(at), parts)) return false;
     admit_next_kernel();
-    args.received<WHOLE>(output, mine).set(at, reduce(parts));
+    if (!set(reduce(parts))) return false;
   }
   return true;
 }
@@ -33,13 +34,16 @@ inline bool run(const Turn& turn, Array input, Array output) {
 #if LISTED
 KERNEL one_shot(const __grid_constant__ Arguments args, const __grid_constant__ List list) {
   const Turn turn(args);
-  if (!run<false>(turn, Members{list, list.inputs}, Members{list, list.outputs})) turn.fail();
+  const Output<false, false, Members> output(turn, {list, list.outputs});
+  if (!run<false>(turn, Members{list, list.inputs}, output)) turn.fail();
 }
 #else
 KERNEL one_shot(const __grid_constant__ Arguments args) {
   const Turn turn(args);
   const auto [input, output] = args.arrays();
-  const bool whole = __builtin_expect(aligned(input, output, args.alignment), true);
-  if (!(whole ? run<true>(turn, input, output) : run<false>(turn, input, output))) turn.fail();
+  const bool done = __builtin_expect(is_whole(args, input, output), true)
+                        ? run<true>(turn, Input{input}, Output<true>(turn, output))
+                        : run<false>(turn, Input{input}, Output<false>(turn, output));
+  if (!done) turn.fail();
 }
 #endif

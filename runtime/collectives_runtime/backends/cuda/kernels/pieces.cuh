@@ -67,9 +67,17 @@ inline u32 thread_count() { return gridDim.x * blockDim.x; }
 #define FOR_EACH_INDEX(i, count) \
   _Pragma("unroll 1") for (i64 i = thread_index(); i < (count); i += thread_count())
 
-// All ranks use one grid, so the packet at an offset belongs to the same block and thread on each.
-#define FOR_EACH_PACKET(at, begin, end)                                   \
-  _Pragma("unroll 1") for (u32 at = (begin) + thread_index() * PACKET; at < (end); \
-                           at += thread_count() * PACKET)
+// The bytes that the grid takes at a time. With an epilogue, that is whole teams of threads.
+inline u32 sweep_bytes() { return (SPANS_BLOCKS ? thread_count() / TEAM * TEAM : thread_count()) * PACKET; }
 
-#define FOR_EACH_RANK(r) _Pragma("unroll") for (u32 r = 0; r < RANKS; ++r)
+inline u32 first_offset() {
+  const u32 at = thread_index() * PACKET;
+  return !SPANS_BLOCKS || at < sweep_bytes() ? at : NOWHERE;
+}
+
+// All ranks use one grid, so the packet at an offset belongs to the same block and thread on each.
+#define FOR_EACH_PACKET(at, begin, end) \
+  _Pragma("unroll 1") for (u32 at = (begin) + first_offset(); at < (end); at += sweep_bytes())
+
+#define FOR_EACH(i, count) _Pragma("unroll") for (u32 i = 0; i < (count); ++i)
+#define FOR_EACH_RANK(r) FOR_EACH(r, RANKS)

@@ -133,8 +133,15 @@ inline u16 to_float16(float value) {
   return bits;
 }
 
-inline u16 to_bfloat16(float value) {
+inline u16 to_float16(double value) {
   u16 bits;
-  asm("cvt.rn.bf16.f32 %0, %1;" : "=h"(bits) : "f"(value));
+  asm("cvt.rn.f16.f64 %0, %1;" : "=h"(bits) : "d"(value));
   return bits;
+}
+
+// As half of a pair, which has four times the throughput of the conversion of one value.
+inline u16 to_bfloat16(float value) {
+  u32 pair;
+  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(value));
+  return pair;
 }

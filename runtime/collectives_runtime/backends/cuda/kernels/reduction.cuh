@@ -62,6 +62,7 @@ inline void narrow(u32 value, Bool& to) { to.byte = value; }
 inline void narrow(float value, E4M3& to) { to.bits = to_float8<3, 7, 0x7f>(value); }
 inline void narrow(float value, E5M2& to) { to.bits = to_float8<2, 15, 0x7c>(value); }
 inline void narrow(float value, Float16& to) { to.bits = to_float16(value); }
+inline void narrow(double value, Float16& to) { to.bits = to_float16(value); }
 inline void narrow(float value, BFloat16& to) { to.bits = to_bfloat16(value); }
 
 enum class Operator { SUM, AVG, PROD, MIN, MAX, AND, OR, XOR };

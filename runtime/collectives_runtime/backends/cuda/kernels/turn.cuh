@@ -40,6 +40,7 @@ class Turn {
   bool failed_before() const { return counter_ & FAILED; }
   u64 sequence() const { return counter_ >> SHARE_BITS; }
   u32 parity() const { return sequence() & 1; }
+  u64 step_word(u32 step) const { return sequence() << STEP_BITS | step % (1 << STEP_BITS); }
 
   // For the push protocols, where one warp compares headers while the others move data.
   void send_header(u64 note = 0) const {
@@ -118,7 +119,7 @@ class Turn {
   // the release publishes them all; the acquire precedes the second, so all later ones see the
   // peers'. A peer may already have posted the next step, but no later one.
   bool barrier(u32 step) const {
-    const u64 reached = sequence() << STEP_BITS | step;
+    const u64 reached = step_word(step);
     bool came = true;
     __syncthreads();
     if (threadIdx.x < RANKS && threadIdx.x != args.position) {

@@ -1,8 +1,7 @@
 // Two-shot for large arrays: each rank reduces one slice, and all ranks get every slice. With
 // SCATTER each keeps only its own, which is a reduce-scatter. The handshake tells all ranks
 // whether every array is mapped, and so which of two paths they take together.
-#include "reduction.cuh"
-#include "turn.cuh"
+#include "outputs.cuh"
 
 // Reads the peers' inputs and writes their outputs where they are.
 //
@@ -25,61 +24,81 @@ inline bool run_direct(const Turn& turn, const Addresses& arrays, char* output) 
 }
 
 // Goes through the staging areas in rounds, as a pipeline with one barrier a step: step s sends
-// round s to the ranks that reduce it, reduces round s - 1, and collects round s - 2.
+// round s to the ranks that reduce it, reduces round s - 1, and collects round s - 2. If it PULLS,
+// it reduces the peers' inputs where they are. Only totals are staged then, in longer rounds.
 //
 // Visibility: each stage reads what the same block of a peer wrote before the last barrier.
 // Reuse: rounds alternate between two buffers. A buffer written in step s is read in s + 1 and
 // rewritten in s + 2, with a barrier between each. The next call's handshake guards the last ones.
-template <bool WHOLE>
-inline bool run_staged(const Turn& turn, char* input, char* output) {
+// A peer has pulled a round of our input before the barrier after which we collect that round.
+template <bool WHOLE, bool PULLS>
+inline bool run_staged(const Turn& turn, const Addresses& arrays, Input input,
+                       Output<WHOLE, true> output) {
   const Arguments& args = turn.args;
-  const u32 me = args.position;
+  const u32 me = args.position, round_bytes = args.round * (PULLS ? RANKS : 1);
   const auto bytes_of = [&](u32 round) {  // rounds -1 and -2 wrap around, and so are empty too
-    const u32 begin = round * args.round;
-    return begin < args.span ? least(args.round, args.span - begin) : 0;
+    const u32 begin = round * round_bytes;
+    return begin < args.span ? least(round_bytes, args.span - begin) : 0;
+  };
+  // A rank's own part is never staged, so its row holds the total.
+  const auto total_of = [&](u32 r, u32 round, u32 at) {
+    return args.staged(r, round, PULLS ? 0 : r, at);
   };
 
-  for (u32 step = 0;; ++step) {
-    FOR_EACH_PACKET(at, 0, bytes_of(step)) {
+  for (u32 step = PULLS;; ++step) {
+    FOR_EACH_PACKET(at, 0, PULLS ? 0 : bytes_of(step)) {
       Packet parts[RANKS];
       FOR_EACH_RANK(r) {
-        parts[r] = args.sent<WHOLE, true>(input, r).get(r == me ? NOWHERE : step * args.round + at);
+        parts[r] = args.sent<WHOLE, true>(input, r).get(r == me ? NOWHERE : step * round_bytes + at);
       }
       FOR_EACH_RANK(r) if (r != me) store<false>(args.staged(r, step, me, at), parts[r]);
     }
     FOR_EACH_PACKET(at, 0, bytes_of(step - 1)) {
-      const u32 in_slice = (step - 1) * args.round + at;
-      const Packet own = args.sent<WHOLE, true>(input, me).get(in_slice);
+      const u32 in_slice = (step - 1) * round_bytes + at;
+      auto set = output.open(me, in_slice);
       Packet parts[RANKS];
-      FOR_EACH_RANK(r) {
-        parts[r] = r == me ? Packet{} : load<false>(args.staged(me, step - 1, r, at));
+      if (PULLS) {
+        FOR_EACH_RANK(r) parts[r] = args.sent<WHOLE, true>(Input{arrays.inputs[r]}, me).get(in_slice);
+      } else {
+        const Packet own = args.sent<WHOLE, true>(input, me).get(in_slice);
+        FOR_EACH_RANK(r) {
+          parts[r] = r == me ? Packet{} : load<false>(args.staged(me, step - 1, r, at));
+        }
+        FOR_EACH_RANK(r) parts[r] = select(r == me, own, parts[r]);
       }
-      FOR_EACH_RANK(r) parts[r] = select(r == me, own, parts[r]);
       const Packet total = reduce(parts);
-      // A rank's own part is never staged, so its row holds the total.
-      if (!SCATTER) store<false>(args.staged(me, step - 1, me, at), total);
-      args.received<WHOLE, true>(output, me).set(in_slice, total);
+      if (!SCATTER) store<false>(total_of(me, step - 1, at), total);
+      if (!set(total)) return false;
     }
     FOR_EACH_PACKET(at, 0, SCATTER ? 0 : bytes_of(step - 2)) {
-      const u32 in_slice = (step - 2) * args.round + at;
+      auto set = output.open_peers((step - 2) * round_bytes + at);
       Packet totals[RANKS];
-      FOR_EACH_RANK(r) totals[r] = r == me ? Packet{} : load<false>(args.staged(r, step, r, at));
-      FOR_EACH_RANK(r) if (r != me) args.received<WHOLE, true>(output, r).set(in_slice, totals[r]);
+      FOR_EACH_RANK(r) totals[r] = r == me ? Packet{} : load<false>(total_of(r, step, at));
+      if (!set(totals)) return false;
     }
     if (!bytes_of(step) && (SCATTER || !bytes_of(step - 1))) return true;
     if (!turn.barrier(step + 1)) return false;
   }
 }
 
+// Every rank runs an epilogue for itself, so only the inputs of such a call are worth mapping.
+template <bool WHOLE>
+inline bool run(const Turn& turn, const Addresses& arrays, bool all_mapped, Arrays own) {
+  const Input input{own.input};
+  if (!all_mapped) return run_staged<WHOLE, false>(turn, arrays, input, {turn, own.output});
+  if constexpr (FUSED) return run_staged<WHOLE, true>(turn, arrays, input, {turn, own.output});
+  else return run_direct<WHOLE>(turn, arrays, own.output);
+}
+
 inline bool run(const Turn& turn) {
   __shared__ Addresses arrays;
-  const auto [input, output] = turn.args.arrays();
-  const auto [agreed, all_mapped, whole] = turn.shake_hands<SCATTER ? 1 : 2>(input, output, arrays);
+  const Arrays own = turn.args.arrays();
+  const auto [agreed, all_mapped, whole] =
+      turn.shake_hands<SCATTER || FUSED ? 1 : 2>(own.input, own.output, arrays);
   if (!agreed) return false;
-  if (all_mapped) {
-    return whole ? run_direct<true>(turn, arrays, output) : run_direct<false>(turn, arrays, output);
-  }
-  return whole ? run_staged<true>(turn, input, output) : run_staged<false>(turn, input, output);
+  return whole && is_whole(turn.args, own.input, own.output)
+             ? run<true>(turn, arrays, all_mapped, own)
+             : run<false>(turn, arrays, all_mapped, own);
 }
 
 KERNEL two_shot(const __grid_constant__ Arguments args) {

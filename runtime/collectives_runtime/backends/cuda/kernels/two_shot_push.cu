@@ -4,10 +4,10 @@
 // Ordering and reuse are the mailbox's; the two phases use different slots. In place is safe,
 // because one thread handles an offset in every slice, and reads them all before it writes any.
 #include "mailbox.cuh"
-#include "reduction.cuh"
+#include "outputs.cuh"
 
 template <bool WHOLE>
-inline bool run(const Turn& turn, char* input, char* output) {
+inline bool run(const Turn& turn, Input input, Output<WHOLE> output) {
   const Arguments& args = turn.args;
   const Mailbox<2> mailbox(turn);
   const u32 me = args.position;
@@ -22,18 +22,20 @@ inline bool run(const Turn& turn, char* input, char* output) {
   if (!agreed) return false;
 
   FOR_EACH_PACKET(at, 0, args.span) {
+    auto set = output.open(me, at);
     Packet parts[RANKS];
     if (!mailbox.take_all(at, args.sent<WHOLE>(input, me).get(at), parts)) return false;
     const Packet total = reduce(parts);
     mailbox.send_all(at, [&](u32) { return total; }, 1);
-    args.received<WHOLE>(output, me).set(at, total);
+    if (!set(total)) return false;
   }
 
   FOR_EACH_PACKET(at, 0, args.span) {
+    auto set = output.open_peers(at);
     Packet totals[RANKS];
     if (!mailbox.take_all(at, {}, totals, 1)) return false;
     admit_next_kernel();
-    FOR_EACH_RANK(r) args.received<WHOLE>(output, r).set(r == me ? NOWHERE : at, totals[r]);
+    if (!set(totals)) return false;
   }
   return true;
 }
@@ -41,6 +43,8 @@ inline bool run(const Turn& turn, char* input, char* output) {
 KERNEL two_shot_push(const __grid_constant__ Arguments args) {
   const Turn turn(args);
   const auto [input, output] = args.arrays();
-  const bool whole = __builtin_expect(aligned(input, output, args.alignment), true);
-  if (!(whole ? run<true>(turn, input, output) : run<false>(turn, input, output))) turn.fail();
+  const bool done = __builtin_expect(is_whole(args, input, output), true)
+                        ? run<true>(turn, Input{input}, {turn, output})
+                        : run<false>(turn, Input{input}, {turn, output});
+  if (!done) turn.fail();
 }

@@ -19,6 +19,8 @@ struct Workspace {
   alignas(128) Packet mailbox[2 * MAILBOX_BYTES / PACKET];
   // For the barrier protocols, on arrays that peers have not mapped.
   Packet staging[STAGING_BYTES / PACKET];
+  // This rank's alone, for rows that span blocks: [parity of the step][row of a batch][warp].
+  Packet partials[2][MAX_RANKS][MAX_FUSED_THREADS / 32];
 };
 static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);
 
@@ -59,6 +61,11 @@ struct Peer {
   i64 source_start;  // of the received piece, in the peer's input
 };
 
+struct EpilogueArrays {
+  char* inputs[MAX_EPILOGUE_ARRAYS];
+  char* outputs[MAX_EPILOGUE_ARRAYS];
+};
+
 // What small calls read comes first, to touch few lines of the constant cache.
 struct Arguments {
   Arrays unshifted;
@@ -71,7 +78,10 @@ struct Arguments {
   u32 alignment;  // every start and length of a piece, or-ed together
   u32 zero_bytes;  // of an output that nothing fills
   u32 round;  // bytes of each piece that are staged at a time
-  Shift shifts[MAX_SHIFTS][2];
+  union {  // a kernel with an epilogue follows no offsets
+    Shift shifts[MAX_SHIFTS][2];
+    EpilogueArrays epilogue;
+  };
   Peer peers[MAX_RANKS];
   // For a mapped array: what to add to its address to get each peer's address of it. Else null.
   const i64* input_translation;
@@ -82,9 +92,9 @@ struct Arguments {
   Status* status;
   u64 timeout_ns;
 
-  Arrays arrays() const { return shifted(unshifted, shifts, shift_count); }
+  Arrays arrays() const { return FUSED ? unshifted : shifted(unshifted, shifts, shift_count); }
 
-  // An Array is an address, or the Members of a list.
+  // An Array is an address, the Members of a list, or an Input in rows.
   template <bool WHOLE, bool ONCE = false, class Array>
   auto sent(Array array, u32 r) const {
     return piece_of<WHOLE, ONCE>(array, peers[r].send_start, peers[r].send_bytes);

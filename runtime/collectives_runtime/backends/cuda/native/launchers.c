@@ -76,8 +76,8 @@ static enum launch_outcome launch_kernel(struct launcher *launcher, const struct
 
 struct list_launcher {
   struct launcher launcher, *inner;
-  int count;
-  // In a kernel's List.
+  int input_count, output_count;
+  // In a kernel's List, or its EpilogueArrays.
   char **inputs, **outputs;
   // Unless `inner` reads that List itself: the packed arrays, and the kernels that copy them.
   struct operand x, out;
@@ -86,15 +86,15 @@ struct list_launcher {
 
 static void note_members(const struct list_launcher *self, const struct operand *x,
                          const struct operand *out) {
-  for (int k = 0; k < self->count; k++)
-    self->inputs[k] = x[k].address, self->outputs[k] = out[k].address;
+  for (int k = 0; k < self->input_count; k++) self->inputs[k] = x[k].address;
+  for (int k = 0; k < self->output_count; k++) self->outputs[k] = out[k].address;
 }
 
 static enum launch_outcome launch_list(struct launcher *launcher, const struct operand *x,
                                        const struct operand *out, void *stream, int64_t number) {
   struct list_launcher *self = (struct list_launcher *)launcher;
   note_members(self, x, out);
-  return self->inner->launch(self->inner, &self->x, &self->out, stream, number);
+  return self->inner->launch(self->inner, x, out, stream, number);
 }
 
 static enum launch_outcome launch_packed(struct launcher *launcher, const struct operand *x,
@@ -168,8 +168,8 @@ static PyObject *as_capsule(const void *launcher, size_t bytes, PyObject *keywor
 
 static PyObject *for_list(PyObject *Py_UNUSED(module), PyObject *arguments) {
   struct list_launcher self = {.launcher = {launch_list}};
-  if (!PyArg_ParseTuple(arguments, "O&iO&O&", as_launcher, &self.inner, &self.count,
-                        ADDRESS(inputs), ADDRESS(outputs)))
+  if (!PyArg_ParseTuple(arguments, "O&iiO&O&", as_launcher, &self.inner, &self.input_count,
+                        &self.output_count, ADDRESS(inputs), ADDRESS(outputs)))
     return NULL;
   return capsule_of_copy(&self, sizeof self, arguments);
 }
@@ -177,10 +177,11 @@ static PyObject *for_list(PyObject *Py_UNUSED(module), PyObject *arguments) {
 static PyObject *for_packing(PyObject *Py_UNUSED(module), PyObject *arguments) {
   struct list_launcher self = {.launcher = {launch_packed}};
   PyObject *owner;
-  if (!PyArg_ParseTuple(arguments, "O&iO&O&O&O&O&O&O", as_launcher, &self.inner, &self.count,
+  if (!PyArg_ParseTuple(arguments, "O&iO&O&O&O&O&O&O", as_launcher, &self.inner, &self.input_count,
                         ADDRESS(inputs), ADDRESS(outputs), ADDRESS(x.address), ADDRESS(out.address),
                         as_kernel, &self.pack, as_kernel, &self.unpack, &owner))
     return NULL;
+  self.output_count = self.input_count;
   return capsule_of_copy(&self, sizeof self, arguments);
 }
 

@@ -8,6 +8,7 @@
 
 #include <atomic>
 #include <chrono>
+#include <cmath>
 #include <cstring>
 #include <functional>
 #include <memory>
@@ -20,6 +21,7 @@
 
 #define KERNEL static void
 #define __grid_constant__
+#define __forceinline__ inline
 #define __shared__ static thread_local
 
 struct Index {
@@ -27,13 +29,18 @@ struct Index {
 };
 inline thread_local Index threadIdx, blockIdx, blockDim, gridDim;
 
+// Threads that meet. As on a GPU, those that have left the kernel are not waited for.
+struct Meeting {
+  u32 running = 0, arrived = 0, generation = 0;
+  u64 brought[2][32] = {};
+};
+
 struct Block {
   ucontext_t scheduler;
   std::vector<ucontext_t> threads;
   std::function<void()> kernel;
   std::minstd_rand random;
-  u32 running, arrived = 0, generation = 0;
-  bool votes[2] = {};
+  Meeting all, warps[32];
 };
 inline thread_local Block* block;
 
@@ -42,16 +49,30 @@ inline void stumble() {
   if (block->random() % 16 == 0) relax();
 }
 
-inline bool __syncthreads_or(bool vote) {
-  const u32 generation = block->generation;
-  block->votes[generation % 2] |= vote;
-  if (++block->arrived == blockDim.x) {
-    block->arrived = 0;
-    block->votes[++block->generation % 2] = false;
+// Ors `value` into one slot, and returns another as it is once all have come.
+inline u64 meet(Meeting& meeting, u32 own_slot, u64 value, u32 other_slot) {
+  const u32 generation = meeting.generation;
+  meeting.brought[generation % 2][own_slot] |= value;
+  for (++meeting.arrived; meeting.generation == generation; relax()) {
+    if (meeting.arrived < meeting.running) continue;
+    meeting.arrived = 0;
+    memset(meeting.brought[++meeting.generation % 2], 0, sizeof meeting.brought[0]);
+    break;
   }
-  while (block->generation == generation) relax();
-  return block->votes[generation % 2];
+  return meeting.brought[generation % 2][other_slot];
 }
+
+template <class T>
+inline T __shfl_xor_sync(u32, T value, u32 distance) {
+  const u32 lane = threadIdx.x % 32;
+  u64 bits = 0;
+  memcpy(&bits, &value, sizeof value);
+  bits = meet(block->warps[threadIdx.x / 32], lane, bits, lane ^ distance);
+  memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline bool __syncthreads_or(bool vote) { return meet(block->all, 0, vote, 0); }
 inline void __syncthreads() { __syncthreads_or(false); }
 
 inline void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
@@ -97,6 +118,7 @@ inline void admit_next_kernel() {}
 
 inline float from_float16(u16 bits) { return bit_cast<_Float16>(bits); }
 inline u16 to_float16(float value) { return bit_cast<u16>(static_cast<_Float16>(value)); }
+inline u16 to_float16(double value) { return bit_cast<u16>(static_cast<_Float16>(value)); }
 inline u16 to_bfloat16(float value) {
   const u32 bits = bit_cast<u32>(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
@@ -105,20 +127,21 @@ inline u16 to_bfloat16(float value) {
 inline void run_block(u32 index, u32 blocks, u32 threads, std::function<void()> kernel) {
   constexpr size_t STACK = 32 << 10;
   static std::atomic<u32> seed;
-  Block state{{}, std::vector<ucontext_t>(threads), kernel, std::minstd_rand(++seed), threads};
+  Block state{{}, std::vector<ucontext_t>(threads), kernel, std::minstd_rand(++seed)};
   block = &state, blockIdx = {index}, blockDim = {threads}, gridDim = {blocks};
   const std::unique_ptr<char[]> stacks(new char[threads * STACK]);
   for (u32 t = 0; t < threads; ++t) {
+    ++state.all.running, ++state.warps[t / 32].running;
     getcontext(&state.threads[t]);
     state.threads[t].uc_stack = {&stacks[t * STACK], 0, STACK};
     state.threads[t].uc_link = &state.scheduler;
     makecontext(&state.threads[t], [] {
       block->kernel();
       block->threads[threadIdx.x].uc_link = nullptr;
-      --block->running;
+      --block->all.running, --block->warps[threadIdx.x / 32].running;
     }, 0);
   }
-  while (state.running) {
+  while (state.all.running) {
     for (threadIdx.x = 0; threadIdx.x < threads; ++threadIdx.x) {
       ucontext_t& thread = state.threads[threadIdx.x];
       if (thread.uc_link) swapcontext(&state.scheduler, &thread);
