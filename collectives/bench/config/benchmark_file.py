@@ -20,6 +20,7 @@ from collectives.bench.harness.timing import TIMINGS, RoundSchedule
 from collectives.bench.implementations.library import CHECKED_MPI, METHODS, WORK_METHODS
 from collectives.bench.implementations.peers import PEERS
 from collectives.bench.results.schema import OVERLAPPED
+from collectives.bench.results.summary import OR
 from collectives.bench.sizes import parse_size, size_range
 from collectives.bench.workloads.lists import list_length
 from collectives.bench.workloads.workload import CALLS, COUNTS, RAGGED, ROOTED, TOKENS, Workload
@@ -38,7 +39,7 @@ _KEYS = (
     *COMMON_KEYS,
 )
 # A case with one of these keys times no single collective. The module of that name reads it.
-_OTHER_KINDS = ("programs", "transformers")
+_OTHER_KINDS = ("programs", "transformers", "rms_norms")
 # nccl-tests' and XLA's spellings. "float" is 32 bits there, and 64 in NumPy.
 _DTYPES = {dtype.name: dtype.name for dtype in REDUCIBLE} | {
     **dict.fromkeys(("half", "fp16", "f16"), "float16"),
@@ -127,7 +128,8 @@ def _read_benchmark(section: YamlSection, name: str, overrides: Overrides) -> Be
                 f"{section.path}: -b -e -f -d -o -w and --iters do not apply to {kind}; "
                 "drop them, or change the file"
             )
-        benchmark = Benchmark(read_case(section, name), baselines=section.values("baseline", str))
+        case = read_case(section, name)
+        benchmark = Benchmark(case, baselines=_read_baselines(section, case.algorithms))
     else:
         benchmark = _read_collectives(section, name, overrides)
     return replace(
@@ -152,9 +154,10 @@ def _read_collectives(section: YamlSection, name: str, overrides: Overrides) -> 
         methods = tuple(dict.fromkeys(("direct", *WORK_METHODS, *methods)))
     counts = section.values("counts", choice(COUNTS), ("even",))
     comparable = [*algorithms, *methods, *kinds, *counts, *(call.collective for call in calls)]
-    baselines = section.values("baseline", choice(dict.fromkeys(comparable)))
+    baselines = _read_baselines(section, comparable)
     # Kinds that take turns need their memory at the same time, so only compared ones do.
-    together = [kinds] if set(kinds) & set(baselines) else [(kind,) for kind in kinds]
+    compared = {name for baseline in baselines for name in baseline.split(OR)}
+    together = [kinds] if compared & set(kinds) else [(kind,) for kind in kinds]
     workloads = [
         replace(call, size=size, groups=groups, arrays=arrays, in_place=in_place, schedule=schedule)
         for arrays, in_place, schedule, call, size in product(
@@ -172,6 +175,11 @@ def _read_collectives(section: YamlSection, name: str, overrides: Overrides) -> 
         floors=floors.read_floors(section),
         collectives=tuple(dict.fromkeys(call.collective for call in calls)),
     )
+
+
+def _read_baselines(section: YamlSection, comparable: Sequence[str]) -> tuple[str, ...]:
+    parse = choice(dict.fromkeys(comparable))
+    return section.values("baseline", lambda text: OR.join(map(parse, text.split(OR))))
 
 
 def _read_calls(section: YamlSection, overrides: Overrides) -> list[Workload]:

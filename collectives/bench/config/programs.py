@@ -16,7 +16,6 @@ _CASE_KEYS = (*COMMON_KEYS, "algorithm", "rounds")
 def read_case(section: YamlSection, name: str) -> ProgramCase:
     section.check_keys([*_CASE_KEYS, *_PROBLEM_KEYS, "programs"])
     algorithms = section.values("algorithm", choice(ALGORITHMS), ("fused", "unfused"))
-    section.values("baseline", choice(algorithms))
     rounds = section.value("rounds", integer(1), 5)
     problems = [_read_problem(entry) for entry in section.pop_sections("programs")]
     return ProgramCase(name, problems, algorithms, rounds)

@@ -13,7 +13,6 @@ _CASE_KEYS = (*COMMON_KEYS, "algorithm", "rounds", "calls")
 def read_case(section: YamlSection, name: str) -> TrainingCase:
     section.check_keys([*_CASE_KEYS, *_SHAPE_KEYS, "transformers"])
     algorithms = section.values("algorithm", choice(ALGORITHMS), ("dist-collectives", "dist-gloo"))
-    section.values("baseline", choice(algorithms))
     schedule = RoundSchedule(
         rounds=section.value("rounds", integer(1), RoundSchedule.rounds),
         calls=section.value("calls", integer(1), None),

@@ -94,7 +94,7 @@ class Subject:
     """
 
     calls: Sequence[Call]
-    reset: Callable[[], None] = lambda: None
+    reset: Call = lambda: None
     lifetime: int | None = None
     idle: bool = False
     rewrite: Callable[[int], None] = lambda index: None

@@ -49,7 +49,7 @@ def library_implementation(
         case "serial" | "overlapped" if work is None:
             raise ArgumentError("work is fitted to one algorithm's time, so name one")
         case "serial" if work:
-            calls = [_then(call, work) for call in _direct_calls(setup, chosen)]
+            calls = [in_turn(call, work) for call in _direct_calls(setup, chosen)]
         case "overlapped" if work:
             calls = [_beside(c, work) for c in _direct_calls(setup, chosen | {"async_op": True})]
         case "new-result":
@@ -71,11 +71,12 @@ def library_implementation(
             start = library.index if method == "device-window" else int
             calls = [_on_windows(collective(), slot, start) for slot in slots]
 
-    def describe() -> dict[str, Any]:
-        record = group.recent_calls()[-1]
-        return {"ran": record.algorithm, "blocks": record.blocks, "threads": record.threads}
+    return Implementation(setup.operands, calls, result, partial(describe_last_call, group))
 
-    return Implementation(setup.operands, calls, result, describe)
+
+def describe_last_call(group: Any) -> dict[str, Any]:
+    record = group.recent_calls()[-1]
+    return {"ran": record.algorithm, "blocks": record.blocks, "threads": record.threads}
 
 
 def _collective(setup: RankSetup, keywords: dict[str, Any]) -> partial[Any]:
@@ -110,10 +111,10 @@ def _direct_calls(setup: RankSetup, keywords: dict[str, Any]) -> list[Call]:
             return [_with_out(collective, slot.input, slot.output) for slot in slots]
 
 
-def _then(call: Call, work: Call) -> Call:
+def in_turn(first: Call, second: Call) -> Call:
     def serial() -> None:
-        call()
-        work()
+        first()
+        second()
 
     return serial
 

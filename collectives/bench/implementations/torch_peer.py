@@ -5,7 +5,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from collectives.bench.harness.arrays import TorchTensors, torch_tensors
+from collectives.bench.harness.devices import Call
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.process_groups import default_process_group
 from collectives.bench.implementations.interface import NEW_RESULT, Implementation, RankSetup
@@ -13,58 +16,66 @@ from collectives.bench.workloads.operands import Layout, Operands
 from collectives_runtime.errors import ArgumentError
 
 VARIANTS = ("one-shot", "two-shot")
+IN_PLACE_VARIANT = "two-shot"
+_WHOLE_JOB = "PyTorch's kernels are compared on a whole job of 2 to 8, on one host"
 _MOST_RANKS_ON_ONE_GPU = 4
 _LEAST_BUFFER = 256 << 20
 
 
 def torch_layout(layout: Layout, variant: str) -> Layout:
     """Each kernel runs in the form that is fastest for it: only two-shot works in place."""
-    return replace(layout, in_place=variant == "two-shot", margins=False)
+    return replace(layout, in_place=variant == IN_PLACE_VARIANT, margins=False)
 
 
 def torch_implementation(setup: RankSetup, method: str, variant: str) -> Implementation:
-    job = setup.job
-    _check_supported(setup)
-    tensors = torch_tensors(job)
-    symmetric = job.once("torch", lambda: _SymmetricMemory.start(job, tensors))
-    if isinstance(symmetric, str):
-        raise ArgumentError(symmetric)
-    layout = torch_layout(setup.operands.layout, variant)
-    operands = Operands(job.device, layout, symmetric.reserve(layout.nbytes), setup.group, tensors)
-    kernels, how = tensors.torch.ops.symm_mem, ("sum", symmetric.group_name)
-    slots, result = operands.slots, operands.slots[-1].output
-    if method == NEW_RESULT:
-        calls, result = [partial(kernels.one_shot_all_reduce, s.input, *how) for s in slots], None
-    elif variant == "one-shot":
-        calls = [partial(kernels.one_shot_all_reduce_out, s.input, *how, s.output) for s in slots]
-    else:
-        calls = [partial(kernels.two_shot_all_reduce_, s.input, *how) for s in slots]
-    ran = {"ran": f"torch {variant}{' in place' if layout.in_place else ''}"}
-    return Implementation(operands, calls, result, lambda: ran)
-
-
-def _check_supported(setup: RankSetup) -> None:
-    world, problem = setup.job.world, setup.problem
-    if world.backend != "cuda":
-        raise ArgumentError("PyTorch's symmetric memory needs GPUs")
+    job, problem = setup.job, setup.problem
+    _check_gpus(job)
     if (problem.collective, problem.op) != ("all_reduce", "sum"):
         raise ArgumentError("PyTorch's kernels are compared on all_reduce with sum only")
-    if problem.dtype.name not in ("float32", "bfloat16") or problem.nbytes % 4:
+    if setup.workload.groups:
+        raise ArgumentError(_WHOLE_JOB)
+    symmetric, tensors = symmetric_memory(job, problem.dtype, problem.nbytes), torch_tensors(job)
+    layout = torch_layout(setup.operands.layout, variant)
+    operands = Operands(job.device, layout, symmetric.reserve(layout.nbytes), setup.group, tensors)
+    slots, is_new = operands.slots, method == NEW_RESULT
+    calls = [symmetric.all_reduce(variant, s.input, None if is_new else s.output) for s in slots]
+    result = None if is_new else slots[-1].output
+    return Implementation(operands, calls, result, partial(describe, variant))
+
+
+def describe(variant: str) -> dict[str, Any]:
+    return {"ran": f"torch {variant}{' in place' * (variant == IN_PLACE_VARIANT)}"}
+
+
+def symmetric_memory(job: Job, dtype: np.dtype, nbytes: int) -> "SymmetricMemory":
+    """Return the job's, or raise ArgumentError on every rank if it cannot sum such an array."""
+    world = job.world
+    _check_gpus(job)
+    if dtype.name not in ("float32", "bfloat16") or nbytes % 4:
         raise ArgumentError("PyTorch's kernels take whole words of float32 or bfloat16")
-    if setup.workload.groups or len(set(world.hosts)) > 1 or not 2 <= world.size <= 8:
-        raise ArgumentError("PyTorch's kernels are compared on a whole job of 2 to 8, on one host")
+    if len(set(world.hosts)) > 1 or not 2 <= world.size <= 8:
+        raise ArgumentError(_WHOLE_JOB)
     if world.topology.ranks_per_gpu > _MOST_RANKS_ON_ONE_GPU:
         raise ArgumentError(
             "PyTorch's kernels hang when 8 ranks share a GPU, "
             f"so they run with at most {_MOST_RANKS_ON_ONE_GPU} on one"
         )
+    symmetric = job.once("torch", partial(SymmetricMemory.start, job, torch_tensors(job)))
+    if isinstance(symmetric, str):
+        raise ArgumentError(symmetric)
+    return symmetric
 
 
-class _SymmetricMemory:
+def _check_gpus(job: Job) -> None:
+    if job.world.backend != "cuda":
+        raise ArgumentError("PyTorch's symmetric memory needs GPUs")
+
+
+class SymmetricMemory:
     """A process group, and the buffers that its ranks map."""
 
     @classmethod
-    def start(cls, job: Job, tensors: TorchTensors) -> "_SymmetricMemory | str":
+    def start(cls, job: Job, tensors: TorchTensors) -> "SymmetricMemory | str":
         """Return one, or the reason why there is none. All ranks agree."""
         if job.shares_gpu:
             os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
@@ -88,3 +99,12 @@ class _SymmetricMemory:
             symmetric.rendezvous(buffer, self.group_name)
             self._buffers.append(buffer)
         return self._buffers[-1]
+
+    def all_reduce(self, variant: str, x: Any, out: Any) -> Call:
+        """Two-shot leaves the sum in `x`. One-shot writes `out`, or a new tensor without one."""
+        kernels, how = self._tensors.torch.ops.symm_mem, ("sum", self.group_name)
+        if variant == IN_PLACE_VARIANT:
+            return partial(kernels.two_shot_all_reduce_, x, *how)
+        if out is None:
+            return partial(kernels.one_shot_all_reduce, x, *how)
+        return partial(kernels.one_shot_all_reduce_out, x, *how, out)

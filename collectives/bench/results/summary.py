@@ -17,6 +17,8 @@ _AXES = {
     "collective": ("collective", "op", "root", "tokens", "variant"),
     "counts": ("counts",),
 }
+#: Joins the names in a baseline that is the fastest of several.
+OR = " or "
 MEMORY_LIMIT, HIDDEN = "memory limit", "hidden"
 #: What the figures are that are no speed-ups.
 SHARES = {MEMORY_LIMIT: "share of the memory limit", HIDDEN: "share of the call hidden by work"}
@@ -45,14 +47,15 @@ def with_speedups(rows: Sequence[Row], baselines: Sequence[str]) -> list[Row]:
     """Give each row its speed over the fastest right row that differs from it by a baseline."""
     rivals: list[dict[str, Row]] = [{} for _ in rows]
     for baseline in baselines:
+        names = baseline.split(OR)
         for axis, free in _AXES.items():
             candidates = defaultdict(list)
             for row in rows:
-                if getattr(row, axis) == baseline and not row.wrong:
+                if getattr(row, axis) in names and not row.wrong:
                     candidates[_conditions(row, free)].append(row)
             for row, found in zip(rows, rivals, strict=True):
                 matching = candidates.get(_conditions(row, free))
-                if matching and getattr(row, axis) != baseline and not row.wrong:
+                if matching and getattr(row, axis) not in names and not row.wrong:
                     found[baseline] = min(matching, key=lambda rival: rival.time_us)
     return [
         replace(
