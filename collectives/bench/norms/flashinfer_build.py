@@ -12,7 +12,7 @@ from collectives_runtime.jit.cache import cached_file
 
 ELEMENTS = {"float16": "half", "bfloat16": "__nv_bfloat16", "float32": "float"}
 _SHIM = Path(__file__).with_name("flashinfer_shim.cu")
-_HEADER = "data/include/flashinfer/comm/trtllm_allreduce_fusion.cuh"
+HEADER = "data/include/flashinfer/comm/trtllm_allreduce_fusion.cuh"
 _KNOWN_RELEASE = "0.7.8"
 # It optimises as FlashInfer's own build does.
 _FLAGS = ("-std=c++17", "-O3", "-DNDEBUG", "-use_fast_math", "--expt-relaxed-constexpr")
@@ -66,9 +66,9 @@ def _installed_header() -> Path:
     spec = importlib.util.find_spec("flashinfer")
     if spec is None or not spec.submodule_search_locations:
         raise ArgumentError(f"FlashInfer is not installed; {_way_out()}")
-    header = Path(next(iter(spec.submodule_search_locations)), _HEADER)
+    header = Path(next(iter(spec.submodule_search_locations)), HEADER)
     if not header.is_file():
-        raise ArgumentError(f"this FlashInfer has no {_HEADER}; {_way_out()}")
+        raise ArgumentError(f"this FlashInfer has no {HEADER}; {_way_out()}")
     return header
 
 

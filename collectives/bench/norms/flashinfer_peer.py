@@ -60,6 +60,12 @@ def flashinfer_call(job: Job, operands: NormOperands, variant: str, capacity: in
     return call
 
 
+def load_shim(dtype: str, ranks: int, architecture: int) -> Any:
+    entry = ctypes.CDLL(str(build_shim(dtype, ranks, architecture))).all_reduce_rms_norm
+    entry.argtypes, entry.restype = _PARAMETERS, ctypes.c_char_p
+    return entry
+
+
 def _check_supported(job: Job, capacity: int) -> None:
     world = job.world
     if world.backend != "cuda":
@@ -76,9 +82,7 @@ def _load(job: Job, dtype: np.dtype) -> Any:
     try:
         if architecture < HOPPER:
             raise ArgumentError("FlashInfer's fused all-reduce needs compute capability 9.0")
-        library = ctypes.CDLL(str(build_shim(dtype.name, job.world.size, architecture)))
-        entry = library.all_reduce_rms_norm
-        entry.argtypes, entry.restype = _PARAMETERS, ctypes.c_char_p
+        entry = load_shim(dtype.name, job.world.size, architecture)
     except (ArgumentError, OSError) as error:
         obstacle = str(error)
     return next(filter(None, job.gather(obstacle)), entry)
@@ -95,13 +99,16 @@ def _workspace(job: Job, dtype: np.dtype, capacity: int) -> Iterator[Any]:
 
     cupy, ranks = job.device.xp, job.world.size
     mailbox_bytes = ranks * capacity
-    # Negative zero marks a place in a mailbox as not yet written.
-    parts = (ranks * capacity, 0.0), (ranks * _BARRIER_FLAGS * 4, 0.0)
+    parts = [
+        (ranks * capacity, 0.0),
+        (ranks * _BARRIER_FLAGS * 4, 0.0),
+        (_MAILBOXES * mailbox_bytes, -0.0),  # Negative zero means "not yet written".
+    ]
     mappings = []
-    for nbytes, value in (*parts, (_MAILBOXES * mailbox_bytes, -0.0)):
+    for nbytes, value in parts:
         own = allocate_exportable(nbytes)
         memory = cupy.ndarray((nbytes,), np.uint8, cupy.cuda.MemoryPointer(own, 0))
-        tile(job.device, memory, np.full(_BARRIER_FLAGS, value, np.float32).astype(dtype))
+        tile(job.device, memory, np.array([value]).astype(dtype))
         mappings.append(IpcMapping(own, job.world.rank, job.gather))
     # Blocks arrived, the barrier's phase, the mailbox in use, its size, and how much to clear.
     counters = cupy.asarray(np.array([0, 0, 0, mailbox_bytes, 0], np.int32))

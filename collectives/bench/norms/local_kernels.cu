@@ -5,6 +5,9 @@ constexpr u32 LANES = PACKET / sizeof(Element), WARP_SIZE = 32;
 // Packets that a thread of add_rms_norm keeps in registers. local_kernels.py sizes blocks by it.
 constexpr u32 HELD = 2;
 
+#define FOR_EACH_HELD(i) _Pragma("unroll") for (u32 i = 0; i < HELD; ++i)
+#define FOR_EACH_LANE(lane) _Pragma("unroll") for (u32 lane = 0; lane < LANES; ++lane)
+
 struct alignas(PACKET) Elements {
   Element at[LANES];
 };
@@ -14,8 +17,7 @@ KERNEL write_doubled(const Elements* half, Elements* x, u64 packets) {
   const u64 at = u64{blockIdx.x} * blockDim.x + threadIdx.x;
   if (at >= packets) return;
   Elements value = half[at];
-#pragma unroll
-  for (u32 lane = 0; lane < LANES; ++lane) narrow(2 * widen(value.at[lane]), value.at[lane]);
+  FOR_EACH_LANE(lane) narrow(2 * widen(value.at[lane]), value.at[lane]);
   x[at] = value;
 }
 
@@ -26,34 +28,34 @@ inline float warp_sum(float value) {
 }
 
 // A block takes a row, and reads it once. `normed` may be `reduced`.
-KERNEL add_rms_norm(const Elements* reduced, const Elements* residual, const Elements* weight,
-                    Elements* normed, Elements* summed, u32 packets, float eps) {
+KERNEL add_rms_norm(const Packet* reduced, const Packet* residual, const Packet* weight,
+                    Packet* normed, Packet* summed, u32 packets, float eps) {
   __shared__ float by_warp[WARP_SIZE];
   const u64 row = u64{blockIdx.x} * packets;
-  Elements scales[HELD], sums[HELD], residuals[HELD];
+  // Threads past the row's end read its last packet, so that no branch keeps the loads apart.
+  const auto place = [&](u32 i) { return least(threadIdx.x + i * blockDim.x, packets - 1); };
+  const auto is_inside = [&](u32 i) { return threadIdx.x + i * blockDim.x < packets; };
+  Packet scales[HELD], totals[HELD], residuals[HELD];
   // This kernel waits for no peer, and no kernel writes the weight.
   admit_next_kernel();
-#pragma unroll
-  for (u32 i = 0, at = threadIdx.x; i < HELD; ++i, at += blockDim.x) {
-    if (at < packets) scales[i] = weight[at];
-  }
+  FOR_EACH_HELD(i) scales[i] = load<false>(weight + place(i));
   await_previous_kernel();
-#pragma unroll
-  for (u32 i = 0, at = threadIdx.x; i < HELD; ++i, at += blockDim.x) {
-    if (at < packets) sums[i] = reduced[row + at], residuals[i] = residual[row + at];
+  FOR_EACH_HELD(i) {
+    totals[i] = load<false>(reduced + row + place(i));
+    residuals[i] = load<false>(residual + row + place(i));
   }
 
+  Elements sums[HELD];
   float squares = 0;
-#pragma unroll
-  for (u32 i = 0, at = threadIdx.x; i < HELD; ++i, at += blockDim.x) {
-    if (at >= packets) continue;
-#pragma unroll
-    for (u32 lane = 0; lane < LANES; ++lane) {
-      Element& sum = sums[i].at[lane];
-      narrow(widen(sum) + widen(residuals[i].at[lane]), sum);
-      squares = fmaf(widen(sum), widen(sum), squares);
+  FOR_EACH_HELD(i) {
+    const auto a = bit_cast<Elements>(totals[i]), b = bit_cast<Elements>(residuals[i]);
+    float own = 0;
+    FOR_EACH_LANE(lane) {
+      narrow(widen(a.at[lane]) + widen(b.at[lane]), sums[i].at[lane]);
+      own = fmaf(widen(sums[i].at[lane]), widen(sums[i].at[lane]), own);
     }
-    summed[row + at] = sums[i];
+    squares += is_inside(i) ? own : 0;
+    store_if(is_inside(i), summed + row + place(i), bit_cast<Packet>(sums[i]));
   }
 
   const u32 in_warp = threadIdx.x % WARP_SIZE;
@@ -63,14 +65,11 @@ KERNEL add_rms_norm(const Elements* reduced, const Elements* residual, const Ele
   squares = warp_sum(in_warp < blockDim.x / WARP_SIZE ? by_warp[in_warp] : 0);
   const float factor = rsqrtf(__fdividef(squares, packets * LANES) + eps);
 
-#pragma unroll
-  for (u32 i = 0, at = threadIdx.x; i < HELD; ++i, at += blockDim.x) {
-    if (at >= packets) continue;
-    Elements result;
-#pragma unroll
-    for (u32 lane = 0; lane < LANES; ++lane) {
-      narrow(widen(sums[i].at[lane]) * factor * widen(scales[i].at[lane]), result.at[lane]);
+  FOR_EACH_HELD(i) {
+    auto result = bit_cast<Elements>(scales[i]);
+    FOR_EACH_LANE(lane) {
+      narrow(widen(sums[i].at[lane]) * factor * widen(result.at[lane]), result.at[lane]);
     }
-    normed[row + at] = result;
+    store_if(is_inside(i), normed + row + place(i), bit_cast<Packet>(result));
   }
 }

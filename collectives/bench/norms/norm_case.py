@@ -90,14 +90,13 @@ class NormCase:
             contender = build_contender(setup, algorithm, variant)
             _writer(setup, data.other_half, contender)()
             contender.call()
+            ran = contender.describe()
         except ArgumentError as error:
             refusal = str(error)
         if refusal := next(filter(None, job.gather(refusal)), None):
             return Skip(f"{self.name}: {algorithm}", refusal)
         _finish(job)
-        return _Entry(
-            contender, {"algorithm": algorithm, "variant": variant} | contender.describe()
-        )
+        return _Entry(contender, {"algorithm": algorithm, "variant": variant, **ran})
 
     def _measure(self, setup: NormSetup, data: NormData, entries: list[_Entry]) -> Iterator[Row]:
         job, problem = setup.job, setup.problem
