@@ -31,7 +31,7 @@ _BARRIER_FLAGS = 256
 _MAILBOXES = 3
 # Its kernels hold a mailbox's size in an int.
 _MOST_MAILBOX_BYTES = 2**31 - 2**21
-_PARAMETERS = [*[ctypes.c_void_p] * 7, *[ctypes.c_int] * 6, ctypes.c_float]
+_PARAMETERS: list[Any] = [*[ctypes.c_void_p] * 7, *[ctypes.c_int] * 6, ctypes.c_float]
 
 
 def flashinfer_call(job: Job, operands: NormOperands, variant: str, capacity: int) -> Call:
@@ -99,20 +99,19 @@ def _workspace(job: Job, dtype: np.dtype, capacity: int) -> Iterator[Any]:
 
     cupy, ranks = job.device.xp, job.world.size
     mailbox_bytes = ranks * capacity
-    parts = [
-        (ranks * capacity, 0.0),
-        (ranks * _BARRIER_FLAGS * 4, 0.0),
-        (_MAILBOXES * mailbox_bytes, -0.0),  # Negative zero means "not yet written".
-    ]
-    mappings = []
-    for nbytes, value in parts:
-        own = allocate_exportable(nbytes)
-        memory = cupy.ndarray((nbytes,), np.uint8, cupy.cuda.MemoryPointer(own, 0))
-        tile(job.device, memory, np.array([value]).astype(dtype))
-        mappings.append(IpcMapping(own, job.world.rank, job.gather))
+    flags_start = ranks * capacity
+    mailboxes_start = flags_start + ranks * _BARRIER_FLAGS * 4
+    nbytes = mailboxes_start + _MAILBOXES * mailbox_bytes
+    own = allocate_exportable(nbytes)
+    memory = cupy.ndarray((nbytes,), np.uint8, cupy.cuda.MemoryPointer(own, 0))
+    tile(job.device, memory[:mailboxes_start], np.zeros(1, dtype))
+    tile(job.device, memory[mailboxes_start:], np.array([-0.0], dtype))  # "not yet written"
+    mapping = IpcMapping(own, job.world.rank, job.gather)
     # Blocks arrived, the barrier's phase, the mailbox in use, its size, and how much to clear.
     counters = cupy.asarray(np.array([0, 0, 0, mailbox_bytes, 0], np.int32))
-    addresses = [address for mapping in mappings for address in mapping.addresses]
+    addresses = [
+        base + at for at in (0, flags_start, mailboxes_start) for base in mapping.addresses
+    ]
     table = cupy.asarray(np.array([*addresses, counters.data.ptr], np.uint64))
     job.device.synchronize()
     job.barrier()
@@ -120,5 +119,4 @@ def _workspace(job: Job, dtype: np.dtype, capacity: int) -> Iterator[Any]:
     # Not after an error, when peers may be gone and each of these would wait for them.
     job.device.synchronize()
     job.barrier()
-    for mapping in mappings:
-        mapping.close()
+    mapping.close()
