@@ -1,23 +1,47 @@
-"""Numbers that stand for groups where only arrays can be passed, as in a compiled graph."""
+"""Numbers that stand for groups where only tensors can be passed, as in a compiled graph."""
 
 import itertools
+import threading
 import weakref
-from typing import TYPE_CHECKING
-
-import numpy as np
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .group import Group
 
+
+@dataclass(eq=False)
+class Number:
+    value: int
+    #: None until `hold_numbers_in`. A compiler takes it as an input, where it would compile again
+    #: for each int. A NumPy array would fail Dynamo's guards under inference_mode.
+    tensor: Any
+
+
 _groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
+_numbers: "weakref.WeakSet[Number]" = weakref.WeakSet()
 _unused = itertools.count()
+_lock = threading.Lock()
+_new_tensor: Callable[[int], Any] | None = None
 
 
-def new_number(group: "Group") -> np.ndarray:
-    """In an array, which a compiler takes as an input. It would compile again for each int."""
-    number = next(_unused)
-    _groups[number] = group
-    return np.array([number])
+def new_number(group: "Group") -> Number:
+    with _lock:
+        value = next(_unused)
+        number = Number(value, _new_tensor(value) if _new_tensor else None)
+        _groups[value] = group
+        _numbers.add(number)
+    return number
+
+
+def hold_numbers_in(new_tensor: Callable[[int], Any]) -> None:
+    """Give every group's number a tensor, now and from now on. Groups may precede PyTorch."""
+    global _new_tensor
+    with _lock:
+        _new_tensor = new_tensor
+        for number in _numbers:
+            number.tensor = new_tensor(number.value)
 
 
 def group_numbered(number: int) -> "Group | None":

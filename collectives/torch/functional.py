@@ -1,6 +1,7 @@
 """The calls that autograd and torch.compile see. Dynamo traces all that is in this file."""
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any, TypeAlias
 
 import torch
@@ -23,6 +24,27 @@ def all_reduce(
     """`Group.all_reduce`, whose backward is an all-reduce."""
     group = _group_for(x, group)
     return operators.all_reduce(x, *_common(group, algorithm), _checked_operator(x, op))
+
+
+def all_reduce_rms_norm(
+    x: Tensor,
+    group: AnyGroup = None,
+    residual: Tensor | None = None,
+    weight: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    algorithm: str = "auto",
+) -> tuple[Tensor, Tensor]:
+    """`Group.all_reduce_rms_norm`, whose backward is the norm's and then an all-reduce."""
+    for name, operand in ("residual", residual), ("weight", weight):
+        if not isinstance(operand, Tensor):
+            raise ArgumentError(
+                f"{name} is a {type(operand).__name__}; pass a tensor, in the order "
+                "all_reduce_rms_norm(x, group, residual, weight)"
+            )
+    group = _group_for(x, group)
+    options = residual, weight, _float(eps, "eps")
+    return operators.all_reduce_rms_norm(x, *_common(group, algorithm), *options)
 
 
 def all_gather(
@@ -125,7 +147,7 @@ def _group_for(x: Tensor, group: AnyGroup) -> Group:
 
 
 def _common(group: Group, algorithm: str) -> tuple[Tensor, int, str]:
-    return torch.from_numpy(group._number), group.size, _text(algorithm, "algorithm")
+    return group._number.tensor, group.size, _text(algorithm, "algorithm")
 
 
 def _checked_operator(x: Tensor, op: str) -> str:
@@ -144,6 +166,12 @@ def _int(value: Any, name: str) -> Any:
     """A symbolic one stays so."""
     is_plain = isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
     return value if is_plain else as_int(value, name)
+
+
+def _float(value: Any, name: str) -> float:
+    if not isinstance(value, Real) or isinstance(value, bool):
+        raise ArgumentError(f"{name} must be a number, not {value!r}")
+    return float(value)
 
 
 def _listed(values: Any, name: str) -> Sequence[Any]:

@@ -1,4 +1,4 @@
-"""Our calls as operators of PyTorch's, each with its result's shape and its transpose.
+"""Our calls as operators of PyTorch's, each with its results' shapes and its backward.
 
 All take `x`, the group's number, the group's size, and the algorithm, and then their own options.
 None takes the rank unless a shape depends on it, so that simulated ranks share compiled code.
@@ -7,12 +7,13 @@ None takes the rank unless a shape depends on it, so that simulated ranks share 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
 from collectives.group import Group, called_through_torch
-from collectives.group_numbers import group_numbered
+from collectives.group_numbers import group_numbered, hold_numbers_in
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.calls import check_axis
 from collectives_runtime.ops.offset_map import clamp_start, shard_overlap
@@ -23,11 +24,20 @@ _library = torch.library.Library("collectives", "DEF")
 operators = torch.ops.collectives
 
 
+def _number_as_tensor(number: int) -> Tensor:
+    """An ordinary tensor on the CPU, whatever mode the group is made in: a backward saves it."""
+    with torch.inference_mode(False):
+        return torch.from_numpy(np.array([number]))
+
+
+hold_numbers_in(_number_as_tensor)
+
+
 class _Backward:
-    """What a transpose knows of its call."""
+    """What a backward knows of its call."""
 
     def __init__(self, ctx: Any) -> None:
-        (self._number,) = ctx.saved_tensors
+        self._number, *self.saved = ctx.saved_tensors
         self.size, self._algorithm, self._name = ctx.size, ctx.algorithm, ctx.name_of_call
         self.input_shape = ctx.input_shape
 
@@ -36,35 +46,62 @@ class _Backward:
         return getattr(operators, name)(grad, self._number, self.size, algorithm, *options)
 
 
+class _Linear:
+    """A call from one tensor to one, which is known by its `shape` and its `transpose`."""
+
+    results = "Tensor"
+    shape: Callable[..., list[int]]
+    transpose: Callable[..., Tensor]
+
+    @classmethod
+    def fake(cls, x: Tensor, size: int, *options: Any) -> Tensor:
+        return x.new_empty(cls.shape(list(x.shape), size, *options))
+
+    @staticmethod
+    def to_save(result: Tensor, *options: Any) -> tuple[Tensor, ...]:
+        return ()
+
+    @classmethod
+    def gradients(cls, backward: _Backward, grad: Tensor, *options: Any) -> tuple[Tensor, ...]:
+        return (cls.transpose(backward, grad, *options),)
+
+
 def _register(kind: Any) -> None:
     """Make `operators.<kind.name>`. `kind.options` is the schema of the last arguments of its
-    `run`, `shape` and `transpose`."""
+    `run`, `fake` and `to_save`, tensors first. `gradients` takes the options that are no tensors,
+    and gives one for `x` and for each that is."""
 
-    def run(x: Tensor, number: Tensor, size: int, algorithm: str, *options: Any) -> Tensor:
+    def run(x: Tensor, number: Tensor, size: int, algorithm: str, *options: Any) -> Any:
         group = called_through_torch(_group_of(number))
-        return kind.run(group, x.detach().contiguous(), algorithm, *options)
+        return kind.run(group, _plain(x), algorithm, *options)
 
-    def fake(x: Tensor, number: Tensor, size: int, algorithm: str, *options: Any) -> Tensor:
-        return x.new_empty(kind.shape(list(x.shape), size, *options))
+    def fake(x: Tensor, number: Tensor, size: int, algorithm: str, *options: Any) -> Any:
+        return kind.fake(x, size, *options)
 
-    def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        x, number, ctx.size, ctx.algorithm, *ctx.options = inputs
+    def remember(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        x, number, ctx.size, ctx.algorithm, *options = inputs
+        ctx.options = [option for option in options if not isinstance(option, Tensor)]
         ctx.name_of_call, ctx.input_shape = kind.name, x.shape
-        ctx.save_for_backward(number)
+        ctx.save_for_backward(number, *kind.to_save(output, *options))
         if type(number) is Tensor:  # and not a tracer's. The caller may drop the group.
             ctx.group = _group_of(number)
 
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return kind.transpose(_Backward(ctx), grad, *ctx.options), *[None] * (3 + len(ctx.options))
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        of_x, *of_others = kind.gradients(_Backward(ctx), *grads, *ctx.options)
+        return of_x, None, None, None, *of_others, *[None] * len(ctx.options)
 
     common = "Tensor x, Tensor group, SymInt size, str algorithm"
-    _library.define(f"{kind.name}({common}, {kind.options}) -> Tensor")
+    _library.define(f"{kind.name}({common}, {kind.options}) -> {kind.results}")
     _library.impl(kind.name, run, "CompositeExplicitAutograd")
     operator = getattr(operators, kind.name).default
     torch.library.register_fake(operator, fake, lib=_library)
     torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
     # A rank whose graph has no use for a result must still make the call, and in its place.
     _register_effectful_op(operator, _EffectType.ORDERED)
+
+
+def _plain(x: Tensor) -> Tensor:
+    return x.detach().contiguous()
 
 
 def _group_of(number: Tensor) -> Group:
@@ -79,7 +116,7 @@ def _resized(shape: list[int], axis: int, length: Callable[[int], int]) -> list[
 
 
 @_register
-class _AllReduce:
+class _AllReduce(_Linear):
     name, options = "all_reduce", "str op"
 
     @staticmethod
@@ -96,7 +133,43 @@ class _AllReduce:
 
 
 @_register
-class _AllGather:
+class _AllReduceRmsNorm:
+    name, options = "all_reduce_rms_norm", "Tensor residual, Tensor weight, float eps"
+    results = "(Tensor, Tensor)"
+
+    @staticmethod
+    def run(
+        group: Group, x: Tensor, algorithm: str, residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        operands = x, _plain(residual), _plain(weight)
+        return group.all_reduce_rms_norm(*operands, eps=eps, algorithm=algorithm)
+
+    @staticmethod
+    def fake(x: Tensor, size: int, *options: Any) -> tuple[Tensor, Tensor]:
+        return x.new_empty(x.shape), x.new_empty(x.shape)
+
+    @staticmethod
+    def to_save(
+        results: tuple[Tensor, Tensor], residual: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, ...]:
+        return results[1], weight
+
+    @staticmethod
+    def gradients(
+        backward: _Backward, of_normed: Tensor, of_summed: Tensor, eps: float
+    ) -> tuple[Tensor, ...]:
+        summed, weight = backward.saved
+        wide = torch.promote_types(summed.dtype, torch.float32)
+        scale = (summed.to(wide).square().mean(-1, keepdim=True) + eps).rsqrt()
+        unit, of_unit = summed * scale, of_normed * weight.to(wide)
+        through_norm = scale * (of_unit - unit * (of_unit * unit).mean(-1, keepdim=True))
+        of_residual = (of_summed + through_norm).to(summed.dtype)
+        of_weight = (of_normed * unit).sum_to_size(weight.shape).to(weight.dtype)
+        return backward.call("all_reduce", of_residual, "sum"), of_residual, of_weight
+
+
+@_register
+class _AllGather(_Linear):
     name, options = "all_gather", "int axis, SymInt[]? counts"
 
     @staticmethod
@@ -114,7 +187,7 @@ class _AllGather:
 
 
 @_register
-class _ReduceScatter:
+class _ReduceScatter(_Linear):
     """`own` is this rank's entry of `counts`, if there are any."""
 
     name, options = "reduce_scatter", "str op, int axis, SymInt[]? counts, SymInt own"
@@ -140,7 +213,7 @@ class _ReduceScatter:
 
 
 @_register
-class _AllToAll:
+class _AllToAll(_Linear):
     name, options = "all_to_all", "int split, int concat, SymInt[]? sent, SymInt[]? due"
 
     @staticmethod
@@ -173,7 +246,7 @@ class _AllToAll:
 
 
 @_register
-class _Permute:
+class _Permute(_Linear):
     name, options = "permute", "SymInt[] sources, SymInt[] targets"
 
     @staticmethod
@@ -190,7 +263,7 @@ class _Permute:
 
 
 @_register
-class _AllGatherSlice:
+class _AllGatherSlice(_Linear):
     name, options = "all_gather_slice", "SymInt[] offsets, SymInt length, int axis"
 
     @staticmethod
@@ -211,7 +284,7 @@ class _AllGatherSlice:
 
 
 @_register
-class _ReturnSlices:
+class _ReturnSlices(_Linear):
     """Adds each entry of each rank's slice to the shard that `all_gather_slice` took it from."""
 
     name, options = "return_slices", "SymInt[] offsets, SymInt shard, int axis"

@@ -6,6 +6,7 @@ import gc
 import pytest
 
 import collectives as cc
+from tests.support.jobs import run_python
 
 torch = pytest.importorskip("torch")
 cct = pytest.importorskip("collectives.torch")
@@ -25,10 +26,19 @@ def uneven_pieces(xs, rank):
     return torch.cat([x.split(sent)[rank] for x, sent in zip(xs, SENT, strict=True)])
 
 
+def rms_norm_of_sum(xs, residual, weight, eps=1e-6):
+    summed = sum(xs) + residual
+    return torch.nn.functional.rms_norm(summed, weight.shape, weight, eps), summed
+
+
 #: For 3 ranks: the call, and one rank's result from all ranks' inputs.
 CASES = {
     "all_reduce": (cct.all_reduce, lambda xs, r: sum(xs)),
     "average": (lambda x, g: cct.all_reduce(x, g, op="avg"), lambda xs, r: sum(xs) / 3),
+    "all_reduce_rms_norm": (
+        lambda x, g: torch.cat(cct.all_reduce_rms_norm(x, g, x.cos(), x[1], eps=0.5)),
+        lambda xs, r: torch.cat(rms_norm_of_sum(xs, xs[r].cos(), xs[r][1], eps=0.5)),
+    ),
     "all_gather": (lambda x, g: cct.all_gather(x, g, axis=-1), lambda xs, r: torch.cat(xs, -1)),
     "uneven_all_gather": (
         lambda x, g: cct.all_gather(x[: COUNTS[g.rank]], g, counts=COUNTS),
@@ -181,6 +191,28 @@ def test_compiled_code_follows_the_process_group_that_it_is_given(fresh_compiler
         assert cc.simulate(on_rank, size) == [[everyone, half] for half in halves for _ in half]
 
 
+def test_a_group_that_is_made_for_inference_serves_a_backward():
+    def on_rank(world):
+        with torch.inference_mode(), torch.device("meta"):
+            group = world.split(color=0)
+        x = torch.ones(1, requires_grad=True)
+        cct.all_reduce(x, group).backward()
+        return x.grad.item()
+
+    assert cc.simulate(on_rank, 2) == [2, 2]
+
+
+def test_a_group_may_be_older_than_the_import_of_pytorch():
+    program = """
+        import collectives as cc
+
+        with cc.init(backend="simulated") as world:
+            import torch, collectives.torch as cct
+            print(cct.all_reduce(torch.ones(1), world).item())
+    """
+    assert run_python(program).check().stdout == "1.0\n"
+
+
 def test_a_backward_keeps_its_group():
     def on_rank(world):
         x = torch.ones(1, requires_grad=True)
@@ -190,6 +222,43 @@ def test_a_backward_keeps_its_group():
         return x.grad.item()
 
     assert cc.simulate(on_rank, 2) == [2, 2]
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("compiles", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_the_fused_norm_takes_parameters_for_inference(world, fresh_compiler, mode, compiles):
+    x, residual = (x.detach().bfloat16() for x in inputs_of_all(world))
+    x = (x * (world.rank + 1)).T
+    residual, weight = residual.T, torch.nn.Parameter(residual[:, 0].float())
+    expected = world.all_reduce_rms_norm(x, residual, weight.detach())
+
+    call = cct.all_reduce_rms_norm
+    call = torch.compile(call, fullgraph=True, backend="aot_eager") if compiles else call
+    with cct.process_group(world), mode():
+        results = call(x, None, residual, weight)
+    torch.testing.assert_close(results, expected, rtol=0, atol=0)
+    assert not any(result.requires_grad for result in results)
+
+
+@pytest.mark.ranks(2)
+def test_the_fused_norm_gives_gradients_in_the_operands_types(world):
+    def gradients(call, x, weight):
+        operands = [each.detach().requires_grad_() for each in (x, x.flip(0), weight)]
+        normed, _ = call(*operands)
+        return torch.autograd.grad((normed * x).sum(), operands)
+
+    def fused(x, residual, weight):
+        return cct.all_reduce_rms_norm(x, world, residual, weight)
+
+    def unfused(x, residual, weight):
+        return rms_norm_of_sum([cct.all_reduce(x, world)], residual, weight)
+
+    x = inputs_of_all(world)[world.rank].detach().half().view(2, 3, 3)
+    found = gradients(fused, x, x[0, 0].float())
+    assert [each.dtype for each in found] == [torch.float16, torch.float16, torch.float32]
+    expected = gradients(unfused, x.double(), x[0, 0].double())
+    torch.testing.assert_close(found, expected, rtol=0.01, atol=0.01, check_dtype=False)
 
 
 @pytest.mark.ranks(2)
@@ -212,6 +281,10 @@ def test_other_operators_serve_where_no_gradient_is_needed(world):
         (lambda x, g: cct.all_reduce(x, "world"), "is not one of this rank's process groups"),
         (lambda x, g: cct.all_reduce(x, g, op=dist.ReduceOp.SUM), "op must be a string"),
         (lambda x, g: cct.all_reduce(x, g, algorithm="best"), "best"),
+        (lambda x, g: cct.all_reduce_rms_norm(x, g), "residual is a NoneType"),
+        (lambda x, g: cct.all_reduce_rms_norm(x, x, x, g), "in the order .*x, group, residual"),
+        (lambda x, g: cct.all_reduce_rms_norm(x, g, x, x[:1]), "weight"),
+        (lambda x, g: cct.all_reduce_rms_norm(x, g, x, x, eps="0"), "eps must be a number"),
         (lambda x, g: cct.all_gather(x, g, axis=1), "axis"),
         (lambda x, g: cct.all_gather(x, g, axis=0.5), "axis"),
         (lambda x, g: cct.reduce_scatter(x, g, counts=[2]), "counts has 1 entries"),
