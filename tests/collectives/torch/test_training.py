@@ -1,12 +1,12 @@
 """The Hugging Face examples reach Gloo's losses with only the back end's name changed."""
 
-import importlib.util
 import json
 import re
 
 import pytest
 
 from tests.support.jobs import ROOT, run_job
+from tests.support.pretrained import pretrained_folder
 
 MODEL, STEPS = "distilbert/distilgpt2", 3
 SCRIPTS = {
@@ -33,15 +33,7 @@ ENVIRONMENT = {
 
 @pytest.fixture(scope="module")
 def model_folder():
-    for package in ("torch", "transformers", "accelerate"):
-        if not importlib.util.find_spec(package):
-            pytest.skip(f"needs {package}")
-    from huggingface_hub import snapshot_download
-
-    try:
-        return snapshot_download(MODEL, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    except OSError as error:
-        pytest.skip(f"the pretrained model {MODEL} cannot be downloaded: {error}")
+    return pretrained_folder(MODEL, "accelerate")
 
 
 @pytest.fixture(scope="module")
