@@ -7,15 +7,35 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collectives.soak.operands import SoakOperands
+from collectives_runtime.ops.epilogues import rms_norm, run_with_numpy
+from collectives_runtime.ops.numerics import FLOAT32
 
 #: A call that still takes `algorithm` and `async_op`.
 Bound = Callable[..., Any]
+
+#: One fits a part of a warp, and one may span blocks.
+_NORM_WIDTHS = 27, 2100
 
 
 def _all_reduce(o: SoakOperands) -> Bound:
     data = o.draw(o.elements)
     x, out = o.perhaps_in_place(data[o.me], o.reduced(data))
     return partial(o.group.all_reduce, x, op=o.op, out=out)
+
+
+def _all_reduce_rms_norm(o: SoakOperands) -> Bound:
+    """In float32 and at two widths, because a GPU compiles its kernels for each."""
+    width = _NORM_WIDTHS[o.elements > _NORM_WIDTHS[1]]
+    rows = max(1, o.elements // (2 * width))
+    data, residual, weight = (o.draw(n, FLOAT32) for n in (rows * width, rows * width, width))
+    inputs = data.sum(axis=0), residual[o.me], weight[o.me]
+    normed, summed = np.empty((2, *inputs[0].shape), FLOAT32)
+    epilogue = rms_norm(width, FLOAT32, FLOAT32, 1.0)
+    for *given, into_normed, into_summed in zip(*inputs, normed, summed, strict=True):
+        run_with_numpy(epilogue, given, (into_normed, into_summed))
+    pairs = o.perhaps_in_place(data[o.me], normed), o.perhaps_in_place(inputs[1], summed)
+    xs, outs = ([pair[side].reshape(rows, width) for pair in pairs] for side in (0, 1))
+    return partial(o.group.all_reduce_rms_norm, *xs, o.given(inputs[2]), eps=1.0, out=outs)
 
 
 def _reduce(o: SoakOperands) -> Bound:
@@ -137,6 +157,7 @@ _TOTALS, _MOVES = ("one-shot", "two-shot-push", "two-shot"), ("one-shot", "pull"
 TRANSFERS = "exchange", "send and recv"
 KINDS = {
     "all_reduce": _Kind(_all_reduce, 28, _TOTALS),
+    "all_reduce_rms_norm": _Kind(_all_reduce_rms_norm, 4, _TOTALS),
     "reduce": _Kind(_reduce, 4, _TOTALS),
     "scan": _Kind(_scan, 2),
     "reduce_scatter": _Kind(_reduce_scatter, 8, _MOVES),

@@ -24,12 +24,12 @@ class SoakOperands:
         self._shared_luck = np.random.default_rng(step.seed)
         self.root = step.seed % self.size
 
-    def draw(self, elements: int) -> np.ndarray:
+    def draw(self, elements: int, dtype: np.dtype | None = None) -> np.ndarray:
         """By position, version and element. Sums are exact in any order."""
         most = 255 if self.op == "xor" else max(1, 255 // self.size)
         shape = self.size, VERSIONS, elements
         values = self._shared_luck.integers(most, size=shape, dtype=np.uint8, endpoint=True)
-        return values.astype(self._dtype)
+        return values.astype(self._dtype if dtype is None else dtype)
 
     def counts(self, uneven: bool) -> list[int]:
         even = max(1, self.elements // self.size)

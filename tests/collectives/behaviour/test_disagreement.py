@@ -61,8 +61,12 @@ def ones(group, *shape):
             lambda g, odd: g.all_reduce(1.0, op="max" if odd else "sum"),
             ["a number, op='sum'", "a number, op='max'"],
         ),
+        (
+            lambda g, odd: g.all_reduce_rms_norm(*[ones(g, 64)] * 3, eps=[1e-6, 1e-5][odd]),
+            ["eps=1e-06", "eps=1e-05"],
+        ),
     ],
-    ids=["counts", "recv_counts", "rows of out", "lists", "numbers"],
+    ids=["counts", "recv_counts", "rows of out", "lists", "numbers", "eps"],
 )
 def test_ranks_and_lines_are_named(world, call, words):
     with second_world(world, check=True) if runs_on_nccl(world) else nullcontext(world) as checked:

@@ -1,13 +1,18 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from collectives_runtime.backends.cuda.compiler import SOURCES, KernelVariant, compile_module
 from collectives_runtime.errors import CollectiveError
+from collectives_runtime.ops.epilogues import rms_norm
 from collectives_runtime.ops.numerics import BFLOAT16, OPERATORS, REDUCIBLE, check_reducible
 
 pytest.importorskip("cuda.bindings.nvrtc")
 
 NAMES = sorted(path.stem for path in SOURCES.glob("*.cu"))
+#: These are compiled with an epilogue.
+FUSED = {("one_shot", 80), ("two_shot", 90), ("two_shot_push", 100)}
 
 
 def is_cubin_of(path, name):
@@ -19,6 +24,9 @@ def is_cubin_of(path, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_kernel_compiles(name, architecture, ranks):
     module = KernelVariant.reducing(name, BFLOAT16, "sum", ranks=ranks, scatter=ranks == 3)
+    if name == "epilogue" or (name, architecture) in FUSED:
+        epilogue = rms_norm(1000, BFLOAT16, BFLOAT16, 1e-6)
+        module = replace(module, scatter=False, epilogue=epilogue, spans_blocks=ranks == 2)
     kernel = "greet_peers" if name == "setup" else name
     assert is_cubin_of(compile_module(module, architecture), kernel)
 

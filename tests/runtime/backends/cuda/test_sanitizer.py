@@ -25,6 +25,11 @@ with cc.init(backend="cuda") as world:
                 world.all_reduce(x, out=x, algorithm=algorithm)
             window = cc.dynamic_slice(x.reshape(2, -1), (0, start), (2, 5))
             assert (world.all_reduce(window).get() == 16).all()
+    for width in (301, 4400):  # several rows in a block, and several blocks on a row
+        x, residual, weight = (cupy.asarray(np.ones(s, "f4")) for s in [(5, width)] * 2 + [width])
+        for algorithm in ("one-shot@3x640", "two-shot@3x640", "nccl"):
+            summed = world.all_reduce_rms_norm(x, residual, weight, algorithm=algorithm)[1]
+            assert (summed.get() == 3).all()
 print("all ran")
 """
 
