@@ -6,6 +6,7 @@ from typing import Any
 from collectives.programs.ir import COLLECTIVES, Computation, Instruction
 from collectives.programs.shape_rules import OPERATORS
 from collectives_runtime.ops.calls import ArrayInfo, Call
+from collectives_runtime.ops.fused import check_fused
 from collectives_runtime.ops.replica_groups import Groups
 from collectives_runtime.ops.specs import check_call, check_list, spec_of
 from collectives_runtime.ops.uneven import check_ragged
@@ -57,6 +58,10 @@ def call_of(together: Sequence[Instruction], group: tuple[int, ...]) -> Call:
     arrays = [ArrayInfo(x.shape, x.dtype) for member in together for x in member.operands]
     if collective.opcode == "ragged-all-to-all":
         return check_ragged(arrays[0], arrays[1], arrays[2:], len(group), "auto")
+    if collective.opcode == "all-reduce-fusion":
+        epilogue = collective.attributes["epilogue"]
+        results = [ArrayInfo(shape, dtype) for dtype, shape in collective.types]
+        return check_fused(epilogue, arrays, results, len(group), options["op"])
     if len(together) > 1:
         return check_list(spec_of(name), arrays, len(group), "auto", **options)
     if "offsets" in collective.attributes:
@@ -82,7 +87,7 @@ def bytes_received(collective: Instruction, ranks: int) -> list[int]:
             match collective.opcode:
                 case "all-gather":
                     received[rank] = nbytes * peers
-                case "all-reduce":
+                case "all-reduce" | "all-reduce-fusion":
                     received[rank] = 2 * nbytes * peers // len(group)
                 case "reduce-scatter" | "all-to-all":
                     received[rank] = nbytes * peers // len(group)

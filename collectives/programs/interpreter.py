@@ -10,6 +10,7 @@ from collectives.programs.local_ops import evaluate, evaluate_computation
 from collectives.programs.program import Program, ids_of, on_ranks
 from collectives.programs.shape_rules import OPERATORS
 from collectives_runtime.errors import ArgumentError, MismatchError
+from collectives_runtime.ops.epilogues import run_with_numpy
 from collectives_runtime.ops.numerics import reduce_in_order
 
 ByRank = dict[int, Any]
@@ -46,6 +47,8 @@ def _step(instruction: Instruction, operands: ByRank, ids: list[dict[str, int]])
         raise ArgumentError(f"{instruction}: the reference runs ranks in step; run it on ranks")
     if opcode == "ragged-all-to-all":
         return _ragged(given["groups"], operands)
+    if opcode == "all-reduce-fusion":
+        return _fused(instruction, operands)
     if opcode in COLLECTIVES:
         return _collective(instruction, {rank: x for rank, (x,) in operands.items()})
     if opcode in IDS:
@@ -93,6 +96,14 @@ def _ragged(groups: Sequence[Sequence[int]], operands: ByRank) -> ByRank:
     return results
 
 
+def _fused(fusion: Instruction, operands: ByRank) -> ByRank:
+    totals = _collective(fusion, {rank: given[0] for rank, given in operands.items()})
+    results = {rank: [np.empty(t.shape, t.dtype) for t in fusion.types] for rank in operands}
+    for rank, (_, *sides) in operands.items():
+        run_with_numpy(fusion.attributes["epilogue"], [totals[rank], *sides], results[rank])
+    return results
+
+
 def _collective(instruction: Instruction, inputs: ByRank) -> ByRank:
     given = instruction.attributes
     results = {rank: np.zeros(instruction.shape, instruction.dtype) for rank in inputs}
@@ -115,7 +126,7 @@ def _within_group(
 ) -> Sequence[np.ndarray]:
     given, size = instruction.attributes, len(group)
     match instruction.opcode:
-        case "all-reduce":
+        case "all-reduce" | "all-reduce-fusion":
             return [reduce_in_order(shards, OPERATORS[given["combiner"]])] * size
         case "reduce-scatter":
             total = reduce_in_order(shards, OPERATORS[given["combiner"]])

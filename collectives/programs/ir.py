@@ -1,7 +1,7 @@
 """The typed IR: immutable instructions in a graph, checked as they are made.
 
-Opcodes are HLO's. There are no layouts, tuples or calls: the reader resolves those. Only
-control flow has several results, each of which a "get-tuple-element" picks out.
+Opcodes are HLO's. There are no layouts, tuples or calls: the reader resolves those. Control
+flow and some ops that passes make have several results, which "get-tuple-element" picks out.
 shape_rules.py gives each opcode's operands and attributes.
 """
 
@@ -20,6 +20,7 @@ from collectives.programs.shape_rules import infer_types
 COLLECTIVES = frozenset(
     {
         "all-reduce",
+        "all-reduce-fusion",
         "reduce-scatter",
         "all-gather",
         "all-to-all",
@@ -31,6 +32,8 @@ COLLECTIVES = frozenset(
 )
 TRANSFERS = frozenset({"send", "recv", "recv-done"})
 CONTROL_FLOW = frozenset({"while", "conditional"})
+#: Peers may wait in these, so they keep their order.
+ORDERED = COLLECTIVES | TRANSFERS | CONTROL_FLOW
 IDS = frozenset({"partition-id", "replica-id"})
 
 _serials = itertools.count()
@@ -115,7 +118,7 @@ def fill(scalar: Instruction, shape: Sequence[int]) -> Instruction:
 
 
 def elements(several: Instruction) -> list[Instruction]:
-    """Each result of a loop or a conditional."""
+    """Each result of an op that has several."""
     return [
         Instruction("get-tuple-element", [several], several.name, index=index)
         for index in range(len(several.types))

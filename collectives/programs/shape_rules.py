@@ -11,6 +11,7 @@ import numpy as np
 
 from collectives.programs.array_type import HLO_NAMES, PRED, S32, U32, ArrayType
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.ops.epilogues import Epilogue
 from collectives_runtime.ops.numerics import kind_of
 from collectives_runtime.ops.pointwise import COMPARISONS, POINTWISE
 from collectives_runtime.ops.replica_groups import Groups
@@ -329,6 +330,22 @@ def _piecewise_transfer(
     return _resized(x, dimension, size)
 
 
+def _all_reduce_fusion(
+    term: ArrayType,
+    *sides: ArrayType,
+    groups: Groups,
+    combiner: str,
+    epilogue: Epilogue,
+    results: Types,
+) -> Types:
+    """The epilogue's results, from the all-reduce of `term` and its other inputs. An array may
+    have any shape with the right number of elements."""
+    _all_reduce(term, groups=groups, combiner=combiner)
+    taken = [epilogue.values[index].dtype for index in epilogue.inputs + epilogue.results]
+    _need(taken == [x.dtype for x in (term, *sides, *results)], "its epilogue has other types")
+    return results
+
+
 def _while(
     *carried: ArrayType,
     regions: tuple[Signature, Signature],
@@ -395,6 +412,7 @@ _RULES: dict[str, Callable[..., ArrayType | Types]] = {
     "unknown": ArrayType,  # in the survey of a dump, an op that is not read
     # Only passes make the rest.
     "piecewise-transfer": _piecewise_transfer,
+    "all-reduce-fusion": _all_reduce_fusion,
     "window": _dynamic_slice,  # a dynamic-slice that its user addresses in place
     "host-computation": _body,
     "fusion": _body,

@@ -256,3 +256,23 @@ def gradient_through_a_scan(jax, jnp, layers, x):
         return jax.lax.scan(lambda h, w: (jnp.tanh(h @ w / 8), None), x, layers)[0].sum()
 
     return jax.grad(loss)(layers)
+
+
+@per_rank(("float32", 2, 3, 100), ("float32", 100))
+def norms_after_sums(jnp, lax, x, w):
+    """XLA pads these rows, and reduces them in two stages."""
+    summed = lax.psum(x, ALL) + x
+    y = summed * lax.rsqrt(jnp.mean(summed**2, -1, keepdims=True) + 1e-6) * (1 + w)
+    y = lax.psum(y, "x") + summed
+    y = (y - y.mean(-1, keepdims=True)) * lax.rsqrt(y.var(-1, keepdims=True) + 1e-5) * w + w
+    y = lax.psum(y, "y") / 8
+    y = jnp.exp(y - y.max(-1, keepdims=True))
+    y = lax.pmax(y / y.sum(-1, keepdims=True), ALL)
+    exact = lax.psum(jnp.where(y * lax.logistic(y) < 2, x, 0), ALL)
+    scale = abs(exact).max(-1, keepdims=True) / 128
+    return y, scale, jnp.clip(jnp.floor(exact * scale), -128, 127).astype(jnp.int8)
+
+
+@automatic(((2, 3, 8), (None, None, ALL)), ((8, 64), (ALL,)), ((64,), ()))
+def layer_with_a_norm(jax, jnp, x, weights, bias):
+    return jax.nn.softmax(jax.nn.standardize(jax.nn.gelu(x @ weights + bias)))

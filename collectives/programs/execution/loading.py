@@ -154,8 +154,10 @@ class Loader:
             list(map(self._arrays.index, side)) for side in (step.inputs, step.outputs)
         )
 
+        is_plural = plan.call.is_plural
+
         def arrays(indices: list[int]) -> Any:
-            return table[indices[0]] if len(indices) == 1 else [table[at] for at in indices]
+            return [table[at] for at in indices] if is_plural or indices[1:] else table[indices[0]]
 
         if step.is_async and self._overlaps:
             works, key = self._works, step.instruction
@@ -164,7 +166,7 @@ class Loader:
                 works[key] = plan.start(arrays(inputs), arrays(outputs), user_frame())
 
             return start
-        if len(inputs) == 1:
+        if len(inputs) == 1 and not is_plural:
             return self._calling(plan, step.instruction, step.inputs, step.outputs[0])
         return lambda: plan(arrays(inputs), out=arrays(outputs))
 

@@ -37,7 +37,7 @@ from collectives.programs.planning import Planned
 from collectives_runtime.backends.interface import Backend
 from collectives_runtime.ops.buckets import buckets_of
 from collectives_runtime.ops.calls import Call
-from collectives_runtime.planning.choice import launch_dimensions
+from collectives_runtime.planning.choice import dimensions_of
 
 Entry = dict[str, Any]
 
@@ -102,7 +102,7 @@ def _entries(planned: Planned, step: Step) -> list[Entry]:
     if isinstance(step, Wait):
         return [{"kind": "async-done", "name": step.started.instruction.name}]
     x, ranks = step.instruction, planned.ranks.total
-    results = [y.type for y in step.together] if isinstance(step, Collective) else x.types
+    results = [t for y in (step.together if isinstance(step, Collective) else [x]) for t in y.types]
     entry: Entry = {"kind": x.opcode, "name": x.name, "result": ", ".join(map(str, results))}
     match step:
         case HostCompute():
@@ -119,6 +119,8 @@ def _entries(planned: Planned, step: Step) -> list[Entry]:
             received = zip(*(bytes_received(y, ranks) for y in step.together), strict=True)
             entry |= options_of(x) | {"bytes_received": list(map(sum, received))}
             entry |= {"async": step.is_async} | _launch_of(planned, step.together)
+            if epilogue := x.attributes.get("epilogue"):
+                entry["ops"] = [value.opcode for value in epilogue.values if value.operands]
         case Launch() if x.opcode == "fusion":
             entry |= fusion.describe(x)
     roles = ["input"] * len(step.inputs)
@@ -135,17 +137,7 @@ def _launch_of(planned: Planned, together: Sequence[Instruction]) -> Entry:
     largest = max(groups, key=len)
     call = _first_part(call_of(together, largest))
     if planned.target.backend == "cuda" and x.opcode != "ragged-all-to-all":
-        dimensions = launch_dimensions(
-            call.operand.size,
-            call.operand.dtype,
-            [largest],
-            topology=planned.target.topology,
-            collective=call.spec.name,
-            op=call.options.get("op", "sum"),
-            rank=largest[0],
-            slice_elements=x.type.size if call.spec.name == "all_gather_slice" else None,
-        )
-        entry |= asdict(dimensions)
+        entry |= asdict(dimensions_of(call, largest, planned.target.topology))
     return entry
 
 

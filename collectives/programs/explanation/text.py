@@ -66,6 +66,9 @@ def _rewrite_lines(rewrite: Entry) -> Iterator[str]:
     if rewrite["opcode"] == "fusion":
         yield f"  %{rewrite['instruction']} is not fused: {rewrite['detail']}"
         return
+    if rewrite["opcode"] == "all-reduce-fusion":
+        yield f"  fusing all-reduce %{rewrite['instruction']} stops: {rewrite['detail']}"
+        return
     outcome = "and its slice became" if rewrite["applied"] else "stays:"
     yield f"  {rewrite['opcode']} %{rewrite['instruction']} {outcome} {rewrite['detail']}"
     if offset_map := rewrite.get("offset_map"):

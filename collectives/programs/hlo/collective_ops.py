@@ -15,7 +15,7 @@ from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.numerics import REDUCIBLE
 from collectives_runtime.ops.replica_groups import Groups
 
-OPCODES = COLLECTIVES - {"piecewise-transfer"}
+OPCODES = COLLECTIVES - {"piecewise-transfer", "all-reduce-fusion"}
 REDUCING = {"all-reduce", "reduce-scatter"}
 
 

@@ -5,7 +5,14 @@ from collections.abc import Iterable, Sequence
 
 from collectives.programs.array_type import ArrayType
 from collectives.programs.communication import calls_in
-from collectives.programs.ir import COLLECTIVES, TRANSFERS, Computation, Instruction, regions
+from collectives.programs.ir import (
+    COLLECTIVES,
+    ORDERED,
+    TRANSFERS,
+    Computation,
+    Instruction,
+    regions,
+)
 from collectives.programs.local_ops import LOCAL
 from collectives.programs.lowering.schedule import (
     Branch,
@@ -63,8 +70,10 @@ def _step(x: Instruction, inputs: tuple[Operand, ...], output: Operand) -> Step:
     return Launch(x, inputs, output)
 
 
-def _may_overwrite(x: Instruction, position: int) -> bool:
-    """Whether x's output may be the very array that is its operand at `position`."""
+def _may_overwrite(x: Instruction, position: int, output: int) -> bool:
+    """Whether this output of x may be the very array that is its operand at `position`."""
+    if x.opcode == "all-reduce-fusion":
+        return position == output and x.attributes["epilogue"].may_overwrite(position)
     if x.opcode != "fusion":
         return x.opcode in POINTWISE or x.opcode == "all-reduce"
     body = x.attributes["body"]
@@ -107,8 +116,12 @@ class _ComputationScope:
             self._bind(x, place)
 
     def lower(self) -> list[Place]:
-        updates = (x for x in self.computation.instructions if x.opcode == "dynamic-update-slice")
-        folded = {x: self._folded_into(x) for x in updates}
+        folded, last_ordered = {}, None
+        for x in self.computation.instructions:
+            if x.opcode == "dynamic-update-slice":
+                folded[x] = self._folded_into(x, last_ordered)
+            elif x.opcode in ORDERED:
+                last_ordered = x
         postponed = {x for chain in folded.values() for x in chain}
         for x in self.computation.instructions:
             self._wait_for(x.operands)
@@ -199,6 +212,8 @@ class _ComputationScope:
                 self._branch(x)
             case _ if x.opcode in TRANSFERS:
                 self._transfer(x)
+            case "all-reduce-fusion":
+                return self._reduce_with_epilogue(x)
             case _ if x in self.calls and not self._is_plain(x):
                 return self._communicate(self.calls[x]) if x is self.calls[x][0] else None
             case _:
@@ -208,19 +223,34 @@ class _ComputationScope:
     def _launch(self, x: Instruction) -> None:
         inputs = tuple(map(self._on_device, x.operands))
         self._release(x.operands)
-        buffer = self.destinations.get(x)
+        output = self._output(x, 0, inputs, self.destinations.get(x))
+        self.steps.append(_step(x, inputs, output))
+        self._bind(x, output)
+
+    def _reduce_with_epilogue(self, x: Instruction) -> None:
+        inputs = tuple(map(self._on_device, x.operands))
+        self._release(x.operands)
+        wanted = {
+            y.attributes["index"]: self.destinations.get(y) for y in self.computation.users[x]
+        }
+        outputs = [self._output(x, at, inputs, wanted.get(at)) for at in range(len(x.types))]
+        self.steps.append(Collective((x,), inputs, tuple(outputs)))
+        self._bind_several(x, outputs)
+
+    def _output(
+        self, x: Instruction, index: int, inputs: Sequence[Operand], buffer: Buffer | None
+    ) -> Place:
+        """In `buffer`, where the value should end, if nothing needs what that holds."""
         usable = (
             buffer is not None
             and not self.reads_left[buffer]
             and all(
-                isinstance(value, Place) and _may_overwrite(x, position)
+                isinstance(value, Place) and _may_overwrite(x, position, index)
                 for position, value in enumerate(inputs)
                 if buffer in buffers_of(value)
             )
         )
-        output = Place(buffer, x.type) if buffer and usable else _fresh(x.type)
-        self.steps.append(_step(x, inputs, output))
-        self._bind(x, output)
+        return Place(buffer, x.types[index]) if buffer and usable else _fresh(x.types[index])
 
     def _is_started(self, x: Instruction) -> bool:
         return any(user.opcode == "async-done" for user in self.computation.users[x])
@@ -271,10 +301,14 @@ class _ComputationScope:
         for output in outputs:
             self._bind(x, output)
 
-    def _folded_into(self, update: Instruction) -> list[Instruction]:
-        """The op that can write straight into the update's window, and any reshape after it."""
+    def _folded_into(
+        self, update: Instruction, last_ordered: Instruction | None
+    ) -> list[Instruction]:
+        """The op that can write straight into the update's window, and any view after it."""
         chain = [update.operands[1]]
-        if chain[0].opcode == "reshape":
+        is_pick = chain[0].opcode == "get-tuple-element" and len(chain[0].operands[0].types) == 1
+        # The op then runs where the update stands, which must not take it past another call.
+        if chain[0].opcode == "reshape" or (is_pick and chain[0].operands[0] is last_ordered):
             chain.insert(0, chain[0].operands[0])
         private = all(self.computation.sole_user(x) for x in chain)
         alone = chain[0].opcode in _LAUNCHED and len(self.calls.get(chain[0], ())) <= 1

@@ -1,12 +1,14 @@
 """The order of the passes."""
 
 from collectives.programs import fusion
+from collectives.programs.epilogues import fuse_all_reduces
 from collectives.programs.ir import Computation, everywhere
 from collectives.programs.passes.host_placement import place_on_host
 from collectives.programs.passes.known_values import Ranks, sink_known_operands
 from collectives.programs.passes.narrowing import Decision, narrow_collectives
 from collectives.programs.passes.pairing import pair_transfers
 from collectives.programs.passes.simplify import simplify
+from collectives.programs.passes.staged_reductions import join_staged_reductions
 from collectives.programs.passes.unrolling import unroll_for_offsets
 from collectives.programs.passes.windows import fold_slices
 from collectives.programs.target import Target
@@ -50,6 +52,8 @@ def optimize(
     entry, decisions = rewrite_collectives(entry, ranks)
 
     def fuse(computation: Computation) -> Computation:
+        computation, outside = fuse_all_reduces(join_staged_reductions(computation))
+        decisions.extend(Decision(name, "all-reduce-fusion", False, why) for name, why in outside)
         fused, declined = fusion.fuse(fold_slices(computation), target)
         decisions.extend(Decision(name, "fusion", False, reason) for name, reason in declined)
         return fused

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from collectives_runtime.arguments import as_int
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.numerics import as_dtype, check_reducible
 from collectives_runtime.ops.replica_groups import format_groups, parse_groups
 from collectives_runtime.ops.specs import AllGatherSlice, spec_of
@@ -102,13 +103,21 @@ def launch_dimensions(
         raise ArgumentError(f"topology must be a cc.Topology, not {topology!r}")
     topology = topology or Topology()
     group = _group_of(as_int(rank, "rank"), replica_groups)
-    if len(group) == 1:
-        transports = [Transport("local", (*KERNEL_ALGORITHMS, *NCCL_ALGORITHMS))]
-    else:
-        kernels = Transport(KERNELS, KERNEL_ALGORITHMS, kernel_obstacle(group, topology))
-        transports = [kernels, Transport("nccl", NCCL_ALGORITHMS)]
     traffic = Traffic(spec, num_elements, dtype.itemsize, len(group))
-    return choose_algorithm(traffic, algorithm, transports, topology, profile)[1]
+    return choose_algorithm(traffic, algorithm, _on_gpus(group, topology), topology, profile)[1]
+
+
+def dimensions_of(call: Call, group: tuple[int, ...], topology: Topology) -> LaunchDimensions:
+    """How a call that is no list would run on the GPUs of `group`."""
+    traffic = Traffic.of(call, call.spec.routing(call, 0))
+    return choose_algorithm(traffic, call.algorithm, _on_gpus(group, topology), topology)[1]
+
+
+def _on_gpus(group: tuple[int, ...], topology: Topology) -> list[Transport]:
+    if len(group) == 1:
+        return [Transport("local", (*KERNEL_ALGORITHMS, *NCCL_ALGORITHMS))]
+    kernels = Transport(KERNELS, KERNEL_ALGORITHMS, kernel_obstacle(group, topology))
+    return [kernels, Transport("nccl", NCCL_ALGORITHMS)]
 
 
 def _group_of(rank: int, replica_groups: Any) -> tuple[int, ...]:

@@ -55,6 +55,15 @@ def test_slices_shrink_collectives_in_real_dumps(records, name, gone):
     assert gone not in kinds(explained(program))
 
 
+@pytest.mark.parametrize(("name", "count"), [("norms_after_sums", 5), ("layer_with_a_norm", 1)])
+def test_all_reduces_take_in_what_follows_them_in_real_dumps(records, name, count):
+    report = explained(cc.Program.from_hlo(records[name][0]))
+    assert [kind for kind in kinds(report) if kind != "gemm-fusion"] == [
+        "all-reduce-fusion"
+    ] * count
+    assert report["rewrites"] == []
+
+
 @pytest.mark.parametrize("name", ["nested_loops_that_swap", "ring_reduce_scatter_matmul"])
 def test_counted_loops_never_wait_for_the_device(records, name):
     thunks = explained(cc.Program.from_hlo(records[name][0]))["thunks"]
