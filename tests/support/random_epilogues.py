@@ -60,7 +60,8 @@ class RandomEpilogue(NamedTuple):
 
 
 def random_epilogue(seed, ranks, length=8):
-    rng = np.random.default_rng(seed)
+    """The arithmetic depends on the seed alone."""
+    rng, data = np.random.default_rng(seed).spawn(2)
 
     def pick(choices):
         return choices[rng.integers(len(choices))]
@@ -95,12 +96,13 @@ def random_epilogue(seed, ranks, length=8):
             results.append(pick(values) > 0)
         tolerances.extend([0.0] * len(results))
         if rng.random() < 0.5:
-            results.append(pick(INEXACT)(ops.clip(pick(values), -8, 8)))
+            whole = pick([value for value in values if value.shape == x.shape])
+            results.append(pick(INEXACT)(ops.clip(whole, -8, 8)))
             tolerances.append(max(4 * float(ml_dtypes.finfo(results[-1].dtype).eps), 1e-5))
         return tuple(results)
 
     arguments = [
-        [np.asarray(rng.integers(-31, 32, shape) / 8).astype(dtype) for dtype, shape in types]
+        [np.asarray(data.integers(-31, 32, shape) / 8).astype(dtype) for dtype, shape in types]
         for _ in range(ranks)
     ]
     return RandomEpilogue(cc.trace(function, *arguments[0], ranks=ranks), arguments, tolerances)

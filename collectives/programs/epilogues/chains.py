@@ -97,10 +97,7 @@ class Chain:
             return
         # Computing a side operand saves its kernel, but may take more room than reading it.
         for depth in (MAX_SIDE_DEPTH, 0):
-            operands = tuple(
-                y if y in self.members else reader.read(x, y, self._span(x, y), self.layout, depth)
-                for y in x.operands
-            )
+            operands = tuple(self._operand(x, y, reader, depth) for y in x.operands)
             sides = self._sides.union(*(y.parts() for y in operands if isinstance(y, Side)))
             computed = sum(bool(side.operands) for side in sides)
             if self._ops + computed >= MAX_OPS:
@@ -114,10 +111,15 @@ class Chain:
                 return
         raise Declined(f"an epilogue {limit}")
 
-    def _span(self, x: Instruction, operand: Instruction) -> Varies:
+    def _operand(
+        self, x: Instruction, operand: Instruction, reader: SideReader, depth: int
+    ) -> Instruction | Side:
+        if operand in self.members:
+            return operand
+        varies = Varies.EVERYWHERE if self.layout.is_full(operand) else Varies.BY_ROW
         if x.opcode == "reduce" and operand is x.operands[1]:
-            return Varies.NOWHERE
-        return Varies.EVERYWHERE if self.layout.is_full(operand) else Varies.BY_ROW
+            varies = Varies.NOWHERE
+        return reader.read(operand, varies, self.total, self.layout, depth)
 
 
 def longest_chain(

@@ -60,7 +60,7 @@ class EpilogueChoice:
             yield from ((total, reason) for reason in found[:_MAX_REASONS])
 
     def _grow_chains(self) -> None:
-        reader = SideReader(self._computation)
+        reader = SideReader(self._computation, self._order)
         for total in filter(self._leads_to_arithmetic, self._totals):
             if reason := self._obstacle(total):
                 self._refusals[total] = reason

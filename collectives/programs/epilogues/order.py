@@ -27,3 +27,16 @@ class Precedence:
                 self.followers[last].append(x)
             if x.opcode not in _NO_WORK:
                 last_work = x
+        #: For each value that only the followers of one later op need: that op.
+        self.only_for: dict[Instruction, Instruction] = {}
+        results = frozenset(computation.results)
+        for x in reversed(computation.instructions):
+            served = {self._served_by(user, x) for user in computation.users[x]}
+            if x not in results and len(served) == 1 and (fixed := served.pop()):
+                self.only_for[x] = fixed
+
+    def _served_by(self, user: Instruction, x: Instruction) -> Instruction | None:
+        fixed = self.waits_for.get(user)
+        if fixed is self.waits_for.get(x):
+            return self.only_for.get(user)
+        return None if fixed is user else fixed

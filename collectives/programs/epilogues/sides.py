@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from collectives.programs.array_type import HLO_NAMES
+from collectives.programs.epilogues.order import Precedence
 from collectives.programs.epilogues.rows import RowLayout
 from collectives.programs.fusion.operands import only_widens
 from collectives.programs.ir import Computation, Instruction
@@ -43,8 +44,8 @@ def pointwise_obstacle(x: Instruction) -> str | None:
 
 
 class SideReader:
-    def __init__(self, computation: Computation) -> None:
-        self._users, self._results = computation.users, frozenset(computation.results)
+    def __init__(self, computation: Computation, order: Precedence) -> None:
+        self._only_for = order.only_for
         #: What earlier epilogues compute, which is read and not computed again.
         self.taken: set[Instruction] = set()
         #: Values that only repeat smaller ones, and so need never be in memory.
@@ -57,33 +58,29 @@ class SideReader:
                 self._repeated.add(x)
 
     def read(
-        self, reader: Instruction, x: Instruction, varies: Varies, layout: RowLayout, depth: int
+        self, x: Instruction, varies: Varies, total: Instruction, layout: RowLayout, depth: int
     ) -> Side:
-        """Operand `x` of `reader`. Raises Declined if it would have to be written out in full."""
+        """For the epilogue of `total`. Raises Declined if it would be written out in full."""
 
-        def follow(x: Instruction, reader: Instruction | None, varies: Varies, depth: int) -> Side:
-            """`reader` is None once something else needs a value on the way."""
-            is_private = x not in self._results and all(user is reader for user in self._users[x])
-            onward, is_full = x if is_private else None, varies == Varies.EVERYWHERE
-            if x.opcode == "reshape":
-                return follow(x.operands[0], onward, varies, depth)
-            if x.opcode == "broadcast" and x.operands[0].type.size == 1:
-                return follow(x.operands[0], onward, Varies.NOWHERE, depth)
-            if x.opcode in ("broadcast", "iota") and is_full:
-                small = _smallest(x, layout)
-                if x.operands and x.operands[0].type.size == small.instruction.type.size:
-                    return follow(x.operands[0], onward, small.varies, depth)
-                return small
-            if x.opcode in POINTWISE and not pointwise_obstacle(x):
-                is_cheap = is_private or not is_full or x in self._repeated
-                if only_widens(x) or (depth > 0 and is_cheap and x not in self.taken):
-                    operands = (follow(y, onward, varies, depth - 1) for y in x.operands)
-                    return Side(x, varies, tuple(operands))
-            if is_full and x in self._repeated:
-                raise _written_in_full(x)
-            return Side(x, varies)
+        def follow(y: Instruction, varies: Varies = varies, depth: int = depth) -> Side:
+            return self.read(y, varies, total, layout, depth)
 
-        return follow(x, reader, varies, depth)
+        is_full = varies == Varies.EVERYWHERE
+        if x.opcode == "reshape":
+            return follow(x.operands[0])
+        if x.opcode == "broadcast" and x.operands[0].type.size == 1:
+            return follow(x.operands[0], Varies.NOWHERE)
+        if x.opcode in ("broadcast", "iota") and is_full:
+            small = _smallest(x, layout)
+            is_given = x.operands and x.operands[0].type.size == small.instruction.type.size
+            return follow(x.operands[0], small.varies) if is_given else small
+        if x.opcode in POINTWISE and not pointwise_obstacle(x):
+            is_cheap = self._only_for.get(x) is total or not is_full or x in self._repeated
+            if only_widens(x) or (depth > 0 and is_cheap and x not in self.taken):
+                return Side(x, varies, tuple(follow(y, depth=depth - 1) for y in x.operands))
+        if is_full and x in self._repeated:
+            raise _written_in_full(x)
+        return Side(x, varies)
 
 
 def _smallest(x: Instruction, layout: RowLayout) -> Side:

@@ -95,7 +95,7 @@ def test_a_pattern_is_one_thunk(world, pattern, dtype, shape, tolerance, opcodes
     (thunk,) = report["thunks"]
     assert (thunk["kind"], sorted(set(thunk["ops"]))) == (FUSED, opcodes.split())
     assert report["rewrites"] == []
-    assert world.recent_calls(1)[0].op == "all_reduce_fusion"
+    assert world.recent_calls(1)[0].collective == "all_reduce_fusion"
 
 
 @pytest.mark.ranks(3)
@@ -173,7 +173,8 @@ def test_it_reads_and_writes_windows(world, offsets):
 
         return ops.fori_loop(0, 4, add_row, sums)
 
-    *_, wrapper, thunk = check(world, function, F32, (4, 3, 5), (4, 3, 5), ())["thunks"]
+    thunks = check(world, function, F32, (4, 3, 5), (4, 3, 5), ())["thunks"]
+    wrapper, thunk = (thunk for thunk in thunks if thunk.get("name") == "all-reduce.0")
     windows = [(window["role"], window["offsets"]) for window in wrapper["windows"]]
     assert windows == [("input", offsets), ("input", offsets), ("output", offsets)]
     assert thunk["kind"] == FUSED

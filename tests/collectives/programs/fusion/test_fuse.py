@@ -119,7 +119,8 @@ def test_ceil_stays_behind_a_sum_over_ranks():
         return ops.ceil(ops.all_reduce(x @ weights))
 
     thunks = kernels(layer, array(1, 1), array(1, 1), ranks=2)
-    assert kinds(thunks) == ["gemm-fusion", "all-reduce", "fusion"]
+    assert kinds(thunks) == ["gemm-fusion", "all-reduce-fusion"]
+    assert [thunk["ops"] for thunk in thunks] == [["dot"], ["ceil"]]
 
     def run(world):
         share, one = np.float32([[(0.25, 0.5)[world.rank]]]), np.float32([[1]])
