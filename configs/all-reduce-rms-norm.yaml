@@ -21,5 +21,6 @@ cases:
     rms_norms: [{rows: [64, 128, 256, 512]}]
 
   - name: norm on group.empty arrays
+    algorithm: [auto, two-shot, unfused, torch, flashinfer]
     calls: 20
     rms_norms: [{rows: [128, 256, 512], arrays: group.empty}]

@@ -174,7 +174,7 @@ class EmulatedGroup:
 
     def plan(self, call, algorithm, rank, grid=(2, 32)):
         dimensions, routing = LaunchDimensions(algorithm, *grid), call.spec.routing(call, rank)
-        function = load(variant_for(call, routing, dimensions), edit=self._edit)
+        function = load(variant_for(call, routing, dimensions, 1), edit=self._edit)
         self.launches[rank] = []
         with mock.patch.object(launches, "_STAGED_BYTES_PER_GPU", 2 * 2048 * self.size):
             every = arguments_for(call, routing, dimensions, self._peers[rank])  # in short rounds
@@ -195,7 +195,7 @@ class EmulatedGroup:
         (bucket,) = buckets_of(call, range(len(call.items)))
         members, dimensions = abi.List.of(bucket), LaunchDimensions(algorithm, 2, 32)
         routing, memory = call.spec.routing(bucket.call, rank), self.memories[rank]
-        function = load(replace(variant_for(bucket.call, routing, dimensions), listed=True))
+        function = load(replace(variant_for(bucket.call, routing, dimensions, 1), listed=True))
         (arguments,) = arguments_for(bucket.call, routing, dimensions, self._peers[rank])
         self.launches[rank] = [EmulatedLaunch(function, 2, 32, arguments, members)]
         kernel = KernelThunk(self.launches[rank], memory, self._healths[rank].recorder, None)

@@ -22,6 +22,7 @@ MAX_BLOCKS = 512
 #: On a GPU of its own, a waiting kernel leaves the rest to the user's computation.
 UNSHARED_BLOCKS = 32
 XLA_THREADS = 512
+_SPREAD_THREADS = 128
 
 #: XLA's limits on bytes x group size. They are the NVLink defaults, which we have not measured.
 XLA_ONE_SHOT_LIMIT, XLA_TWO_SHOT_LIMIT = 2 * MiB, 32 * MiB
@@ -137,9 +138,15 @@ def _best_kernel(traffic: Traffic, topology: Topology) -> str:
     if largest == "pull":
         per_rank = nbytes * size if spec.joins and not spec.splits else nbytes
         return smallest if per_rank * size <= 6 * MiB else largest
-    if nbytes * size * (size - 1) <= 4 * MiB:
+    pushed = nbytes * size * (size - 1)
+    if traffic.rows and traffic.rows.team > 1:
+        # Two-shot gives a few long rows to few blocks, and has no direct way for an epilogue.
+        if pushed <= (6 if traffic.rows.team > XLA_THREADS else 3) * MiB:
+            return smallest
+        return "two-shot-push" if nbytes <= 4 * MiB and nbytes * size <= 16 * MiB else largest
+    if pushed <= 3 * MiB:
         return smallest
-    return "two-shot-push" if nbytes * size <= 4 * MiB else largest
+    return "two-shot-push" if nbytes <= 2 * MiB and nbytes * size <= 8 * MiB else largest
 
 
 def _grid(kernel: str, traffic: Traffic, topology: Topology) -> LaunchDimensions:
@@ -154,10 +161,20 @@ def _grid(kernel: str, traffic: Traffic, topology: Topology) -> LaunchDimensions
     while threads * budget < packets and threads < most_threads:
         threads *= 2
     if traffic.rows:
-        threads = traffic.rows.block_size(threads, packets, budget)
+        threads = _threads_for_rows(traffic, traffic.rows.team, threads, budget)
     # In a push, one warp compares the ranks' calls. With no data of its own it delays nothing.
     wanted = packets if shakes_hands(kernel) else packets + WARP
     return LaunchDimensions(kernel, min(budget, ceil_div(wanted, threads) or 1), threads)
+
+
+def _threads_for_rows(traffic: Traffic, team: int, wanted: int, budget: int) -> int:
+    """A block takes whole rows, and reduces them in shared memory. Only where one multiprocessor
+    would have much to store while others are idle is a row spread over small blocks."""
+    if team * traffic.group_size >= 4096 and traffic.nbytes < _SPREAD_THREADS * PACKET * budget:
+        return _SPREAD_THREADS
+    if team > MAX_THREADS:
+        return max(wanted, min(MAX_THREADS, WARP * ceil_div(team, WARP * budget)))
+    return max(1, wanted // team) * team
 
 
 def _xla_rule(traffic: Traffic, resident: int) -> LaunchDimensions | None:

@@ -28,14 +28,6 @@ class RowShape(NamedTuple):
         padded = ceil_div(packets, unit) * unit
         return cls(padded, padded)
 
-    def block_size(self, wanted: int, packets: int, most_blocks: int) -> int:
-        """Near `wanted` threads. A block takes whole rows, unless they are few and long."""
-        if self.team > MAX_THREADS:
-            return max(wanted, min(MAX_THREADS, WARP * ceil_div(self.team, WARP * most_blocks)))
-        if self.team > 512 and packets <= wanted * most_blocks:
-            return wanted
-        return max(1, wanted // self.team) * self.team
-
     def spans_blocks(self, threads: int) -> bool:
         """Whether blocks of so many `threads` hold anything but whole teams."""
         return threads % self.team != 0

@@ -18,11 +18,11 @@ from collectives_runtime.planning.launch_dimensions import (
 )
 from collectives_runtime.planning.rows import MAX_FUSED_THREADS
 
-#: One half of the mailbox. A larger push takes several launches.
+#: One half of the mailbox, and all of two-shot's slots. A larger push takes several launches.
 MAILBOX_BYTES = 8 * MiB
 STAGING_BYTES = 32 * MiB
 #: Device memory of one rank for one group.
-WORKSPACE_BYTES = 50 * MiB
+WORKSPACE_BYTES = 60 * MiB
 #: The low bits of the counter, in which blocks add up their shares of a call.
 SHARE_BITS = 16
 MAX_COPY_DIMENSIONS = 8

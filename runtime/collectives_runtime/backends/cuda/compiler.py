@@ -14,6 +14,7 @@ from collectives_runtime.jit.cache import cached_file
 from collectives_runtime.jit.extensions import load_extension
 from collectives_runtime.ops.epilogues import Epilogue
 from collectives_runtime.ops.numerics import simplest_form
+from collectives_runtime.planning.algorithms import MAX_THREADS
 
 from .abi import CONSTANTS
 from .epilogue_source import epilogue_macros, type_name
@@ -36,6 +37,12 @@ class KernelVariant:
     #: Of a ragged call: the slices for each peer, and the types of its four index arrays.
     per_peer: int = 1
     indices: tuple[str, ...] = ("i64",) * 4
+    #: The only one that it serves, or -1 for any.
+    position: int = -1
+    #: Whether its arrays would not stay in the L2 cache anyway.
+    streams: bool = False
+    #: In a block. Fewer may each have more registers.
+    most_threads: int = MAX_THREADS
     epilogue: Epilogue | None = None
     #: Whether the threads that share one of its rows lie in several blocks.
     spans_blocks: bool = False
@@ -49,6 +56,9 @@ class KernelVariant:
     def macros(self) -> list[str]:
         own = {
             "RANKS": self.ranks,
+            "POSITION": self.position,
+            "MOST_THREADS": self.most_threads,
+            "STREAMS": int(self.streams),
             "ELEMENT": self.element,
             "OPERATOR": self.operator,
             "SCATTER": int(self.scatter),

@@ -90,11 +90,16 @@ def epilogue_macros(epilogue: Epilogue) -> dict[str, object]:
     reductions = (reduction(k, values[index]) for k, index in enumerate(epilogue.reductions))
     statements = [_statement(epilogue, index) for index in range(len(values))]
     statements += [f"outcome.result{k} = v{index};" for k, index in enumerate(epilogue.results)]
+    late = set(epilogue.reductions)
+    for index, value in enumerate(values):
+        if not late.isdisjoint(value.operands):
+            late.add(index)
     return {
         "WIDTH": f"{epilogue.width}ull",
         "ROW_PACKETS": f"{shape.packets}ull",
         "TEAM": shape.team,
         "REDUCES": int(bool(epilogue.reductions)),
+        "LATE_RESULTS": sum((index in late) << k for k, index in enumerate(epilogue.results)),
         "FOR_EACH_INPUT(X)": arrays(epilogue.inputs),
         "FOR_EACH_RESULT(X)": arrays(epilogue.results),
         "FOR_EACH_REDUCTION(X)": " ".join(reductions),
@@ -103,25 +108,29 @@ def epilogue_macros(epilogue: Epilogue) -> dict[str, object]:
 
 
 def _statement(epilogue: Epilogue, index: int) -> str:
+    """Each value is a pair of neighbours."""
     value = epilogue.values[index]
     kind, names = type_name(value.dtype), [f"v{operand}" for operand in value.operands]
-    before = ""
+    before, halves = "", [[f"{name}[{half}]" for name in names] for half in (0, 1)]
     match value.opcode:
         case "input":
-            text = f"input{epilogue.inputs.index(index)}.get(lane)"
+            text = f"input{epilogue.inputs.index(index)}.get(pair)"
         case "constant":
-            text = f"bit_cast<{kind}>({_bits(value.detail)})"
+            text = f"twice(bit_cast<{kind}>({_bits(value.detail)}))"
         case "reduce":
             number = epilogue.reductions.index(index)
-            before, text = f"outcome.term{number} = {names[0]}; ", f"reduced.value{number}"
+            before, text = f"outcome.term{number} = {names[0]}; ", f"twice(reduced.value{number})"
         case "select":
-            text = "widen({}) ? {} : {}".format(*names)
+            text = "pair_of({}, {})".format(*("widen({}) ? {} : {}".format(*h) for h in halves))
         case "bitcast-convert":
-            text = f"bit_cast<{kind}>({names[0]})"
+            text = f"bit_cast<Pair<{kind}>>({names[0]})"
+        case "add" | "subtract" | "multiply" if arithmetic_dtype(value.dtype) != value.dtype:
+            text = _FLOAT[value.opcode].format(*names)
         case _:
             source = arithmetic_dtype(epilogue.values[value.operands[-1]].dtype)
-            text = f"rounded<{kind}>({_wide(value, source, [f'widen({n})' for n in names])})"
-    return f"{before}const {kind} v{index} = {text};"
+            wide = (_wide(value, source, [f"widen({x})" for x in half]) for half in halves)
+            text = f"Pair<{kind}>::rounded({', '.join(wide)})"
+    return f"{before}const Pair<{kind}> v{index} = {text};"
 
 
 def _wide(value: RowValue, source: np.dtype, operands: list[str]) -> str:

@@ -103,9 +103,11 @@ class KernelBackend(Backend):
     def _launches(
         self, call: Call, routing: Routing, dimensions: LaunchDimensions, *members: abi.List
     ) -> KernelThunk:
-        variant = replace(variant_for(call, routing, dimensions), listed=bool(members))
+        peers = self.peer_memory.peers
+        variant = variant_for(call, routing, dimensions, peers.ranks_per_gpu)
+        variant = replace(variant, position=peers.position, listed=bool(members))
         launch = _launcher_of(variant, dimensions, self._memory)
-        every = arguments_for(call, routing, dimensions, self.peer_memory.peers)
+        every = arguments_for(call, routing, dimensions, peers)
         translation = self.peer_memory.translation if shakes_hands(dimensions.algorithm) else None
         launches = [launch(arguments, *members) for arguments in every]
         return KernelThunk(launches, self._memory, self._health.recorder, translation)

@@ -1,5 +1,6 @@
 """From a call and its launch dimensions to a kernel and its arguments. This needs no GPU."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -8,7 +9,13 @@ from collectives_runtime.arguments import ceil_div
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.offset_map import Transfer
 from collectives_runtime.ops.routes import FusedReduction, Reduction, Routing
-from collectives_runtime.planning.algorithms import PACKET, LaunchDimensions, shakes_hands
+from collectives_runtime.planning.algorithms import (
+    MAX_THREADS,
+    PACKET,
+    WARP,
+    LaunchDimensions,
+    shakes_hands,
+)
 from collectives_runtime.planning.launch_dimensions import CACHE_LINE, MiB, Traffic
 from collectives_runtime.planning.rows import RowShape
 
@@ -19,6 +26,11 @@ from .compiler import KernelVariant
 MAX_SPAN = 1024 * MiB
 #: What the ranks of a GPU stage at a time, together. More would push it out of the L2 cache.
 _STAGED_BYTES_PER_GPU = 24 * MiB
+#: From so much input on one GPU, a call gains by passing through the L2 cache. Pushes keep their
+#: slots there.
+_STREAMED_BYTES = {"two-shot-push": 6 * MiB, "two-shot": 32 * MiB}
+#: In two-shot's pushes, a warp's packets travel together.
+_CHUNK_BYTES = WARP * PACKET
 
 
 class LaunchAddresses(NamedTuple):
@@ -58,10 +70,13 @@ def in_nanoseconds(timeout: float) -> int:
 
 def mailbox_room(size: int, phases: int = 1) -> int:
     """The bytes that one rank can push to another at a time."""
-    return abi.MAILBOX_BYTES // (phases * size * CACHE_LINE) * CACHE_LINE
+    unit = CACHE_LINE if phases == 1 else _CHUNK_BYTES
+    return abi.MAILBOX_BYTES // (phases * size * unit) * unit
 
 
-def variant_for(call: Call, routing: Routing, dimensions: LaunchDimensions) -> KernelVariant:
+def variant_for(
+    call: Call, routing: Routing, dimensions: LaunchDimensions, ranks_per_gpu: int
+) -> KernelVariant:
     algorithm = dimensions.algorithm
     if not isinstance(routing, Reduction):
         return KernelVariant(
@@ -76,11 +91,18 @@ def variant_for(call: Call, routing: Routing, dimensions: LaunchDimensions) -> K
         scatter=routing.scatters,
         # Without data, only the headers keep a rank from running two calls ahead.
         checked=algorithm != "unchecked" or not routing.piece,
+        streams=call.operand.nbytes * ranks_per_gpu >= _STREAMED_BYTES.get(name, math.inf),
     )
     if not isinstance(routing, FusedReduction):
         return variant
-    spans_blocks = RowShape.of(routing.epilogue).spans_blocks(dimensions.threads or 1)
-    return replace(variant, epilogue=routing.epilogue, spans_blocks=spans_blocks)
+    threads, half = dimensions.threads or 1, MAX_THREADS // 2
+    return replace(
+        variant,
+        epilogue=routing.epilogue,
+        spans_blocks=RowShape.of(routing.epilogue).spans_blocks(threads),
+        # In two-shot a thread holds a packet of a row from every rank.
+        most_threads=half if threads <= half and name != "one-shot" else MAX_THREADS,
+    )
 
 
 def arguments_for(
@@ -94,10 +116,10 @@ def arguments_for(
         routing = Reduction(size, traffic.num_elements, routing.op)  # of the padded rows
         stride = traffic.rows.stride(dimensions.threads or 1)
     outgoing, incoming = _transfers(routing, piece_bytes // itemsize, dimensions, peers.position)
-    if shakes_hands(dimensions.algorithm):
-        room = MAX_SPAN
+    if dimensions.algorithm == "two-shot-push":
+        room, stride = mailbox_room(size, phases=2), max(stride, _CHUNK_BYTES)
     else:
-        room = mailbox_room(size, phases=2 if dimensions.algorithm == "two-shot-push" else 1)
+        room = MAX_SPAN if shakes_hands(dimensions.algorithm) else mailbox_room(size, phases=1)
     room -= room % stride
 
     rows = 1 if dimensions.algorithm == "pull" and _each_sends_one_piece(routing) else size

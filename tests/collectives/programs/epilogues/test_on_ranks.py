@@ -95,7 +95,7 @@ def test_a_pattern_is_one_thunk(world, pattern, dtype, shape, tolerance, opcodes
     (thunk,) = report["thunks"]
     assert (thunk["kind"], sorted(set(thunk["ops"]))) == (FUSED, opcodes.split())
     assert report["rewrites"] == []
-    assert world.recent_calls(1)[0].collective == "all_reduce_fusion"
+    assert "all_reduce_fusion" in [call.collective for call in world.recent_calls(2)]
 
 
 @pytest.mark.ranks(3)

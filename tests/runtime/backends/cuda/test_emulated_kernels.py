@@ -72,6 +72,12 @@ def test_all_reduce_gives_the_reference_bits(algorithm, size, dtype, op):
     assert not any(status.fault for status in group.statuses)
 
 
+@pytest.mark.parametrize("algorithm", ["two-shot-push", "two-shot"])
+def test_the_kernels_for_long_calls_give_the_reference_bits(algorithm, monkeypatch):
+    monkeypatch.setitem(launches._STREAMED_BYTES, algorithm, 0)
+    assert wrong_all_reduces(EmulatedGroup(2), algorithm, "bfloat16", counts=(9001, 700)) == 0
+
+
 @pytest.mark.parametrize(
     ("dtype", "op"),
     [

@@ -16,8 +16,8 @@ inline Stretch stretch_at(const EpilogueArrays& arrays, Place place, Reduced red
 template <bool WHOLE>
 inline void run_pointwise(const EpilogueArrays& arrays, u64 rows) {
   FOR_EACH_INDEX(i, rows * ROW_PACKETS) {
-    const Place place = {i / ROW_PACKETS, i % ROW_PACKETS, true};
-    stretch_at<WHOLE>(arrays, place, {}).template write<WHOLE, false>(arrays);
+    const Place place = {u64(i), i / ROW_PACKETS, i % ROW_PACKETS, true};
+    stretch_at<WHOLE>(arrays, place, {}).template write<WHOLE, false, false>(arrays);
   }
 }
 
@@ -31,7 +31,9 @@ inline void run_by_rows(const EpilogueArrays& arrays, u64 rows) {
     const auto pass = [&](auto visit) {
 #pragma unroll 1
       for (u64 tree = 0; tree < ROW_PACKETS; tree += THREADS) {
-        visit(stretch_at<WHOLE>(arrays, {row, tree + threadIdx.x % THREADS, row < rows}, reduced));
+        const u64 packet = tree + threadIdx.x % THREADS;
+        const Place place = {row * ROW_PACKETS + packet, row, packet, row < rows};
+        visit(stretch_at<WHOLE>(arrays, place, reduced));
       }
     };
 #define REDUCE_ROW(k, T, ...)                                                              \
@@ -46,7 +48,10 @@ inline void run_by_rows(const EpilogueArrays& arrays, u64 rows) {
     known(reduced) = total;                                                                \
   }
     FOR_EACH_REDUCTION(REDUCE_ROW)
-    pass([&](const Stretch& stretch) { stretch.write<WHOLE, false>(arrays); });
+    pass([&](const Stretch& stretch) {
+      stretch.write<WHOLE, false, false>(arrays);
+      stretch.write<WHOLE, false, true>(arrays);
+    });
   }
 }
 

@@ -4,6 +4,6 @@
 
 KERNEL fold(const Element* parts, Element* out, i64 rows, i64 columns, i64 divisor) {
   FOR_EACH_INDEX(i, columns) {
-    out[i] = reduce_element(rows, divisor, [&](u32 row) { return parts[row * columns + i]; });
+    narrow(wide_total(rows, divisor, [&](u32 row) { return parts[row * columns + i]; }), out[i]);
   }
 }

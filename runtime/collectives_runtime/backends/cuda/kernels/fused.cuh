@@ -6,8 +6,9 @@
 #include "turn.cuh"
 
 inline Place place_in_piece(i64 start, u32 bytes, u32 at) {
-  const u32 packet = u32(start / PACKET) + at / PACKET;
-  return {packet / u32{ROW_PACKETS}, (REDUCES ? at / PACKET : packet) % u32{ROW_PACKETS}, at < bytes};
+  const u32 index = u32(u64(start) / PACKET) + at / PACKET;
+  const u32 packet = (REDUCES ? at / PACKET : index) % u32{ROW_PACKETS};
+  return {index, index / u32{ROW_PACKETS}, packet, at < bytes};
 }
 
 struct Input {
@@ -96,12 +97,14 @@ class Output {
   }
 
   auto open_peers(u32 at) {
-    const auto is_peer = [me = args_.position](u32 r) { return r != me; };
+    const auto is_peer = [me = args_.me()](u32 r) { return r != me; };
     return [batch = read<RANKS>(at, [](u32 r) { return r; }, is_peer), is_peer,
             this](const Packet(&totals)[RANKS]) mutable { return finish(batch, totals, is_peer); };
   }
 
  private:
+  static constexpr bool IS_WHOLE = WHOLE && ROWS_ARE_WHOLE;
+
   // Rows that go through the epilogue together, and so share its barriers.
   template <u32 N>
   struct Batch {
@@ -121,7 +124,7 @@ class Output {
       const Peer& peer = args_.peers[slice_of(n)];
       Stretch& row = batch.rows[n];
       row.place = place_in_piece(peer.receive_start, wanted(n) ? peer.receive_bytes : 0, at);
-      row.read<WHOLE && ROWS_ARE_WHOLE, ONCE, 1>(args_.epilogue, REDUCES && n ? batch.rows : nullptr);
+      row.read<IS_WHOLE, ONCE, 1>(args_.epilogue, REDUCES && n ? batch.rows : nullptr);
     }
     return batch;
   }
@@ -129,7 +132,10 @@ class Output {
   template <u32 N, class Wanted>
   __forceinline__ bool finish(Batch<N>& batch, const Packet (&totals)[N], Wanted wanted) {
     Stretch(&rows)[N] = batch.rows;
-    FOR_EACH(n, N) rows[n].input0.packets[0] = totals[n];
+    FOR_EACH(n, N) if (wanted(n)) {
+      rows[n].input0.packets[0] = totals[n];
+      rows[n].template write<IS_WHOLE, ONCE, false>(args_.epilogue);
+    }
 #define REDUCE_ROWS(k, T, ...)                                                           \
   {                                                                                      \
     NAME_REDUCTION(k, T, __VA_ARGS__)                                                    \
@@ -141,7 +147,7 @@ class Output {
     FOR_EACH(n, N) known(rows[n].reduced) = values[n];                                   \
   }
     FOR_EACH_REDUCTION(REDUCE_ROWS)
-    FOR_EACH(n, N) if (wanted(n)) rows[n].template write<WHOLE && ROWS_ARE_WHOLE, ONCE>(args_.epilogue);
+    FOR_EACH(n, N) if (wanted(n)) rows[n].template write<IS_WHOLE, ONCE, true>(args_.epilogue);
     return true;
   }
 

@@ -1,4 +1,4 @@
-// The push protocols' channel: a packet is its own signal, so there is no flag and no fence.
+// The channel of pushes in one phase: a packet is its own signal, so there is no flag and no fence.
 //
 // Visibility: a slot's first word is EMPTY until a peer stores a packet there, in one atomic
 // 128-bit write. Any bit pattern gets through: a first word of EMPTY or ESCAPE travels as ESCAPE,
@@ -12,18 +12,17 @@
 constexpr u32 ESCAPE = EMPTY + 1;
 static_assert(EMPTY % 2 == 0, "the two differ in their lowest bit alone");
 
-template <u32 PHASES = 1>
 class Mailbox {
  public:
   explicit Mailbox(const Turn& turn) : turn_(turn), args_(turn.args) {}
 
   // Sends packet_for(r) to every peer r for which wanted(r) holds, as the packet at `at` in a
-  // piece, in the call's first or second phase.
+  // piece.
   template <class PacketFor, class Wanted>
-  void send(u32 at, u32 phase, PacketFor packet_for, Wanted wanted) const {
-    const auto to = [&](u32 r) { return (r != args_.position) & wanted(r); };
+  void send(u32 at, PacketFor packet_for, Wanted wanted) const {
+    const auto to = [&](u32 r) { return (r != args_.me()) & wanted(r); };
     const auto needs_escape = [&](u32 r) { return (first_word(packet_for(r)) | 1) == ESCAPE; };
-    const u32 index = first_slot(at, phase) + args_.position * ROW;
+    const u32 index = first_slot(at) + args_.me() * ROW;
     bool escapes = false;
     FOR_EACH_RANK(r) escapes |= needs_escape(r);
     if (__builtin_expect(escapes, false)) {
@@ -40,22 +39,22 @@ class Mailbox {
   }
 
   template <class PacketFor>
-  void send_all(u32 at, PacketFor packet_for, u32 phase = 0) const {
-    send(at, phase, packet_for, [](u32) { return true; });
+  void send_all(u32 at, PacketFor packet_for) const {
+    send(at, packet_for, [](u32) { return true; });
   }
 
   // Takes the packet at `at` from every peer r for which expected(r) holds, with all loads in
   // flight at once. The other entries of `packets` stay as they are.
   template <class Expected>
-  bool take(u32 at, Packet (&packets)[RANKS], u32 phase, Expected expected) const {
-    const auto from = [&](u32 r) { return (r != args_.position) & expected(r); };
+  bool take(u32 at, Packet (&packets)[RANKS], Expected expected) const {
+    const auto from = [&](u32 r) { return (r != args_.me()) & expected(r); };
     const auto any_is = [&](u32 word) {
       bool found = false;
       FOR_EACH_RANK(r) found |= from(r) & (first_word(packets[r]) == word);
       return found;
     };
-    Packet* const slots = args_.own->mailbox + first_slot(at, phase);
-    const u8* const notes = args_.own->stood_for_empty + first_slot(at, phase);
+    Packet* const slots = args_.own->mailbox + first_slot(at);
+    const u8* const notes = args_.own->stood_for_empty + first_slot(at);
     u32 missing = 0;
     FOR_EACH_RANK(r) missing |= from(r) << r;
     const bool came = turn_.wait([&] {
@@ -76,25 +75,9 @@ class Mailbox {
   }
 
   // Every peer's packet at `at`, with `own` in this rank's place.
-  bool take_all(u32 at, Packet own, Packet (&packets)[RANKS], u32 phase = 0) const {
+  bool take_all(u32 at, Packet own, Packet (&packets)[RANKS]) const {
     FOR_EACH_RANK(r) packets[r] = own;
-    return take(at, packets, phase, [](u32) { return true; });
-  }
-
-  // The first phase of a call: for each of this thread's offsets, `fetch` fills an array by peer
-  // and `deliver` sends it. Then the ranks compare their calls.
-  template <class Fetch, class Deliver>
-  bool scatter(Fetch fetch, Deliver deliver) const {
-    Packet packets[RANKS];
-    u32 at = first_offset();
-    fetch(at, packets);  // before the counter is first used, so that the two loads overlap
-    turn_.send_header();
-    while (at < args_.span && !turn_.failed_before()) {
-      deliver(at, packets);
-      at += sweep_bytes();
-      fetch(at, packets);
-    }
-    return turn_.compare_headers();
+    return take(at, packets, [](u32) { return true; });
   }
 
  private:
@@ -104,9 +87,7 @@ class Mailbox {
   static u32 first_word(Packet packet) { return packet.low; }
 
   // Rows have a fixed length, so that a thread needs one address for all its loads.
-  static constexpr u32 ROW = MAILBOX_BYTES / (PHASES * RANKS * CACHE_LINE) * CACHE_LINE / PACKET;
+  static constexpr u32 ROW = MAILBOX_BYTES / (RANKS * CACHE_LINE) * CACHE_LINE / PACKET;
 
-  u32 first_slot(u32 at, u32 phase) const {
-    return (turn_.parity() * MAILBOX_BYTES + at) / PACKET + phase * RANKS * ROW;
-  }
+  u32 first_slot(u32 at) const { return (turn_.parity() * MAILBOX_BYTES + at) / PACKET; }
 };

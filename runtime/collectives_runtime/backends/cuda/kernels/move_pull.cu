@@ -56,7 +56,7 @@ inline bool run_direct(const Turn& turn, const Addresses& arrays, char* output) 
 template <bool WHOLE>
 inline bool run_staged(const Turn& turn, char* input, char* output) {
   const Arguments& args = turn.args;
-  const u32 me = args.position;
+  const u32 me = args.me();
   for (u32 round = 0, begin = 0; begin < args.span; ++round, begin += args.round) {
     const u32 end = least(begin + args.round, args.span);
     // Where `owner` stages for `reader`, placed so that it takes the offsets of the whole piece.

@@ -7,16 +7,16 @@
 template <bool WHOLE>
 inline bool run(const Turn& turn, char* input, char* output) {
   const Arguments& args = turn.args;
-  const Mailbox<> mailbox(turn);
-  const u32 me = args.position;
+  const Mailbox mailbox(turn);
+  const u32 me = args.me();
 
-  const bool agreed = mailbox.scatter(
+  const bool agreed = turn.scatter(
       [&](u32 at, Packet(&packets)[RANKS]) {
         FOR_EACH_RANK(r) packets[r] = args.sent<WHOLE>(input, r).get(at);
       },
       [&](u32 at, Packet(&packets)[RANKS]) {
         const auto wanted = [&](u32 r) { return at < args.peers[r].send_bytes; };
-        mailbox.send(at, 0, [&](u32 r) { return packets[r]; }, wanted);
+        mailbox.send(at, [&](u32 r) { return packets[r]; }, wanted);
       });
   if (!agreed) return false;
 
@@ -25,7 +25,7 @@ inline bool run(const Turn& turn, char* input, char* output) {
     const auto expected = [&](u32 r) { return at < args.peers[r].receive_bytes; };
     Packet packets[RANKS];
     FOR_EACH_RANK(r) packets[r] = own;
-    if (!mailbox.take(at, packets, 0, expected)) return false;
+    if (!mailbox.take(at, packets, expected)) return false;
     FOR_EACH_RANK(r) args.received<WHOLE>(output, r).set(at, packets[r]);
     args.zeroed<WHOLE>(output).set(at, {});
   }

@@ -9,9 +9,9 @@
 template <bool WHOLE, class Array, class Results>
 inline bool run(const Turn& turn, Array input, Results output) {
   const Arguments& args = turn.args;
-  const Mailbox<> mailbox(turn);
+  const Mailbox mailbox(turn);
 
-  const bool agreed = mailbox.scatter(
+  const bool agreed = turn.scatter(
       [&](u32 at, Packet(&packets)[RANKS]) {
         FOR_EACH_RANK(r) if (SCATTER || r == 0) packets[r] = args.sent<WHOLE>(input, r).get(at);
       },
@@ -20,7 +20,7 @@ inline bool run(const Turn& turn, Array input, Results output) {
       });
   if (!agreed) return false;
 
-  const u32 mine = SCATTER ? args.position : 0;
+  const u32 mine = SCATTER ? args.me() : 0;
   FOR_EACH_PACKET(at, 0, args.span) {
     auto set = output.open(mine, at);
     Packet parts[RANKS];

@@ -31,7 +31,7 @@ class Output {
   // At `at` in every peer's slice.
   auto open_peers(u32 at) const {
     return [=, *this](const Packet(&totals)[RANKS]) {
-      FOR_EACH_RANK(r) open(r, r == args_.position ? NOWHERE : at)(totals[r]);
+      FOR_EACH_RANK(r) open(r, r == args_.me() ? NOWHERE : at)(totals[r]);
       return true;
     };
   }

@@ -2,12 +2,16 @@
 #pragma once
 #include "reduction.cuh"
 
-template <class T, class Wide>
-inline T rounded(Wide value) {
-  T result;
-  narrow(value, result);
-  return result;
+template <class T>
+inline Pair<T> pair_of(T first, T second) {
+  const struct {
+    T first, second;
+  } both = {first, second};
+  return bit_cast<Pair<T>>(both);
 }
+
+template <class T>
+inline Pair<T> twice(T value) { return pair_of(value, value); }
 
 template <u32 BYTES>
 struct Unsigned;

@@ -3,7 +3,7 @@
 #pragma once
 #include "types.cuh"
 
-#define KERNEL extern "C" __global__ void __launch_bounds__(1024, 1)
+#define KERNEL extern "C" __global__ void __launch_bounds__(MOST_THREADS, 1)
 
 // A 128-bit scalar access is atomic in the PTX memory model. A vector access is not. On a peer's
 // memory that holds only with native peer atomics, which planning asks for.
@@ -78,6 +78,9 @@ inline void store(Packet* to, Packet value) {
   }
 }
 
+// Brings a line of this rank's memory into the L2 cache. It is a hint, and orders nothing.
+inline void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 inline void store_if(bool condition, Packet* to, Packet value) {
   asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p st.global.v2.u64 [%0], {%1, %2}; }"
                ::"l"(to), "l"(value.low), "l"(value.high), "r"(u32{condition}) : "memory");
@@ -139,9 +142,21 @@ inline u16 to_float16(double value) {
   return bits;
 }
 
-// As half of a pair, which has four times the throughput of the conversion of one value.
-inline u16 to_bfloat16(float value) {
-  u32 pair;
-  asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(0.0f), "f"(value));
-  return pair;
+// Two 16-bit floats in one word, the first in its low half. Each function is one instruction.
+template <bool BFLOAT>
+inline u32 to_halves(float first, float second) {
+  u32 bits;
+  if (BFLOAT) asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(bits) : "f"(second), "f"(first));
+  return bits;
 }
+
+template <bool BFLOAT>
+inline u32 multiply_add_halves(u32 a, u32 b, u32 c) {
+  u32 bits;
+  if (BFLOAT) asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(a), "r"(b), "r"(c));
+  else asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(bits) : "r"(a), "r"(b), "r"(c));
+  return bits;
+}
+
+inline u16 to_bfloat16(float value) { return to_halves<true>(value, 0); }

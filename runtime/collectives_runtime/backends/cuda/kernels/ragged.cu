@@ -86,11 +86,11 @@ class Ragged {
   const Arguments& args_;
   const Table& table_;
   Shared& shared_;
-  const Mailbox<> mailbox_;
+  const Mailbox mailbox_;
   const u32 movers_;
 
   // The index that the peer at the slice's other end has for it.
-  u32 mirrored(u32 slice) const { return args_.position * PER_PEER + slice % PER_PEER; }
+  u32 mirrored(u32 slice) const { return args_.me() * PER_PEER + slice % PER_PEER; }
 
   bool offer_slices() const {
 #pragma unroll 1
@@ -99,9 +99,9 @@ class Ragged {
       const i64 place = table_.output_offsets[slice], due = table_.recv_sizes[slice];
       shared_.expected[slice] = {due, place};
       if (size && (size < 0 || size > Offer::MOST || start < 0 || start > table_.input_rows - size))
-        return turn_.refuse(OUTSIDE_INPUT, {args_.position, slice, start, size});
+        return turn_.refuse(OUTSIDE_INPUT, {args_.me(), slice, start, size});
       if (size && (place < 0 || place > Offer::MOST))
-        return turn_.refuse(OUTSIDE_OUTPUT, {args_.position, slice, place, size});
+        return turn_.refuse(OUTSIDE_OUTPUT, {args_.me(), slice, place, size});
       shared_.send_sizes[slice] = size;
       shared_.sent[slice].base = args_.unshifted.input + (size ? start * table_.row_bytes : 0);
       if (PER_PEER == 1) line_up(slice);
@@ -134,7 +134,7 @@ class Ragged {
       const Packet* slot = &args_.own->offers[turn_.parity()][slice];
       Packet packet = load_relaxed(slot);  // now, so that this load overlaps the header's
       u64 longest = own_longest;
-      if (sender != args_.position && !turn_.hear_header(sender, longest)) return false;
+      if (sender != args_.me() && !turn_.hear_header(sender, longest)) return false;
       if (slice % PER_PEER == 0) shared_.longest[sender] = longest;
       const auto is_current = [&] { return packet == Offer::of(packet).stamped(turn_.sequence()); };
       if (!turn_.wait([&] { return is_current() || (packet = load_relaxed(slot), is_current()); }))
@@ -192,11 +192,11 @@ class Ragged {
       u32 wanted = 0;
       FOR_EACH_RANK(r) {
         const auto source = packet_at<WHOLE>(shared_.sent, r, at);
-        packets[r] = source.get(r == args_.position ? NOWHERE : 0);
+        packets[r] = source.get(r == args_.me() ? NOWHERE : 0);
         wanted |= u32{source.bytes > 0} << r;
       }
       const auto is_wanted = [&](u32 r) { return wanted >> r & 1; };
-      mailbox_.send(slot, 0, [&](u32 r) { return packets[r]; }, is_wanted);
+      mailbox_.send(slot, [&](u32 r) { return packets[r]; }, is_wanted);
       return true;
     });
   }
@@ -204,12 +204,12 @@ class Ragged {
   template <bool WHOLE>
   bool take(i64 begin, i64 longest) const {
     return for_each_packet(begin, longest, [&](u32 slot, i64 at) {
-      const Packet own = packet_at<WHOLE>(shared_.sent, args_.position, at).get(0);
+      const Packet own = packet_at<WHOLE>(shared_.sent, args_.me(), at).get(0);
       const auto expected = [&](u32 r) { return at < length(shared_.due, r); };
       Packet packets[RANKS] = {};
-      if (!mailbox_.take(slot, packets, 0, expected)) return false;
+      if (!mailbox_.take(slot, packets, expected)) return false;
       FOR_EACH_RANK(r) {
-        packet_at<WHOLE>(shared_.due, r, at).set(0, select(r == args_.position, own, packets[r]));
+        packet_at<WHOLE>(shared_.due, r, at).set(0, select(r == args_.me(), own, packets[r]));
       }
       return true;
     });

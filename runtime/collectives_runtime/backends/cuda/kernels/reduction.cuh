@@ -14,9 +14,11 @@ struct E5M2 {
   u8 bits;
 };
 struct Float16 {
+  static constexpr u32 FRACTION_BITS = 10;
   u16 bits;
 };
 struct BFloat16 {
+  static constexpr u32 FRACTION_BITS = 7;
   u16 bits;
 };
 template <class Real>
@@ -62,8 +64,50 @@ inline void narrow(u32 value, Bool& to) { to.byte = value; }
 inline void narrow(float value, E4M3& to) { to.bits = to_float8<3, 7, 0x7f>(value); }
 inline void narrow(float value, E5M2& to) { to.bits = to_float8<2, 15, 0x7c>(value); }
 inline void narrow(float value, Float16& to) { to.bits = to_float16(value); }
-inline void narrow(double value, Float16& to) { to.bits = to_float16(value); }
 inline void narrow(float value, BFloat16& to) { to.bits = to_bfloat16(value); }
+
+template <class T>
+constexpr bool IS_HALF = false;
+template <>
+constexpr bool IS_HALF<Float16> = true;
+template <>
+constexpr bool IS_HALF<BFloat16> = true;
+
+// Two neighbours.
+template <class T, bool = IS_HALF<T>>
+struct Pair {
+  T both[2];
+
+  T operator[](u32 k) const { return both[k]; }
+
+  template <class Wide>
+  static Pair rounded(Wide first, Wide second) {
+    Pair pair;
+    narrow(first, pair.both[0]), narrow(second, pair.both[1]);
+    return pair;
+  }
+};
+
+// 16-bit floats stay in one word, which the hardware rounds, adds and multiplies at once. That has
+// the bits of going through float32, which is wide enough that rounding twice changes nothing.
+template <class T>
+struct Pair<T, true> {
+  static constexpr bool BFLOAT = T::FRACTION_BITS == 7;
+  static constexpr u32 SIGNS = 0x80008000, ONES = BFLOAT ? 0x3f803f80 : 0x3c003c00;
+  u32 bits;
+
+  T operator[](u32 k) const { return {u16(bits >> 16 * k)}; }
+
+  static Pair rounded(float first, float second) { return {to_halves<BFLOAT>(first, second)}; }
+  static Pair rounded(double first, double second) {
+    static_assert(!BFLOAT);
+    return {to_float16(first) | u32{to_float16(second)} << 16};
+  }
+
+  Pair operator+(Pair other) const { return {multiply_add_halves<BFLOAT>(other.bits, ONES, bits)}; }
+  Pair operator-(Pair other) const { return *this + Pair{other.bits ^ SIGNS}; }
+  Pair operator*(Pair other) const { return {multiply_add_halves<BFLOAT>(bits, other.bits, SIGNS)}; }
+};
 
 enum class Operator { SUM, AVG, PROD, MIN, MAX, AND, OR, XOR };
 
@@ -80,27 +124,41 @@ inline T combine(T a, T b) {
 
 using Element = ELEMENT;
 
-// Reduces part(0) to part(count - 1).
+// Combines part(0) to part(count - 1), and does not round.
 template <Operator OP = Operator::OPERATOR, class Part>
-inline Element reduce_element(u32 count, u32 divisor, Part part) {
+inline auto wide_total(u32 count, u32 divisor, Part part) {
   auto total = widen(part(0));
 #pragma unroll 8
   for (u32 r = 1; r < count; ++r) total = combine(total, widen(part(r)));
   if constexpr (OP == Operator::AVG) total = total / static_cast<decltype(total)>(divisor);
-  Element result;
-  narrow(total, result);
-  return result;
+  return total;
 }
 
+template <class T = Element>
 inline Packet reduce(const Packet (&packets)[RANKS]) {
-  struct Lanes {
-    Element at[PACKET / sizeof(Element)];
-  };
-  Lanes parts[RANKS], result;
-  FOR_EACH_RANK(r) parts[r] = bit_cast<Lanes>(packets[r]);
-#pragma unroll
-  for (u32 lane = 0; lane < PACKET / sizeof(Element); ++lane) {
-    result.at[lane] = reduce_element(RANKS, RANKS, [&](u32 r) { return parts[r].at[lane]; });
+  constexpr u32 COUNT = PACKET / sizeof(T);
+  if constexpr (IS_HALF<T>) {
+    struct Pairs {
+      Pair<T> at[COUNT / 2];
+    } parts[RANKS], result;
+    FOR_EACH_RANK(r) parts[r] = bit_cast<Pairs>(packets[r]);
+    FOR_EACH(k, COUNT / 2) {
+      const auto total = [&](u32 half) {
+        return wide_total(RANKS, RANKS, [&](u32 r) { return parts[r].at[k][half]; });
+      };
+      const bool is_one_addition = RANKS == 2 && Operator::OPERATOR == Operator::SUM;
+      result.at[k] = is_one_addition ? parts[0].at[k] + parts[RANKS - 1].at[k]
+                                     : Pair<T>::rounded(total(0), total(1));
+    }
+    return bit_cast<Packet>(result);
+  } else {
+    struct Lanes {
+      T at[COUNT];
+    } parts[RANKS], result;
+    FOR_EACH_RANK(r) parts[r] = bit_cast<Lanes>(packets[r]);
+    FOR_EACH(k, COUNT) {
+      narrow(wide_total(RANKS, RANKS, [&](u32 r) { return parts[r].at[k]; }), result.at[k]);
+    }
+    return bit_cast<Packet>(result);
   }
-  return bit_cast<Packet>(result);
 }

@@ -16,6 +16,7 @@ constexpr bool HAS_GAPS = IS_PADDED || (TEAM > TREE_PACKETS && TEAM % TREE_PACKE
 
 // Where a thread's packet lies.
 struct Place {
+  u64 index;  // among the packets of all rows
   u64 row, packet;
   bool has_row;
 
@@ -32,14 +33,17 @@ struct Operand {
   static constexpr u32 PACKETS = (BYTES + PACKET - 1) / PACKET;
   Packet packets[PACKETS];
 
-  T get(u32 lane) const {
-    T element;
-    memcpy(&element, reinterpret_cast<const char*>(packets) + lane % COUNT * sizeof(T), sizeof(T));
-    return element;
+  Pair<T> get(u32 pair) const {
+    const char* bytes = reinterpret_cast<const char*>(packets);
+    Pair<T> both;
+    if (BY_COLUMN) memcpy(&both, bytes + pair * sizeof both, sizeof both);
+    else both = twice(bit_cast<T>(typename Unsigned<sizeof(T)>::Type(packets[0].low)));
+    return both;
   }
 
-  void set(u32 lane, T element) {
-    if (lane < COUNT) memcpy(reinterpret_cast<char*>(packets) + lane * sizeof(T), &element, sizeof(T));
+  void set(u32 pair, Pair<T> both) {
+    if (BY_COLUMN) memcpy(reinterpret_cast<char*>(packets) + pair * sizeof both, &both, sizeof both);
+    else packets[0].low = bits_of(both[0]);
   }
 
   static bool is_whole(const char* array) { return !BY_COLUMN || aligned(array); }
@@ -68,7 +72,9 @@ struct Operand {
   template <bool WHOLE, bool ONCE>
   static Piece<WHOLE, ONCE> piece(char* array, Place place) {
     const u64 row = BY_ROW ? place.row : 0;
-    const u64 start = BY_COLUMN ? row * WIDTH + place.packet * LANES : row;
+    const u64 start = !BY_COLUMN              ? row
+                      : BY_ROW && !IS_PADDED ? place.index * LANES
+                                             : row * WIDTH + place.packet * LANES;
     const u32 count = BY_ROW && !place.has_row ? 0 : BY_COLUMN ? place.lanes() : 1;
     return {array + start * sizeof(T), count * u32{sizeof(T)}};
   }
@@ -82,16 +88,25 @@ inline bool is_whole(const EpilogueArrays& arrays) {
   return whole;
 }
 
+template <class T, u32 COUNT, class Combine>
+inline T reduce_tree(T (&leaves)[COUNT], Combine combine) {
+#pragma unroll
+  for (u32 count = COUNT / 2; count; count /= 2) {
+    FOR_EACH(k, COUNT / 2) if (k < count) leaves[k] = combine(leaves[2 * k], leaves[2 * k + 1]);
+  }
+  return leaves[0];
+}
+
 // A row's reductions, as far as they are known.
 struct Reduced {
 #define DECLARE_REDUCED(k, T, ...) T value##k;
   FOR_EACH_REDUCTION(DECLARE_REDUCED)
 };
 
-// What one element gives to each reduction, and to each result.
+// What two neighbours give to each reduction, and to each result.
 struct Outcome {
-#define DECLARE_TERM(k, T, ...) T term##k;
-#define DECLARE_RESULT(k, T, ...) T result##k;
+#define DECLARE_TERM(k, T, ...) Pair<T> term##k;
+#define DECLARE_RESULT(k, T, ...) Pair<T> result##k;
   FOR_EACH_REDUCTION(DECLARE_TERM) FOR_EACH_RESULT(DECLARE_RESULT)
 };
 
@@ -112,7 +127,7 @@ struct Stretch {
   }
 
   // Each caller wants a part of this, and the compiler drops the rest.
-  __forceinline__ Outcome evaluate(u32 lane) const {
+  __forceinline__ Outcome evaluate(u32 pair) const {
     Outcome outcome;
     EVALUATE
     return outcome;
@@ -121,20 +136,21 @@ struct Stretch {
   template <class T, class Term, class Combine>
   T reduce_lanes(Term term, Combine combine, T neutral) const {
     T terms[LANES];
-    FOR_EACH(lane, LANES) terms[lane] = lane < place.lanes() ? term(evaluate(lane)) : neutral;
-#pragma unroll
-    for (u32 count = LANES / 2; count; count /= 2) {
-      FOR_EACH(k, LANES / 2) if (k < count) terms[k] = combine(terms[2 * k], terms[2 * k + 1]);
+    FOR_EACH(lane, LANES) {
+      terms[lane] = lane < place.lanes() ? term(evaluate(lane / 2))[lane % 2] : neutral;
     }
-    return terms[0];
+    return reduce_tree(terms, combine);
   }
 
-  template <bool WHOLE, bool ONCE>
+  // The results that follow a reduction, or those that need none.
+  template <bool WHOLE, bool ONCE, bool LATE>
   void write(const EpilogueArrays& arrays) const {
-#define WRITE_RESULT(k, ...)                                       \
-  Operand<__VA_ARGS__> result##k = {};                             \
-  FOR_EACH(lane, LANES) result##k.set(lane, evaluate(lane).result##k); \
-  result##k.template write<WHOLE, ONCE>(arrays.outputs[k], place);
+#define WRITE_RESULT(k, ...)                                                 \
+  if (LATE == (LATE_RESULTS >> k & 1)) {                                     \
+    Operand<__VA_ARGS__> result = {};                                        \
+    FOR_EACH(pair, LANES / 2) result.set(pair, evaluate(pair).result##k);    \
+    result.template write<WHOLE, ONCE>(arrays.outputs[k], place);            \
+  }
     FOR_EACH_RESULT(WRITE_RESULT)
   }
 };
@@ -159,7 +175,7 @@ inline T reduce_warp(T value, Combine combine) {
 constexpr u32 power_of_two_from(u32 count) { return count > 1 ? 2 * power_of_two_from((count + 1) / 2) : 1; }
 
 // Reduces among each THREADS neighbours of a block, for up to MOST rows at once. All its threads
-// make the same calls. Two buffers alternate, so one barrier is enough for each.
+// make the same calls. Buffers alternate, so one barrier is enough for each.
 template <u32 MOST>
 class BlockReduction {
  public:
@@ -167,26 +183,23 @@ class BlockReduction {
   template <u32 THREADS, class T, u32 N, class Combine, class Wanted>
   void join_warps(T (&values)[N], Combine combine, T neutral, Wanted wanted) {
     constexpr u32 WARPS = THREADS / WARP, LEAVES = power_of_two_from(WARPS);
+    // One wide load is quicker than the shuffles that it saves.
+    constexpr u32 EACH = LEAVES < 4 ? LEAVES : 4;
     if constexpr (WARPS > 1) {
-      u64(&partials)[MOST][WARP] = buffers()[turn_ ^= 1];
-      const u32 warp = threadIdx.x / WARP, leaf = threadIdx.x % LEAVES;
-      FOR_EACH(n, N) if (wanted(n) && threadIdx.x % WARP == 0) as<T>(partials[n][warp]) = values[n];
+      __shared__ Packet memory[2][MOST][WARP * sizeof(T) / PACKET];
+      const auto partials = [&, turn = turn_ ^= 1](u32 n) { return (T*)memory[turn][n]; };
+      const u32 warp = threadIdx.x / WARP, first = threadIdx.x % (LEAVES / EACH) * EACH;
+      FOR_EACH(n, N) if (wanted(n) && threadIdx.x % WARP == 0) partials(n)[warp] = values[n];
       __syncthreads();
       FOR_EACH(n, N) if (wanted(n)) {
-        const T partial = leaf < WARPS ? as<T>(partials[n][warp / WARPS * WARPS + leaf]) : neutral;
-        values[n] = reduce_warp<LEAVES>(partial, combine);
+        const T* team = partials(n) + warp / WARPS * WARPS;
+        T leaves[EACH];
+        FOR_EACH(k, EACH) leaves[k] = first + k < WARPS ? team[first + k] : neutral;
+        values[n] = reduce_warp<LEAVES / EACH>(reduce_tree(leaves, combine), combine);
       }
     }
   }
 
  private:
   u32 turn_ = 0;
-
-  static auto& buffers() {
-    __shared__ u64 partials[2][MOST][WARP];
-    return partials;
-  }
-
-  template <class T>
-  static T& as(u64& word) { return reinterpret_cast<T&>(word); }
 };

@@ -45,7 +45,7 @@ class Turn {
   // For the push protocols, where one warp compares headers while the others move data.
   void send_header(u64 note = 0) const {
     if (checks_headers() && !failed_before()) {
-      store_relaxed(header(args.peers[lane()].workspace, 0, args.position), {call_word(), note});
+      store_relaxed(header(args.peers[lane()].workspace, 0, args.me()), {call_word(), note});
     }
   }
 
@@ -54,6 +54,22 @@ class Turn {
     if (!count_block()) return false;
     u64 note;
     return !checks_headers() || hear_header(lane(), note);
+  }
+
+  // The start of a push: for each of this thread's offsets, `fetch` fills an array by peer
+  // and `deliver` sends it. Then the ranks compare their calls.
+  template <class Fetch, class Deliver>
+  bool scatter(Fetch fetch, Deliver deliver) const {
+    Packet packets[RANKS];
+    u32 at = first_offset();
+    fetch(at, packets);  // before the counter is first used, so that the two loads overlap
+    send_header();
+    while (at < args.span && !failed_before()) {
+      deliver(at, packets);
+      at += sweep_bytes();
+      fetch(at, packets);
+    }
+    return compare_headers();
   }
 
   // Returns whether the peer has come, with the same call.
@@ -89,7 +105,7 @@ class Turn {
     if (array < ARRAYS && !failed_before()) {
       if (blockIdx.x == 0) {
         const i64* translation = array ? args.output_translation : args.input_translation;
-        Packet* ours = header(args.peers[peer].workspace, array, args.position);
+        Packet* ours = header(args.peers[peer].workspace, array, args.me());
         const u64 address = translation ? (u64)(array ? output : input) + translation[peer] : 0;
         store_relaxed(&ours->high, address);
         store_release(&ours->low, word);
@@ -122,8 +138,8 @@ class Turn {
     const u64 reached = step_word(step);
     bool came = true;
     __syncthreads();
-    if (threadIdx.x < RANKS && threadIdx.x != args.position) {
-      store_release(&args.peers[threadIdx.x].workspace->flags[blockIdx.x][args.position], reached);
+    if (threadIdx.x < RANKS && threadIdx.x != args.me()) {
+      store_release(&args.peers[threadIdx.x].workspace->flags[blockIdx.x][args.me()], reached);
       const u64* flag = &args.own->flags[blockIdx.x][threadIdx.x];
       came = wait([&] { return load_acquire(flag) - reached < 2; });
     }
@@ -153,12 +169,12 @@ class Turn {
     u64 absent = 0, fault = DEADLINE;
 #pragma unroll 1
     for (u32 peer = 0; peer < RANKS; ++peer) {
-      if (peer == args.position) continue;
+      if (peer == args.me()) continue;
       const u64 theirs = load_relaxed(&header(args.own, 0, peer)->low);
       if (!is_current(theirs)) absent |= 1 << peer;
       else if (theirs != call_word()) fault = MISMATCH;
       // The output goes back to the user, so a peer that comes late must not learn where it is.
-      store_relaxed(&header(args.peers[peer].workspace, 1, args.position)->low, 0);
+      store_relaxed(&header(args.peers[peer].workspace, 1, args.me())->low, 0);
     }
     args.status->report(fault, args.number, absent);
   }
@@ -184,7 +200,7 @@ class Turn {
   // The grid's last warp, which has no data unless the grid is full.
   bool checks_headers() const {
     return CHECKED && thread_index() + 32 >= thread_count() && lane() < RANKS &&
-           lane() != args.position;
+           lane() != args.me();
   }
 
   u64 call_word() const { return static_cast<u64>(args.fingerprint) << 32 | (u32)sequence(); }

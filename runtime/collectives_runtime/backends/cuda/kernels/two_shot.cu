@@ -3,6 +3,20 @@
 // whether every array is mapped, and so which of two paths they take together.
 #include "outputs.cuh"
 
+// Multiprocessors differ in their share of the bandwidth, so in a long call each block draws its
+// next tile. Every tile draws one ticket, and the last one wraps the counter around to 0.
+template <class Visit>
+inline void for_each_drawn_packet(const Arguments& args, u32 bytes, Visit visit) {
+  __shared__ u32 drawn[2];
+  const u32 tile_bytes = blockDim.x * PACKET, tiles = (bytes + tile_bytes - 1) / tile_bytes;
+  for (u32 tile = blockIdx.x, turn = 0; tile < tiles; tile = drawn[turn], turn ^= 1) {
+    const u32 ticket = threadIdx.x ? 0 : atomicInc(&args.own->tickets, tiles - 1);
+    visit(tile * tile_bytes + threadIdx.x * PACKET);
+    if (threadIdx.x == 0) drawn[turn] = gridDim.x + ticket;
+    __syncthreads();
+  }
+}
+
 // Reads the peers' inputs and writes their outputs where they are.
 //
 // Visibility: the handshake follows the kernels that wrote the inputs, and the barrier publishes
@@ -11,14 +25,20 @@
 // rank's array is read and then written by one thread in the whole group.
 template <bool WHOLE>
 inline bool run_direct(const Turn& turn, const Addresses& arrays, char* output) {
+  constexpr u32 SWEEPS_WORTH_DRAWING = 6;
   const Arguments& args = turn.args;
-  const u32 me = args.position;
-  FOR_EACH_PACKET(at, 0, args.peers[me].send_bytes) {
+  const u32 me = args.me(), bytes = args.peers[me].send_bytes;
+  const auto reduce_at = [&](u32 at) {
     Packet parts[RANKS];
-    FOR_EACH_RANK(r) parts[r] = args.sent<WHOLE>(arrays.inputs[r], me).get(at);
+    FOR_EACH_RANK(r) parts[r] = args.sent<WHOLE, STREAMS>(arrays.inputs[r], me).get(at);
     const Packet total = reduce(parts);
-    if (SCATTER) args.received<WHOLE>(output, me).set(at, total);
-    else FOR_EACH_RANK(r) args.received<WHOLE>(arrays.outputs[r], me).set(at, total);
+    if (SCATTER) args.received<WHOLE, STREAMS>(output, me).set(at, total);
+    else FOR_EACH_RANK(r) args.received<WHOLE, STREAMS>(arrays.outputs[r], me).set(at, total);
+  };
+  if (STREAMS && bytes > SWEEPS_WORTH_DRAWING * sweep_bytes()) {
+    for_each_drawn_packet(args, bytes, reduce_at);
+  } else {
+    FOR_EACH_PACKET(at, 0, bytes) reduce_at(at);
   }
   return turn.barrier(1);
 }
@@ -35,7 +55,7 @@ template <bool WHOLE, bool PULLS>
 inline bool run_staged(const Turn& turn, const Addresses& arrays, Input input,
                        Output<WHOLE, true> output) {
   const Arguments& args = turn.args;
-  const u32 me = args.position, round_bytes = args.round * (PULLS ? RANKS : 1);
+  const u32 me = args.me(), round_bytes = args.round * (PULLS ? RANKS : 1);
   const auto bytes_of = [&](u32 round) {  // rounds -1 and -2 wrap around, and so are empty too
     const u32 begin = round * round_bytes;
     return begin < args.span ? least(round_bytes, args.span - begin) : 0;
@@ -90,9 +110,20 @@ inline bool run(const Turn& turn, const Addresses& arrays, bool all_mapped, Arra
   else return run_direct<WHOLE>(turn, arrays, own.output);
 }
 
+// The memory would be idle during the handshake, so fetch what is read first: about eight sweeps in
+// all. Block 0 does not, because its release would wait for that.
+inline void prefetch_slices(const Arguments& args, char* input) {
+  const u32 at = thread_index() * CACHE_LINE, most = sweep_bytes() * 8 / RANKS;
+  FOR_EACH_RANK(r) {
+    const Peer& peer = args.peers[r];
+    if (blockIdx.x && at < least(most, peer.send_bytes)) prefetch(input + peer.send_start + at);
+  }
+}
+
 inline bool run(const Turn& turn) {
   __shared__ Addresses arrays;
   const Arrays own = turn.args.arrays();
+  if (STREAMS && !FUSED) prefetch_slices(turn.args, own.input);
   const auto [agreed, all_mapped, whole] =
       turn.shake_hands<SCATTER || FUSED ? 1 : 2>(own.input, own.output, arrays);
   if (!agreed) return false;

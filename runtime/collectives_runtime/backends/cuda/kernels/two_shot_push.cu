@@ -1,40 +1,44 @@
 // Two-shot by pushes: each rank is sent its slice of every input, reduces it, and pushes the
 // result to every peer. Two trips over the link, with 2 / RANKS of one-shot's traffic.
 //
-// Ordering and reuse are the mailbox's; the two phases use different slots. In place is safe,
-// because one thread handles an offset in every slice, and reads them all before it writes any.
-#include "mailbox.cuh"
+// Ordering and reuse are those of flagged.cuh. In place is safe, because one thread handles an
+// offset in every slice, and reads them all before it writes any.
+#include "flagged.cuh"
 #include "outputs.cuh"
 
 template <bool WHOLE>
-inline bool run(const Turn& turn, Input input, Output<WHOLE> output) {
+inline bool run(const Turn& turn, Input input, Output<WHOLE, STREAMS> output) {
   const Arguments& args = turn.args;
-  const Mailbox<2> mailbox(turn);
-  const u32 me = args.position;
+  const u32 me = args.me();
 
-  const bool agreed = mailbox.scatter(
+  u32 flag;
+  const bool agreed = turn.scatter(
       [&](u32 at, Packet(&packets)[RANKS]) {
-        FOR_EACH_RANK(r) packets[r] = args.sent<WHOLE>(input, r).get(at);
+        flag = FlaggedSlots::next_flag(args, at);
+        FOR_EACH_RANK(r) if (r != me) packets[r] = args.sent<WHOLE, STREAMS>(input, r).get(at);
       },
       [&](u32 at, Packet(&packets)[RANKS]) {
-        mailbox.send_all(at, [&](u32 r) { return packets[r]; });
+        FlaggedSlots(turn, at, flag).send(0, [&](u32 r) { return packets[r]; });
       });
   if (!agreed) return false;
 
   FOR_EACH_PACKET(at, 0, args.span) {
+    const FlaggedSlots slots(turn, at, FlaggedSlots::next_flag(args, at));
     auto set = output.open(me, at);
     Packet parts[RANKS];
-    if (!mailbox.take_all(at, args.sent<WHOLE>(input, me).get(at), parts)) return false;
+    if (!slots.take(0, args.sent<WHOLE, STREAMS>(input, me).get(at), parts)) return false;
     const Packet total = reduce(parts);
-    mailbox.send_all(at, [&](u32) { return total; }, 1);
+    slots.send(1, [&](u32) { return total; });
     if (!set(total)) return false;
   }
 
   FOR_EACH_PACKET(at, 0, args.span) {
+    const FlaggedSlots slots(turn, at, FlaggedSlots::next_flag(args, at));
     auto set = output.open_peers(at);
     Packet totals[RANKS];
-    if (!mailbox.take_all(at, {}, totals, 1)) return false;
+    if (!slots.take(1, {}, totals)) return false;
     admit_next_kernel();
+    slots.flip();
     if (!set(totals)) return false;
   }
   return true;

@@ -4,19 +4,28 @@
 #include "lists.cuh"
 #include "shifts.cuh"
 
+// What a warp moves at once.
+constexpr u32 CHUNK_BYTES = 32 * PACKET;
+
 // One per rank and group, mapped by every peer.
 struct Workspace {
   // This rank's alone: a failure bit, the number of calls so far, and the blocks' progress.
   alignas(128) u64 counter;
+  // This rank's alone, and 0 between calls: see two_shot.cu.
+  alignas(128) u32 tickets;
   // What each sender says about its call: [parity of the call][input or output][sender].
   alignas(128) Packet headers[2][2][MAX_RANKS];
   // What each sender says about its slices, in ragged.cu: [parity of the call][slice].
   Packet offers[2][MAX_SLICES];
   // The latest barrier that each block of each sender has reached.
   u64 flags[MAX_BLOCKS][MAX_RANKS];
-  // For the push protocols: see mailbox.cuh.
+  // For pushes in one phase: see mailbox.cuh.
   u8 stood_for_empty[2 * MAILBOX_BYTES / PACKET];
   alignas(128) Packet mailbox[2 * MAILBOX_BYTES / PACKET];
+  // For two-shot's pushes: see flagged.cuh.
+  Packet flagged[MAILBOX_BYTES / PACKET];
+  u64 displaced[MAILBOX_BYTES / CHUNK_BYTES][4];
+  u8 last_flags[MAILBOX_BYTES / CHUNK_BYTES];
   // For the barrier protocols, on arrays that peers have not mapped.
   Packet staging[STAGING_BYTES / PACKET];
   // This rank's alone, for rows that span blocks: [parity of the step][row of a batch][warp].
@@ -91,6 +100,9 @@ struct Arguments {
   u32 staged_peer;  // with one row, all readers get the piece that is meant for this position
   Status* status;
   u64 timeout_ns;
+
+  // A kernel that is compiled for its position needs fewer registers and instructions.
+  u32 me() const { return POSITION < 0 ? position : POSITION; }
 
   Arrays arrays() const { return FUSED ? unshifted : shifted(unshifted, shifts, shift_count); }
 

@@ -63,14 +63,23 @@ inline u64 meet(Meeting& meeting, u32 own_slot, u64 value, u32 other_slot) {
 }
 
 template <class T>
-inline T __shfl_xor_sync(u32, T value, u32 distance) {
-  const u32 lane = threadIdx.x % 32;
+inline T __shfl_sync(u32, T value, u32 source) {
   u64 bits = 0;
   memcpy(&bits, &value, sizeof value);
-  bits = meet(block->warps[threadIdx.x / 32], lane, bits, lane ^ distance);
+  bits = meet(block->warps[threadIdx.x / 32], threadIdx.x % 32, bits, source);
   memcpy(&value, &bits, sizeof value);
   return value;
 }
+
+template <class T>
+inline T __shfl_xor_sync(u32 mask, T value, u32 distance) {
+  return __shfl_sync(mask, value, threadIdx.x % 32 ^ distance);
+}
+
+inline u32 __ballot_sync(u32, bool vote) {
+  return meet(block->warps[threadIdx.x / 32], 0, u32{vote} << threadIdx.x % 32, 0);
+}
+inline bool __all_sync(u32 mask, bool vote) { return !__ballot_sync(mask, !vote); }
 
 inline bool __syncthreads_or(bool vote) { return meet(block->all, 0, vote, 0); }
 inline void __syncthreads() { __syncthreads_or(false); }
@@ -111,10 +120,16 @@ inline u64 load_acquire(const u64* from) { return __atomic_load_n(from, __ATOMIC
 inline void store_release(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
 inline u64 atomicOr(u64* to, u64 value) { return __atomic_fetch_or(to, value, __ATOMIC_RELAXED); }
 inline u64 atomicAdd(u64* to, u64 value) { return __atomic_fetch_add(to, value, __ATOMIC_RELAXED); }
+inline u32 atomicInc(u32* to, u32 last) {
+  u32 old = __atomic_load_n(to, __ATOMIC_RELAXED);
+  while (!__atomic_compare_exchange_n(to, &old, old < last ? old + 1 : 0, true, 0, 0)) continue;
+  return old;
+}
 
 inline u64 nanoseconds() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
 inline void await_previous_kernel() {}
 inline void admit_next_kernel() {}
+inline void prefetch(const void*) {}
 
 inline float from_float16(u16 bits) { return bit_cast<_Float16>(bits); }
 inline u16 to_float16(float value) { return bit_cast<u16>(static_cast<_Float16>(value)); }
@@ -122,6 +137,20 @@ inline u16 to_float16(double value) { return bit_cast<u16>(static_cast<_Float16>
 inline u16 to_bfloat16(float value) {
   const u32 bits = bit_cast<u32>(value);
   return value != value ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+template <bool BFLOAT>
+inline u32 to_halves(float first, float second) {
+  if (BFLOAT) return to_bfloat16(first) | u32{to_bfloat16(second)} << 16;
+  return to_float16(first) | u32{to_float16(second)} << 16;
+}
+
+// It is used only where the product or the sum is exact.
+template <bool BFLOAT>
+inline u32 multiply_add_halves(u32 a, u32 b, u32 c) {
+  const auto wide = [](u16 bits) { return BFLOAT ? bit_cast<float>(u32{bits} << 16) : from_float16(bits); };
+  const auto half = [&](u32 shift) { return wide(a >> shift) * wide(b >> shift) + wide(c >> shift); };
+  return to_halves<BFLOAT>(half(0), half(16));
 }
 
 inline void run_block(u32 index, u32 blocks, u32 threads, std::function<void()> kernel) {
