@@ -1,6 +1,5 @@
 """From a call and its launch dimensions to a kernel and its arguments. This needs no GPU."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -27,8 +26,8 @@ MAX_SPAN = 1024 * MiB
 #: What the ranks of a GPU stage at a time, together. More would push it out of the L2 cache.
 _STAGED_BYTES_PER_GPU = 24 * MiB
 #: From so much input on one GPU, a call gains by passing through the L2 cache. Pushes keep their
-#: slots there.
-_STREAMED_BYTES = {"two-shot-push": 6 * MiB, "two-shot": 32 * MiB}
+#: slots there. All ranks find the same, on which flagged.cuh relies.
+_STREAMED_BYTES = {"one-shot": 2 * MiB, "two-shot-push": 6 * MiB, "two-shot": 32 * MiB}
 #: In two-shot's pushes, a warp's packets travel together.
 _CHUNK_BYTES = WARP * PACKET
 
@@ -91,7 +90,7 @@ def variant_for(
         scatter=routing.scatters,
         # Without data, only the headers keep a rank from running two calls ahead.
         checked=algorithm != "unchecked" or not routing.piece,
-        streams=call.operand.nbytes * ranks_per_gpu >= _STREAMED_BYTES.get(name, math.inf),
+        streams=call.operand.nbytes * ranks_per_gpu >= _STREAMED_BYTES[name],
     )
     if not isinstance(routing, FusedReduction):
         return variant

@@ -74,8 +74,10 @@ def test_all_reduce_gives_the_reference_bits(algorithm, size, dtype, op):
 
 @pytest.mark.parametrize("algorithm", ["two-shot-push", "two-shot"])
 def test_the_kernels_for_long_calls_give_the_reference_bits(algorithm, monkeypatch):
-    monkeypatch.setitem(launches._STREAMED_BYTES, algorithm, 0)
-    assert wrong_all_reduces(EmulatedGroup(2), algorithm, "bfloat16", counts=(9001, 700)) == 0
+    """They take turns with those for short calls, an odd number of times each."""
+    monkeypatch.setitem(launches._STREAMED_BYTES, algorithm, 10_000)
+    counts = 9001, 700, 6000, 1500, 9001
+    assert wrong_all_reduces(EmulatedGroup(3), algorithm, counts=counts, rounds=3) == 0
 
 
 @pytest.mark.parametrize(

@@ -42,7 +42,7 @@ KERNEL one_shot(const __grid_constant__ Arguments args) {
   const Turn turn(args);
   const auto [input, output] = args.arrays();
   const bool done = __builtin_expect(is_whole(args, input, output), true)
-                        ? run<true>(turn, Input{input}, Output<true>(turn, output))
+                        ? run<true>(turn, Input{input}, Output<true, STREAMS>(turn, output))
                         : run<false>(turn, Input{input}, Output<false>(turn, output));
   if (!done) turn.fail();
 }

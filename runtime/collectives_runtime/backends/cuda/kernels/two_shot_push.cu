@@ -11,32 +11,32 @@ inline bool run(const Turn& turn, Input input, Output<WHOLE, STREAMS> output) {
   const Arguments& args = turn.args;
   const u32 me = args.me();
 
-  u32 flag;
+  u32 flags;
   const bool agreed = turn.scatter(
       [&](u32 at, Packet(&packets)[RANKS]) {
-        flag = FlaggedSlots::next_flag(args, at);
+        flags = FlaggedSlots::next_flags(args, at);
         FOR_EACH_RANK(r) if (r != me) packets[r] = args.sent<WHOLE, STREAMS>(input, r).get(at);
       },
       [&](u32 at, Packet(&packets)[RANKS]) {
-        FlaggedSlots(turn, at, flag).send(0, [&](u32 r) { return packets[r]; });
+        FlaggedSlots(turn, at, flags).send(PARTS, [&](u32 r) { return packets[r]; });
       });
   if (!agreed) return false;
 
   FOR_EACH_PACKET(at, 0, args.span) {
-    const FlaggedSlots slots(turn, at, FlaggedSlots::next_flag(args, at));
+    const FlaggedSlots slots(turn, at, FlaggedSlots::next_flags(args, at));
     auto set = output.open(me, at);
     Packet parts[RANKS];
-    if (!slots.take(0, args.sent<WHOLE, STREAMS>(input, me).get(at), parts)) return false;
+    if (!slots.take(PARTS, args.sent<WHOLE, STREAMS>(input, me).get(at), parts)) return false;
     const Packet total = reduce(parts);
-    slots.send(1, [&](u32) { return total; });
+    slots.send(TOTALS, [&](u32) { return total; });
     if (!set(total)) return false;
   }
 
   FOR_EACH_PACKET(at, 0, args.span) {
-    const FlaggedSlots slots(turn, at, FlaggedSlots::next_flag(args, at));
+    const FlaggedSlots slots(turn, at, FlaggedSlots::next_flags(args, at));
     auto set = output.open_peers(at);
     Packet totals[RANKS];
-    if (!slots.take(1, {}, totals)) return false;
+    if (!slots.take(TOTALS, {}, totals)) return false;
     admit_next_kernel();
     slots.flip();
     if (!set(totals)) return false;
