@@ -17,7 +17,7 @@ mailbox:
     mutant: [mailbox.pml, "store_relaxed(MOVER, mailbox[slot], EMPTY)", skip]
   second half:
     source: [mailbox.cuh, "turn_.parity() * MAILBOX_BYTES"]
-    mutant: [mailbox.pml, (owner * 2 + PARITY) * 2, owner * 2]
+    mutant: [mailbox.pml, (owner * 2 + PARITY) * RANKS, owner * RANKS]
   wait for headers:
     source: [turn.cuh, "return !checks_headers() || hear_header(lane(), note);"]
     mutant: [mailbox.pml, hear_header() /* last */, skip]
@@ -30,6 +30,20 @@ mailbox:
   fence between kernels:
     source: [turn.cuh, await_previous_kernel();]
     mutant: [turn.pml, "fence(TALKER); syncthreads(); fence(MOVER); fence(TALKER)", syncthreads()]
+
+flagged:
+  wait for packets:
+    source: [flagged.cuh, "stale |= packets[r].low ^ flags_ >> flag_number(phase);"]
+    mutant: [flagged.pml, FROM_ALL(PACKET_CAME), "true"]
+  wait for words:
+    source: [flagged.cuh, "return ((words ^ flags_) & 1) == 0;"]
+    mutant: [flagged.pml, FROM_ALL(WORD_CAME), "true"]
+  flip:
+    source: [two_shot_push.cu, slots.flip();]
+    mutant: [flagged.pml, last_bits = bits /* flip */, skip]
+  posted totals' own flag:
+    source: [flagged.cuh, "return phase + is_posted(phase);"]
+    mutant: [flagged.pml, "(KIND == POSTED -> 2 : 1)", "1"]
 
 staged:
   handshake's release:
@@ -72,6 +86,9 @@ staged:
   two-shot's barrier:
     source: [two_shot.cu, turn.barrier(step + 1)]
     mutant: [staged.pml, barrier() /* two-shot */, skip]
+  fused two-shot's barrier:
+    source: [two_shot.cu, "for (u32 step = PULLS;; ++step)"]
+    mutant: [staged.pml, barrier() /* fused */, skip]
   pull's barrier:
     source: [move_pull.cu, turn.barrier(round + 1)]
     mutant: [staged.pml, barrier() /* pull */, skip]

@@ -1,15 +1,13 @@
-/* The push protocols, in any three calls: kernels/mailbox.cuh and its users.
+/* The pushes of one phase, in any three calls: kernels/mailbox.cuh and its users.
  * A piece is one packet, whose 16 bytes arrive whole. A ragged call has two rounds. */
 #define CALLS 3
-mtype = { ONE_SHOT, ESCAPED, BROADCAST, TWO_PHASES, RAGGED }
+mtype = { ONE_SHOT, ESCAPED, BROADCAST, RAGGED }
 #include "turn.pml"
 
 #define EMPTY 0
 #define ESCAPE 255
-/* With two phases the rows are half as long, so a slot changes senders between calls. */
-#define ROW(sender) (KIND == TWO_PHASES -> step * RANKS + sender : 2 * sender)
-#define SLOT(owner, sender) ((owner * 2 + PARITY) * 2 * RANKS + ROW(sender))
-Word mailbox[RANKS * 2 * 2 * RANKS];
+#define SLOT(owner, sender) ((owner * 2 + PARITY) * RANKS + sender)
+Word mailbox[RANKS * 2 * RANKS];
 hidden byte slot;
 Cell notes[RANKS * 2 * RANKS];
 Word offers[RANKS * 2 * RANKS];
@@ -77,8 +75,7 @@ active [RANKS] proctype rank() {
   for (call : 1 .. CALLS) {
     atomic {
       if
-      :: !KIND -> if :: KIND = ONE_SHOT :: KIND = ESCAPED :: KIND = BROADCAST
-                     :: KIND = TWO_PHASES :: KIND = RAGGED fi
+      :: !KIND -> if :: KIND = ONE_SHOT :: KIND = ESCAPED :: KIND = BROADCAST :: KIND = RAGGED fi
       :: else
       fi;
       step = 0
@@ -86,13 +83,9 @@ active [RANKS] proctype rank() {
     if
     :: KIND == RAGGED -> ragged()
     :: else ->
-       /* one_shot.cu, move_push.cu and two_shot_push.cu */
+       /* one_shot.cu and move_push.cu */
        d_step { send_header(); send() };
        d_step { take() };
-       if
-       :: KIND == TWO_PHASES -> d_step { step = 1; send() }; d_step { take() }
-       :: else
-       fi;
        d_step { hear_header() /* last */ }  /* no mover waits for it, only the end of the kernel */
     fi;
     d_step { end_kernel() }

@@ -4,7 +4,7 @@
  * Of the handshake's two headers, the model has the input's. */
 #define CALLS 3
 #define ROUNDS 3
-mtype = { TWO_SHOT, SCATTER, PULL, DIRECT, PUSH }
+mtype = { TWO_SHOT, SCATTER, PULL, DIRECT, FUSED, PUSH }
 #include "turn.pml"
 
 Cell addresses[RANKS * 2 * RANKS];
@@ -71,6 +71,16 @@ inline two_shot() {  /* two_shot.cu */
   skip
 }
 
+inline fused() {  /* two_shot.cu where it PULLS, in place, in one round */
+  d_step {
+    EACH_PEER { load(MOVER, inputs[PEER], call) }
+    store(MOVER, STAGED(me, 0, 0), DATA(0));
+    step = 2
+  }
+  barrier() /* fused */;
+  d_step { EACH_PEER { load(MOVER, STAGED(PEER, 0, 0), DATA(0)) } store(MOVER, inputs[me], call) }
+}
+
 inline pull() {  /* move_pull.cu */
   do
   :: step == ROUNDS -> break
@@ -89,7 +99,10 @@ active [RANKS] proctype rank() {
       if
       :: !KIND && call == CALLS -> KIND = (script[2] == PUSH -> PULL : DIRECT)
       :: !KIND && call < CALLS ->
-         if :: KIND = TWO_SHOT :: KIND = SCATTER :: KIND = PULL :: KIND = DIRECT :: KIND = PUSH fi
+         if
+         :: KIND = TWO_SHOT :: KIND = SCATTER :: KIND = PULL
+         :: KIND = DIRECT :: KIND = FUSED :: KIND = PUSH
+         fi
       :: else
       fi;
       step = 0
@@ -99,7 +112,12 @@ active [RANKS] proctype rank() {
     :: KIND == PUSH -> d_step { send_header() }; d_step { hear_header() }
     :: else ->
        shake_hands();
-       if :: KIND == DIRECT -> direct() :: KIND == PULL -> pull() :: else -> two_shot() fi
+       if
+       :: KIND == DIRECT -> direct()
+       :: KIND == FUSED -> fused()
+       :: KIND == PULL -> pull()
+       :: else -> two_shot()
+       fi
     fi;
     d_step {
       end_kernel();  /* and then the user's kernel after it */

@@ -4,7 +4,7 @@ import enum
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -217,10 +217,8 @@ def neutral_term(combiner: str, dtype: np.dtype) -> np.ndarray:
 
 def _reduce_rows(terms: np.ndarray, combiner: str, tree: int) -> np.ndarray:
     """In the order of kernels/rows.cuh, which depends on nothing but the width and the type."""
-
-    def combine(a: np.ndarray, b: np.ndarray) -> np.ndarray:
-        return apply_pointwise(np, combiner, [a, b], {}, terms.dtype)
-
+    compute = POINTWISE[combiner].compute
+    combine = getattr(np, compute) if isinstance(compute, str) else partial(compute, np)
     rows, width = terms.shape
     tree = min(tree, 1 << (width - 1).bit_length())
     if missing := -width % tree:

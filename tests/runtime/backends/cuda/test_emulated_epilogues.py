@@ -3,13 +3,24 @@
 import numpy as np
 import pytest
 
+import collectives as cc
+from collectives.programs import interpreter
+from collectives.programs.communication import call_of
 from collectives_runtime.backends.cuda import abi, launches
 from collectives_runtime.backends.cuda.lone_epilogues import epilogue_launch, epilogue_variant
 from collectives_runtime.ops.epilogues import EpilogueBuilder, Varies, rms_norm
+from collectives_runtime.planning.rows import RowShape
 from tests.support.emulator import EmulatedGroup, EmulatedLaunch, load, on_device
-from tests.support.epilogues import expected_results, fused_call, random_arrays
-
-F32 = np.dtype("float32")
+from tests.support.epilogues import (
+    F32,
+    every_op,
+    expected_results,
+    fused_call,
+    ops_that_differ,
+    random_arrays,
+)
+from tests.support.gpu import KERNELS
+from tests.support.random_epilogues import optimized, random_epilogue
 
 
 def norm(width, dtype, weight=None):
@@ -78,6 +89,46 @@ def test_fused_kernels_give_the_reference_bits(algorithm, size, epilogue, grid):
     check_fused(EmulatedGroup(size), epilogue, algorithm, grid, (1, 23))
 
 
+@pytest.mark.parametrize("seed", range(1, 7))
+def test_random_epilogues_match_the_interpreter(seed, monkeypatch):
+    size, algorithm = 2 + seed % 2, KERNELS[seed % 3]
+    program, arguments, tolerances = random_epilogue(seed, size)
+    group, expected = EmulatedGroup(size), interpreter.interpret(program, arguments)
+
+    def on_kernels(fusion, operands):
+        call = call_of([fusion], tuple(range(size)))
+        grid = RowShape.of(call.spec.epilogue).team // 128 + 1, 128
+        plans = [group.plan(call, algorithm, rank, grid) for rank in range(size)]
+        results = {rank: [np.empty(*info) for info in call.results(rank)] for rank in operands}
+
+        def work(rank):
+            inputs = [on_device(np.array(x, order="C")) for x in operands[rank]]
+            plans[rank](inputs, out=list(map(on_device, results[rank])))
+
+        group.on_each_rank(work)
+        return results
+
+    monkeypatch.setattr(interpreter, "_fused", on_kernels)
+    found = interpreter.interpret(cc.Program(optimized(program), size), arguments)
+    assert group.launches[0]
+    for got, wanted, tolerance in zip(found[-1], expected[-1], tolerances, strict=True):
+        np.testing.assert_allclose(got.astype("f8"), wanted.astype("f8"), tolerance, tolerance)
+
+
+def run_alone(epilogue, inputs, outs):
+    addresses = (tuple(x.ctypes.data for x in side) for side in (inputs, outs))
+    blocks, *rest = epilogue_launch(epilogue, inputs[0].size, *addresses)
+    EmulatedLaunch(load(epilogue_variant(epilogue)), min(blocks, 2), *rest).launch()
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float64", "int8"])
+def test_every_op_gives_what_numpy_does(dtype):
+    epilogue, names, inputs = every_op(np.dtype(dtype))
+    ((expected,),) = expected_results(fused_call(epilogue, len(names), 1), [inputs])
+    run_alone(epilogue, inputs, [found := np.empty_like(expected)])
+    assert ops_that_differ(names, found, expected, np.dtype(dtype)) == []
+
+
 def test_a_row_may_be_longer_than_a_tree():
     check_fused(EmulatedGroup(2), norm(2100, "float64"), "one-shot", (3, 384), (2,))
 
@@ -115,7 +166,5 @@ def test_an_epilogue_by_itself_gives_the_reference_bits(epilogue):
     for shift in (0, 1):
         inputs, outs = (random_arrays(s, rng, shift) for s in (call.operands, call.results(0)))
         (expected,) = expected_results(call, [inputs])
-        addresses = (tuple(x.ctypes.data for x in side) for side in (inputs, outs))
-        blocks, *rest = epilogue_launch(epilogue, inputs[0].size, *addresses)
-        EmulatedLaunch(load(epilogue_variant(epilogue)), min(blocks, 2), *rest).launch()
+        run_alone(epilogue, inputs, outs)
         assert [x.tobytes() for x in outs] == [x.tobytes() for x in expected]
