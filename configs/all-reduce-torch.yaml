@@ -18,3 +18,9 @@ cases:
     in_place: [true, false]
     dtype: [float32, bfloat16]
     sizes: [1KiB, 16KiB, 128KiB, 1MiB, 8MiB, 64MiB]
+
+  - name: every size
+    arrays: group.empty
+    in_place: [true, false]
+    rotate: false
+    sizes: {from: 1KiB, to: 64MiB}

@@ -34,8 +34,8 @@ def _all_reduce_rms_norm(o: SoakOperands) -> Bound:
     for *given, into_normed, into_summed in zip(*inputs, normed, summed, strict=True):
         run_with_numpy(epilogue, given, (into_normed, into_summed))
     pairs = o.perhaps_in_place(data[o.me], normed), o.perhaps_in_place(inputs[1], summed)
-    xs, outs = ([pair[side].reshape(rows, width) for pair in pairs] for side in (0, 1))
-    return partial(o.group.all_reduce_rms_norm, *xs, o.given(inputs[2]), eps=1.0, out=outs)
+    (x, carried), outs = ([pair[side].reshape(rows, width) for pair in pairs] for side in (0, 1))
+    return partial(o.group.all_reduce_rms_norm, x, carried, o.given(inputs[2]), eps=1.0, out=outs)
 
 
 def _reduce(o: SoakOperands) -> Bound:

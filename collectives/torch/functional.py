@@ -1,5 +1,6 @@
 """The calls that autograd and torch.compile see. Dynamo traces all that is in this file."""
 
+import sys
 from collections.abc import Sequence
 from numbers import Real
 from typing import Any, TypeAlias
@@ -42,6 +43,10 @@ def all_reduce_rms_norm(
                 f"{name} is a {type(operand).__name__}; pass a tensor, in the order "
                 "all_reduce_rms_norm(x, group, residual, weight)"
             )
+        _check_dense(operand, name)
+        # One meta tensor among real ones would make PyTorch skip the call.
+        if isinstance(x, Tensor) and operand.device != x.device:
+            raise ArgumentError(f"{name} is on {operand.device}; move it to x's {x.device}")
     group = _group_for(x, group)
     options = residual, weight, _float(eps, "eps")
     return operators.all_reduce_rms_norm(x, *_common(group, algorithm), *options)
@@ -138,12 +143,18 @@ def _group_for(x: Tensor, group: AnyGroup) -> Group:
             f"x is a {type(x).__name__}; pass one tensor, or use the group's own call, which has "
             "no gradient"
         )
+    _check_dense(x, "x")
     if isinstance(group, Group):
         return group
     if not torch.compiler.is_dynamo_compiling():
         return named_groups.group_on(group, x.is_cuda)
     name = "default" if group is None else group.group_name
     return getattr(named_groups, ("cuda_" if x.is_cuda else "cpu_") + name)
+
+
+def _check_dense(tensor: Tensor, name: str) -> None:
+    if tensor.layout != torch.strided:
+        raise ArgumentError(f"{name} is {tensor.layout}; convert it with to_dense()")
 
 
 def _common(group: Group, algorithm: str) -> tuple[Tensor, int, str]:
@@ -169,8 +180,9 @@ def _int(value: Any, name: str) -> Any:
 
 
 def _float(value: Any, name: str) -> float:
-    if not isinstance(value, Real) or isinstance(value, bool):
-        raise ArgumentError(f"{name} must be a number, not {value!r}")
+    is_number: bool = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or abs(value) > sys.float_info.max:
+        raise ArgumentError(f"{name} must be a number that a float can hold, not {value!r}")
     return float(value)
 
 

@@ -292,6 +292,10 @@ def test_other_operators_serve_where_no_gradient_is_needed(world):
         (lambda x, g: cct.permute(x, g), "pairs"),
         (lambda x, g: cct.permute(x, g, [(0, 1, 1)]), "write each pair"),
         (lambda x, g: cct.all_gather_slice(x, g, [0, 0]), "size"),
+        (lambda x, g: cct.all_reduce_rms_norm(x, g, x, x.to("meta")), "weight is on meta"),
+        (lambda x, g: cct.all_reduce_rms_norm(x, g, x.to_sparse(), x), "residual is torch.sparse"),
+        (lambda x, g: cct.all_reduce(x.to_sparse(), g), "x is torch.sparse"),
+        (lambda x, g: cct.all_reduce_rms_norm(x, g, x, x, eps=10**400), "a float can hold"),
     ],
 )
 def test_bad_arguments_leave_the_group_usable(world, call, message):

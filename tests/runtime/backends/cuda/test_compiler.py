@@ -5,7 +5,7 @@ import pytest
 
 from collectives_runtime.backends.cuda.compiler import SOURCES, KernelVariant, compile_module
 from collectives_runtime.errors import CollectiveError
-from collectives_runtime.ops.epilogues import rms_norm
+from collectives_runtime.ops.epilogues import EpilogueBuilder, rms_norm
 from collectives_runtime.ops.numerics import BFLOAT16, OPERATORS, REDUCIBLE, check_reducible
 
 pytest.importorskip("cuda.bindings.nvrtc")
@@ -44,6 +44,15 @@ def test_every_type_and_operator_compiles(index, dtype):
 def test_a_failed_compile_shows_the_log():
     with pytest.raises(CollectiveError, match=r"(?s)cannot compile.*reduction\.cuh.*error"):
         compile_module(KernelVariant.reducing("fold", np.dtype("float32"), "xor"), 90)
+
+
+def test_the_most_reductions_fit_in_shared_memory():
+    make = EpilogueBuilder(128, dtype := np.dtype("float64"))
+    x = make.total
+    for _ in range(8):
+        x = make.apply("subtract", x, make.reduce("add", x))
+    module = KernelVariant.reducing("two_shot_push", dtype, "sum", ranks=8, epilogue=make.build(x))
+    assert is_cubin_of(compile_module(replace(module, position=0), 90), "two_shot_push")
 
 
 def test_one_shot_compiles_for_lists():

@@ -23,7 +23,7 @@ inline void run_pointwise(const EpilogueArrays& arrays, u64 rows) {
 
 template <bool WHOLE>
 inline void run_by_rows(const EpilogueArrays& arrays, u64 rows) {
-  BlockReduction<1> block;
+  BlockReduction<THREADS, 1> block;
   const u64 height = blockDim.x / THREADS;
   for (u64 top = blockIdx.x * height; top < rows; top += gridDim.x * height) {
     const u64 row = top + threadIdx.x / THREADS;
@@ -36,18 +36,17 @@ inline void run_by_rows(const EpilogueArrays& arrays, u64 rows) {
         visit(stretch_at<WHOLE>(arrays, place, reduced));
       }
     };
-#define REDUCE_ROW(k, T, ...)                                                              \
-  {                                                                                        \
-    NAME_REDUCTION(k, T, __VA_ARGS__)                                                      \
-    T total = neutral;                                                                     \
-    pass([&](const Stretch& stretch) {                                                     \
-      T tree[] = {reduce_warp<THREADS>(stretch.reduce_lanes(term, combine, neutral), combine)}; \
-      block.join_warps<THREADS>(tree, combine, neutral, [](u32) { return true; });         \
-      total = combine(total, tree[0]);                                                     \
-    });                                                                                    \
-    known(reduced) = total;                                                                \
-  }
-    FOR_EACH_REDUCTION(REDUCE_ROW)
+    for_each_reduction([&](auto reduction) {
+      using R = decltype(reduction);
+      auto total = R::neutral();
+      pass([&](const Stretch& stretch) {
+        typename R::Type tree[] = {stretch.reduce<R, THREADS>()};
+        block.join_warps<R>(tree, [](u32) { return true; });
+        total = R::combine(total, tree[0]);
+      });
+      R::within(reduced) = total;
+      return true;
+    });
     pass([&](const Stretch& stretch) {
       stretch.write<WHOLE, false, false>(arrays);
       stretch.write<WHOLE, false, true>(arrays);

@@ -54,7 +54,9 @@ class FlaggedSlots {
     if (STREAMS && !__all_sync(~0u, turn_.wait(poll_words))) return false;
     FOR_EACH_RANK(r) packets[r] = own;
     const bool came = turn_.wait([&] {
-      FOR_EACH_RANK(r) load_relaxed_if(r != me, slot(is_posted(phase) ? r : me, phase, r), packets[r]);
+      FOR_EACH_RANK(r) {
+        load_relaxed_if(r != me, slot(is_posted(phase) ? r : me, phase, r), packets[r]);
+      }
       u32 stale = !STREAMS && !poll_words();
       FOR_EACH_RANK(r) if (r != me) stale |= packets[r].low ^ flags_ >> flag_number(phase);
       return !(stale & 1);

@@ -68,7 +68,9 @@ inline u32 thread_count() { return gridDim.x * blockDim.x; }
   _Pragma("unroll 1") for (i64 i = thread_index(); i < (count); i += thread_count())
 
 // The bytes that the grid takes at a time. With an epilogue, that is whole teams of threads.
-inline u32 sweep_bytes() { return (SPANS_BLOCKS ? thread_count() / TEAM * TEAM : thread_count()) * PACKET; }
+inline u32 sweep_bytes() {
+  return (SPANS_BLOCKS ? thread_count() / TEAM * TEAM : thread_count()) * PACKET;
+}
 
 inline u32 first_offset() {
   const u32 at = thread_index() * PACKET;

@@ -14,14 +14,19 @@ template <class T>
 inline Pair<T> twice(T value) { return pair_of(value, value); }
 
 template <u32 BYTES>
-struct Unsigned;
-template <> struct Unsigned<1> { using Type = u8; };
-template <> struct Unsigned<2> { using Type = u16; };
-template <> struct Unsigned<4> { using Type = u32; };
-template <> struct Unsigned<8> { using Type = u64; };
+struct UnsignedOf;
+template <> struct UnsignedOf<1> { using Type = u8; };
+template <> struct UnsignedOf<2> { using Type = u16; };
+template <> struct UnsignedOf<4> { using Type = u32; };
+template <> struct UnsignedOf<8> { using Type = u64; };
+template <u32 BYTES>
+using Unsigned = typename UnsignedOf<BYTES>::Type;
 
 template <class T>
-inline auto bits_of(T value) { return bit_cast<typename Unsigned<sizeof(T)>::Type>(value); }
+inline auto bits_of(T value) { return bit_cast<Unsigned<sizeof(T)>>(value); }
+
+template <class T>
+inline T from_bits(u64 bits) { return bit_cast<T>(Unsigned<sizeof(T)>(bits)); }
 
 template <class T>
 inline T add(T a, T b) { return a + b; }
@@ -32,14 +37,12 @@ inline T multiply(T a, T b) { return a * b; }
 // NaN wins. Equal floats differ at most in the sign of zero, and +0 is the larger.
 template <class T>
 inline T maximum(T a, T b) {
-  return a == b ? bit_cast<T>(decltype(bits_of(a))(bits_of(a) & bits_of(b)))
-                : (a > b || a != a ? a : b);
+  return a == b ? from_bits<T>(bits_of(a) & bits_of(b)) : a > b || a != a ? a : b;
 }
 
 template <class T>
 inline T minimum(T a, T b) {
-  return a == b ? bit_cast<T>(decltype(bits_of(a))(bits_of(a) | bits_of(b)))
-                : (a < b || a != a ? a : b);
+  return a == b ? from_bits<T>(bits_of(a) | bits_of(b)) : a < b || a != a ? a : b;
 }
 
 template <class T>

@@ -106,7 +106,7 @@ struct Pair<T, true> {
 
   Pair operator+(Pair other) const { return {multiply_add_halves<BFLOAT>(other.bits, ONES, bits)}; }
   Pair operator-(Pair other) const { return *this + Pair{other.bits ^ SIGNS}; }
-  Pair operator*(Pair other) const { return {multiply_add_halves<BFLOAT>(bits, other.bits, SIGNS)}; }
+  Pair operator*(Pair by) const { return {multiply_add_halves<BFLOAT>(bits, by.bits, SIGNS)}; }
 };
 
 enum class Operator { SUM, AVG, PROD, MIN, MAX, AND, OR, XOR };

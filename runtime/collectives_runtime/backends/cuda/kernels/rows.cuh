@@ -1,84 +1,6 @@
-// An epilogue on the packets of rows. epilogue_source.py defines it, as macros.
-//
-// A row is padded to ROW_PACKETS packets of its total, and a thread takes one at a time.
-// A reduction is a binary tree of neighbours over each 1024 packets, and those trees follow in
-// order. Padding is neutral, so no bit depends on the grid or on the number of rows.
-// ops/epilogues.py is the same in NumPy.
+// An epilogue at one packet of its total, from the macros that epilogue_source.py makes of it.
 #pragma once
-#include "pointwise.cuh"
-#include "workspace.cuh"
-
-constexpr u32 LANES = PACKET / sizeof(Element);
-constexpr u32 WARP = 32, TREE_PACKETS = WARP * WARP;
-constexpr bool ROWS_ARE_WHOLE = WIDTH % LANES == 0, IS_PADDED = ROW_PACKETS * LANES != WIDTH;
-// Whether a thread may be given a packet that the row does not fill.
-constexpr bool HAS_GAPS = IS_PADDED || (TEAM > TREE_PACKETS && TEAM % TREE_PACKETS);
-
-// Where a thread's packet lies.
-struct Place {
-  u64 index;  // among the packets of all rows
-  u64 row, packet;
-  bool has_row;
-
-  u32 lanes() const {
-    if (!HAS_GAPS || (packet + 1) * LANES <= WIDTH) return LANES;
-    return !ROWS_ARE_WHOLE && packet * LANES < WIDTH ? WIDTH % LANES : 0;
-  }
-};
-
-// What one array holds for one place. It stays packed until it is used, which saves registers.
-template <class T, bool BY_ROW, bool BY_COLUMN>
-struct Operand {
-  static constexpr u32 COUNT = BY_COLUMN ? LANES : 1, BYTES = COUNT * sizeof(T);
-  static constexpr u32 PACKETS = (BYTES + PACKET - 1) / PACKET;
-  Packet packets[PACKETS];
-
-  Pair<T> get(u32 pair) const {
-    const char* bytes = reinterpret_cast<const char*>(packets);
-    Pair<T> both;
-    if (BY_COLUMN) memcpy(&both, bytes + pair * sizeof both, sizeof both);
-    else both = twice(bit_cast<T>(typename Unsigned<sizeof(T)>::Type(packets[0].low)));
-    return both;
-  }
-
-  void set(u32 pair, Pair<T> both) {
-    if (BY_COLUMN) memcpy(reinterpret_cast<char*>(packets) + pair * sizeof both, &both, sizeof both);
-    else packets[0].low = bits_of(both[0]);
-  }
-
-  static bool is_whole(const char* array) { return !BY_COLUMN || aligned(array); }
-
-  template <bool WHOLE, bool ONCE>
-  void read(char* array, Place place) {
-    const auto from = piece<WHOLE, ONCE && BY_ROW>(array, place);
-    if constexpr (BYTES < PACKET && (WHOLE || !BY_COLUMN)) {
-      packets[0] = {from.bytes ? *reinterpret_cast<typename Unsigned<BYTES>::Type*>(from.base) : 0u};
-    } else {
-      FOR_EACH(k, PACKETS) packets[k] = from.get(k * PACKET);
-    }
-  }
-
-  template <bool WHOLE, bool ONCE>
-  void write(char* array, Place place) const {
-    const auto to = piece<WHOLE, ONCE>(array, place);
-    if constexpr (BYTES < PACKET && (WHOLE || !BY_COLUMN)) {
-      if (!to.bytes || !(BY_COLUMN || place.packet == 0)) return;
-      *reinterpret_cast<typename Unsigned<BYTES>::Type*>(to.base) = packets[0].low;
-    } else {
-      FOR_EACH(k, PACKETS) to.set(k * PACKET, packets[k]);
-    }
-  }
-
-  template <bool WHOLE, bool ONCE>
-  static Piece<WHOLE, ONCE> piece(char* array, Place place) {
-    const u64 row = BY_ROW ? place.row : 0;
-    const u64 start = !BY_COLUMN              ? row
-                      : BY_ROW && !IS_PADDED ? place.index * LANES
-                                             : row * WIDTH + place.packet * LANES;
-    const u32 count = BY_ROW && !place.has_row ? 0 : BY_COLUMN ? place.lanes() : 1;
-    return {array + start * sizeof(T), count * u32{sizeof(T)}};
-  }
-};
+#include "row_reductions.cuh"
 
 inline bool is_whole(const EpilogueArrays& arrays) {
   bool whole = ROWS_ARE_WHOLE;
@@ -86,15 +8,6 @@ inline bool is_whole(const EpilogueArrays& arrays) {
 #define CHECK_RESULT(k, ...) whole &= Operand<__VA_ARGS__>::is_whole(arrays.outputs[k]);
   FOR_EACH_INPUT(CHECK_INPUT) FOR_EACH_RESULT(CHECK_RESULT)
   return whole;
-}
-
-template <class T, u32 COUNT, class Combine>
-inline T reduce_tree(T (&leaves)[COUNT], Combine combine) {
-#pragma unroll
-  for (u32 count = COUNT / 2; count; count /= 2) {
-    FOR_EACH(k, COUNT / 2) if (k < count) leaves[k] = combine(leaves[2 * k], leaves[2 * k + 1]);
-  }
-  return leaves[0];
 }
 
 // A row's reductions, as far as they are known.
@@ -109,6 +22,23 @@ struct Outcome {
 #define DECLARE_RESULT(k, T, ...) Pair<T> result##k;
   FOR_EACH_REDUCTION(DECLARE_TERM) FOR_EACH_RESULT(DECLARE_RESULT)
 };
+
+#define DEFINE_REDUCTION(k, T, COMBINE, NEUTRAL)                            \
+  struct Reduction##k {                                                     \
+    using Type = T;                                                         \
+    static T neutral() { return bit_cast<T>(NEUTRAL); }                     \
+    static T combine(T a, T b) { return COMBINE(a, b); }                    \
+    static Pair<T> term(const Outcome& outcome) { return outcome.term##k; } \
+    static T& within(Reduced& reduced) { return reduced.value##k; }         \
+  };
+FOR_EACH_REDUCTION(DEFINE_REDUCTION)
+
+// In order, until a visit fails.
+template <class Visit>
+__forceinline__ bool for_each_reduction(Visit visit) {
+#define VISIT_REDUCTION(k, ...) &&visit(Reduction##k{})
+  return true FOR_EACH_REDUCTION(VISIT_REDUCTION);
+}
 
 // The epilogue at one place. `input0` is the total.
 struct Stretch {
@@ -133,13 +63,14 @@ struct Stretch {
     return outcome;
   }
 
-  template <class T, class Term, class Combine>
-  T reduce_lanes(Term term, Combine combine, T neutral) const {
-    T terms[LANES];
+  // Over this stretch, and its neighbours in the warp that are among the row's THREADS.
+  template <class R, u32 THREADS>
+  auto reduce() const {
+    typename R::Type terms[LANES];
     FOR_EACH(lane, LANES) {
-      terms[lane] = lane < place.lanes() ? term(evaluate(lane / 2))[lane % 2] : neutral;
+      terms[lane] = lane < place.lanes() ? R::term(evaluate(lane / 2))[lane % 2] : R::neutral();
     }
-    return reduce_tree(terms, combine);
+    return reduce_warp<R, THREADS>(reduce_tree<R>(terms));
   }
 
   // The results that follow a reduction, or those that need none.
@@ -153,53 +84,4 @@ struct Stretch {
   }
     FOR_EACH_RESULT(WRITE_RESULT)
   }
-};
-
-// For FOR_EACH_REDUCTION: names the parts of reduction k.
-#define NAME_REDUCTION(k, T, COMBINE, NEUTRAL)                            \
-  const auto term = [](const Outcome& outcome) { return outcome.term##k; }; \
-  const auto combine = [](T a, T b) { return COMBINE(a, b); };            \
-  const auto known = [](Reduced& reduced) -> T& { return reduced.value##k; }; \
-  const T neutral = bit_cast<T>(NEUTRAL);
-
-// Among each COUNT neighbours of a warp, which all get the result.
-template <u32 COUNT, class T, class Combine>
-inline T reduce_warp(T value, Combine combine) {
-#pragma unroll
-  for (u32 distance = 1; distance < COUNT && distance < WARP; distance *= 2) {
-    value = combine(value, __shfl_xor_sync(~0u, value, distance));
-  }
-  return value;
-}
-
-constexpr u32 power_of_two_from(u32 count) { return count > 1 ? 2 * power_of_two_from((count + 1) / 2) : 1; }
-
-// Reduces among each THREADS neighbours of a block, for up to MOST rows at once. All its threads
-// make the same calls. Buffers alternate, so one barrier is enough for each.
-template <u32 MOST>
-class BlockReduction {
- public:
-  // Each warp has reduced its own `values`, of which `wanted(n)` says which count.
-  template <u32 THREADS, class T, u32 N, class Combine, class Wanted>
-  void join_warps(T (&values)[N], Combine combine, T neutral, Wanted wanted) {
-    constexpr u32 WARPS = THREADS / WARP, LEAVES = power_of_two_from(WARPS);
-    // One wide load is quicker than the shuffles that it saves.
-    constexpr u32 EACH = LEAVES < 4 ? LEAVES : 4;
-    if constexpr (WARPS > 1) {
-      __shared__ Packet memory[2][MOST][WARP * sizeof(T) / PACKET];
-      const auto partials = [&, turn = turn_ ^= 1](u32 n) { return (T*)memory[turn][n]; };
-      const u32 warp = threadIdx.x / WARP, first = threadIdx.x % (LEAVES / EACH) * EACH;
-      FOR_EACH(n, N) if (wanted(n) && threadIdx.x % WARP == 0) partials(n)[warp] = values[n];
-      __syncthreads();
-      FOR_EACH(n, N) if (wanted(n)) {
-        const T* team = partials(n) + warp / WARPS * WARPS;
-        T leaves[EACH];
-        FOR_EACH(k, EACH) leaves[k] = first + k < WARPS ? team[first + k] : neutral;
-        values[n] = reduce_warp<LEAVES / EACH>(reduce_tree(leaves, combine), combine);
-      }
-    }
-  }
-
- private:
-  u32 turn_ = 0;
 };

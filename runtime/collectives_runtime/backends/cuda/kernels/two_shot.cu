@@ -67,9 +67,10 @@ inline bool run_staged(const Turn& turn, const Addresses& arrays, Input input,
 
   for (u32 step = PULLS;; ++step) {
     FOR_EACH_PACKET(at, 0, PULLS ? 0 : bytes_of(step)) {
+      const u32 in_slice = step * round_bytes + at;
       Packet parts[RANKS];
       FOR_EACH_RANK(r) {
-        parts[r] = args.sent<WHOLE, true>(input, r).get(r == me ? NOWHERE : step * round_bytes + at);
+        parts[r] = args.sent<WHOLE, true>(input, r).get(r == me ? NOWHERE : in_slice);
       }
       FOR_EACH_RANK(r) if (r != me) store<false>(args.staged(r, step, me, at), parts[r]);
     }
@@ -78,7 +79,9 @@ inline bool run_staged(const Turn& turn, const Addresses& arrays, Input input,
       auto set = output.open(me, in_slice);
       Packet parts[RANKS];
       if (PULLS) {
-        FOR_EACH_RANK(r) parts[r] = args.sent<WHOLE, true>(Input{arrays.inputs[r]}, me).get(in_slice);
+        FOR_EACH_RANK(r) {
+          parts[r] = args.sent<WHOLE, true>(Input{arrays.inputs[r]}, me).get(in_slice);
+        }
       } else {
         const Packet own = args.sent<WHOLE, true>(input, me).get(in_slice);
         FOR_EACH_RANK(r) {

@@ -148,8 +148,8 @@ inline u32 to_halves(float first, float second) {
 // It is used only where the product or the sum is exact.
 template <bool BFLOAT>
 inline u32 multiply_add_halves(u32 a, u32 b, u32 c) {
-  const auto wide = [](u16 bits) { return BFLOAT ? bit_cast<float>(u32{bits} << 16) : from_float16(bits); };
-  const auto half = [&](u32 shift) { return wide(a >> shift) * wide(b >> shift) + wide(c >> shift); };
+  const auto wide = [](u16 x) { return BFLOAT ? bit_cast<float>(u32{x} << 16) : from_float16(x); };
+  const auto half = [&](u32 at) { return wide(a >> at) * wide(b >> at) + wide(c >> at); };
   return to_halves<BFLOAT>(half(0), half(16));
 }
 
