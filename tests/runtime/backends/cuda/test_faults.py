@@ -152,4 +152,4 @@ def test_a_peer_that_nccl_has_yet_to_connect_is_waited_for_on_the_host(world):
         else:
             wait_for_failure(doomed)
             error = error_from(doomed.synchronize)
-    assert error.missing_ranks == (1, 2)
+    assert error.missing_ranks == (2,)

@@ -27,7 +27,7 @@ with cc.init(backend="cuda") as world:
             assert (world.all_reduce(window).get() == 16).all()
     for width in (301, 4400):  # several rows in a block, and several blocks on a row
         x, residual, weight = (cupy.asarray(np.ones(s, "f4")) for s in [(5, width)] * 2 + [width])
-        for algorithm in ("one-shot@3x640", "two-shot@3x640", "nccl"):
+        for algorithm in ("one-shot@3x640", "two-shot@3x640", "one-shot@1x32"):
             summed = world.all_reduce_rms_norm(x, residual, weight, algorithm=algorithm)[1]
             assert (summed.get() == 3).all()
 print("all ran")
