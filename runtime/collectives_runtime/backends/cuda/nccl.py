@@ -12,6 +12,7 @@ from collectives_runtime.backends.interface import AGREED, sharing
 from collectives_runtime.backends.messages import Message
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.errors import CollectiveError
+from collectives_runtime.faults.lingering import lingering_at_exit
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import Concatenation, FanOut, Reduction, Routing
 from collectives_runtime.planning.topology import Placement
@@ -37,7 +38,7 @@ _OPS = {"sum": nccl.NCCL_SUM, "prod": nccl.NCCL_PROD, "min": nccl.NCCL_MIN, "max
 _BYTES = nccl.NCCL_UINT8
 
 #: How long close waits for NCCL, which in turn waits for every graph that captured it.
-_DESTROY_SECONDS = 3.0
+_DESTROY_SECONDS = 3
 
 #: A peer's position, an offset in bytes, and a length.
 _Run = tuple[int, int, int]
@@ -184,7 +185,9 @@ class NcclLibrary:
         def run() -> None:
             self._memory.make_current()
             if self._ending.acquire(blocking=False):
-                ending()
+                # NCCL crashes if it is still ending when the CUDA runtime inside it is unloaded.
+                with lingering_at_exit(_DESTROY_SECONDS):
+                    ending()
 
         thread = threading.Thread(target=run, name="collectives-nccl-end", daemon=True)
         thread.start()

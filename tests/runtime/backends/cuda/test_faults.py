@@ -152,4 +152,5 @@ def test_a_peer_that_nccl_has_yet_to_connect_is_waited_for_on_the_host(world):
         else:
             wait_for_failure(doomed)
             error = error_from(doomed.synchronize)
-    assert error.missing_ranks == (2,)
+    # The host waits for the peer and the GPU for everyone. Either may be first to give up.
+    assert error.missing_ranks in [(2,), (1, 2)]
