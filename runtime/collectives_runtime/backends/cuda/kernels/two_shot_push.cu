@@ -6,8 +6,9 @@
 #include "flagged.cuh"
 #include "outputs.cuh"
 
+// A plain result is small enough to stay in the cache, beside the slots.
 template <bool WHOLE>
-inline bool run(const Turn& turn, Input input, Output<WHOLE, STREAMS> output) {
+inline bool run(const Turn& turn, Input input, Output<WHOLE, STREAMS && FUSED> output) {
   const Arguments& args = turn.args;
   const u32 me = args.me();
 
