@@ -3,12 +3,13 @@
 import importlib.util
 import platform
 import re
-import subprocess
+import shutil
 import tempfile
 from pathlib import Path
 
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.jit.cache import cached_file
+from collectives_runtime.jit.compilers import CompilerFailure, run_compiler
 
 ELEMENTS = {"float16": "half", "bfloat16": "__nv_bfloat16", "float32": "float"}
 _SHIM = Path(__file__).with_name("flashinfer_shim.cu")
@@ -98,21 +99,12 @@ def _included(text: str, folder: Path) -> dict[Path, str]:
 
 
 def _nvcc(*arguments: str | Path) -> str:
+    if not shutil.which("nvcc"):
+        raise ArgumentError("FlashInfer needs nvcc on PATH")
     try:
-        return subprocess.run(
-            ["nvcc", *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_COMPILER_SECONDS,
-            check=True,
-        ).stdout
-    except subprocess.CalledProcessError as error:
-        complaints = (line for line in error.stderr.splitlines() if re.search("error|fatal", line))
-        problem = next(complaints, f"exit status {error.returncode}")
+        return run_compiler(["nvcc", *arguments], _COMPILER_SECONDS)
+    except CompilerFailure as problem:
         raise ArgumentError(f"nvcc cannot compile FlashInfer ({problem}); {_way_out()}") from None
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise ArgumentError(f"FlashInfer needs a working nvcc on PATH ({error})") from None
 
 
 def _way_out() -> str:

@@ -4,7 +4,6 @@ import functools
 import importlib.util
 import os
 import shlex
-import subprocess
 import sysconfig
 import tempfile
 from pathlib import Path
@@ -15,6 +14,7 @@ import numpy as np
 from collectives_runtime.errors import CollectiveError
 
 from .cache import cached_file
+from .compilers import CompilerFailure, run_compiler
 
 _FLAGS = (
     *("-std=gnu11", "-O2", "-ftree-vectorize", "-march=native", "-fPIC", "-fvisibility=hidden"),
@@ -63,24 +63,11 @@ def _compiler() -> list[str]:
 
 def _run_compiler(*arguments: str | Path) -> str:
     try:
-        return subprocess.run(
-            [*_compiler(), *arguments],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_COMPILER_SECONDS,
-            check=True,
-        ).stdout
-    except subprocess.CalledProcessError as error:
-        complaints = (line for line in error.stderr.splitlines() if "error" in line)
-        problem = next(complaints, f"exit status {error.returncode}")
-    except subprocess.TimeoutExpired:
-        problem = f"still running after {_COMPILER_SECONDS} s"
-    except (OSError, ValueError) as error:
-        problem = str(error)
-    raise CollectiveError(
-        f"the C compiler does not work ({problem}); install gcc or clang, or name one in CC"
-    )
+        return run_compiler([*_compiler(), *arguments], _COMPILER_SECONDS)
+    except (CompilerFailure, ValueError) as problem:  # CC may have an open quote
+        raise CollectiveError(
+            f"the C compiler does not work ({problem}); install gcc or clang, or name one in CC"
+        ) from None
 
 
 def _import(name: str, library: Path) -> ModuleType:
