@@ -7,19 +7,8 @@ import numpy as np
 from collectives.programs.array_type import BF16, F32, HLO_NAMES
 from collectives.programs.ir import Instruction
 from collectives_runtime.ops.numerics import arithmetic_dtype, kind_of
+from collectives_runtime.ops.spellings import COMPARISON_SIGNS, LIBM_NAMES
 
-_COMPARISONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
-_LIBDEVICE = {
-    "exponential": "exp",
-    "exponential-minus-one": "expm1",
-    "log-plus-one": "log1p",
-    "sine": "sin",
-    "cosine": "cos",
-    "round-nearest-even": "rint",
-    "round-nearest-afz": "round",
-    **{name: name for name in ("log", "cbrt", "erf", "tan", "sinh", "cosh", "tanh")},
-    **{name: name for name in ("asin", "acos", "asinh", "acosh", "atanh")},
-}
 _ANY = {
     "add": "{0} + {1}",
     "subtract": "{0} - {1}",
@@ -35,7 +24,7 @@ _ANY = {
 }
 _FLOAT = {
     **_ANY,
-    **{opcode: f"libdevice.{name}({{0}})" for opcode, name in _LIBDEVICE.items()},
+    **{opcode: f"libdevice.{name}({{0}})" for opcode, name in LIBM_NAMES.items()},
     # Triton's -x is 0 - x, which loses the sign of zero.
     "negate": "{0} * -1.0",
     "divide": "{divide}({0}, {1})",
@@ -130,7 +119,7 @@ def pointwise(x: Instruction, operands: Sequence[str]) -> str:
     wide = arithmetic_dtype(source)
     operands = [converted(operand, source, wide) for operand in operands]
     if x.opcode == "compare":
-        return f" {_COMPARISONS[x.attributes['direction']]} ".join(operands)
+        return f" {COMPARISON_SIGNS[x.attributes['direction']]} ".join(operands)
     bits = 8 * wide.itemsize
     text = _TEMPLATES[wide.kind][x.opcode].format(
         *operands,

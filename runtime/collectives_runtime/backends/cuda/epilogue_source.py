@@ -5,6 +5,7 @@ import numpy as np
 
 from collectives_runtime.ops.epilogues import Epilogue, RowValue, Varies, neutral_term
 from collectives_runtime.ops.numerics import BFLOAT16, arithmetic_dtype, kind_of
+from collectives_runtime.ops.spellings import COMPARISON_SIGNS, LIBM_NAMES
 from collectives_runtime.planning.rows import RowShape
 
 _TYPES = {
@@ -18,19 +19,7 @@ _TYPES = {
     "complex64": "Complex<float>",
     "complex128": "Complex<double>",
 }
-_COMPARISONS = {"EQ": "==", "NE": "!=", "LT": "<", "LE": "<=", "GT": ">", "GE": ">="}
-_LIBM = {
-    "abs": "fabs",
-    "exponential": "exp",
-    "exponential-minus-one": "expm1",
-    "log-plus-one": "log1p",
-    "sine": "sin",
-    "cosine": "cos",
-    "round-nearest-even": "rint",
-    "round-nearest-afz": "round",
-    **{name: name for name in ("floor", "ceil", "sqrt", "cbrt", "log", "erf", "tan")},
-    **{name: name for name in ("sinh", "cosh", "tanh", "asin", "acos", "asinh", "acosh", "atanh")},
-}
+_LIBM = LIBM_NAMES | {"abs": "fabs", "floor": "floor", "ceil": "ceil", "sqrt": "sqrt"}
 _ORDERED = {
     "maximum": "maximum({0}, {1})",
     "minimum": "minimum({0}, {1})",
@@ -136,7 +125,7 @@ def _statement(epilogue: Epilogue, index: int) -> str:
 def _wide(value: RowValue, source: np.dtype, operands: list[str]) -> str:
     """Before it is rounded to its type."""
     if value.opcode == "compare":
-        return f"u32({operands[0]} {_COMPARISONS[value.detail]} {operands[1]})"
+        return f"u32({operands[0]} {COMPARISON_SIGNS[value.detail]} {operands[1]})"
     if value.opcode == "convert":
         return _converted(operands[0], source, value.dtype)
     suffix = "f" * (source.itemsize == 4)
