@@ -97,5 +97,6 @@ A result is wrong, and nothing raises the error:
 - test_exiting_with_an_unobserved_error_is_a_failure
 NCCL is stuck, and freeing GPU memory blocks the watchdog:
 - test_nccl_is_aborted_while_the_watchdog_is_stuck_freeing_memory
-Closing while a graph holds the group's calls:
+Closing while a graph holds the group's calls through NCCL:
 - test_closing_with_a_live_graph_finishes
+- test_exit_pauses_only_for_a_thread_inside_the_block
