@@ -11,7 +11,7 @@ import numpy as np
 
 from collectives.programs.array_type import HLO_NAMES, PRED, S32, U32, ArrayType
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.ops.epilogues import Epilogue
+from collectives_runtime.ops.epilogues import COMBINERS, Epilogue
 from collectives_runtime.ops.numerics import kind_of
 from collectives_runtime.ops.pointwise import COMPARISONS, POINTWISE
 from collectives_runtime.ops.replica_groups import Groups
@@ -20,8 +20,7 @@ Ints = tuple[int, ...]
 Types = tuple[ArrayType, ...]
 
 # The binary opcodes that reductions take by name, and what the runtime calls each.
-OPERATORS = {"add": "sum", "multiply": "prod", "maximum": "max", "minimum": "min"}
-OPERATORS |= {"and": "and", "or": "or", "xor": "xor"}
+OPERATORS = COMBINERS | {"and": "and", "or": "or", "xor": "xor"}
 
 
 class Signature(Protocol):

@@ -7,13 +7,12 @@ from collectives.bench.config.yaml_file import YamlSection, choice, integer
 from collectives.bench.harness.timing import RoundSchedule
 from collectives.bench.norms.contenders import RIVALS
 from collectives.bench.norms.flashinfer_build import ELEMENTS
-from collectives.bench.norms.local_kernels import PACKET_BYTES
 from collectives.bench.norms.norm_case import METHODS, NormCase
 from collectives.bench.norms.operands import NormProblem
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.numerics import as_dtype
 from collectives_runtime.ops.specs import COLLECTIVES
-from collectives_runtime.planning.algorithms import parse_algorithm
+from collectives_runtime.planning.algorithms import PACKET, parse_algorithm
 
 _PROBLEM_KEYS = ("rows", "width", "dtype", "arrays")
 _CASE_KEYS = (*COMMON_KEYS, "algorithm", "method", "timing", "rounds", "calls")
@@ -54,6 +53,6 @@ def _read_problems(section: YamlSection) -> list[NormProblem]:
     ]
     with section.blame("width"):
         for problem in problems:
-            if problem.width % (lanes := PACKET_BYTES // problem.dtype.itemsize):
+            if problem.width % (lanes := PACKET // problem.dtype.itemsize):
                 raise ValueError(f"expected a multiple of {lanes}, found {problem.width}")
     return problems

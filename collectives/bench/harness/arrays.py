@@ -101,4 +101,4 @@ def _load_torch(job: Job) -> TorchTensors | str:
     else:
         if job.world.backend == "cuda" and not torch.cuda.is_available():
             obstacle = f"PyTorch {torch.__version__} cannot use the GPU"
-    return next(filter(None, job.gather(obstacle)), None) or TorchTensors(job, torch)
+    return job.first_obstacle(obstacle) or TorchTensors(job, torch)

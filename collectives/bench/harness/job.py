@@ -54,6 +54,10 @@ class Job:
         self.world.barrier()
         return self.comm.allgather(value)
 
+    def first_obstacle(self, own: str | None) -> str | None:
+        """Return that of the lowest rank that has one, so that all ranks give up together."""
+        return next(filter(None, self.gather(own)), None)
+
     def once(self, key: object, make: Callable[[], T]) -> T:
         """Return what `make` gave when `key` was first seen."""
         if key not in self._kept:

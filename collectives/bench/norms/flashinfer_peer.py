@@ -11,8 +11,8 @@ import numpy as np
 from collectives.bench.harness.devices import Call, tile
 from collectives.bench.harness.job import Job
 from collectives.bench.norms.flashinfer_build import build_shim
-from collectives.bench.norms.local_kernels import HOPPER
 from collectives.bench.norms.operands import EPS, NormOperands
+from collectives_runtime.backends.cuda.compiler import HOPPER
 from collectives_runtime.errors import ArgumentError
 
 
@@ -85,7 +85,7 @@ def _load(job: Job, dtype: np.dtype) -> Any:
         entry = load_shim(dtype.name, job.world.size, architecture)
     except (ArgumentError, OSError) as error:
         obstacle = str(error)
-    return next(filter(None, job.gather(obstacle)), entry)
+    return job.first_obstacle(obstacle) or entry
 
 
 @contextmanager

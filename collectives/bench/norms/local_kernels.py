@@ -11,13 +11,10 @@ from collectives.bench.harness.devices import Call
 from collectives.bench.harness.job import Job
 from collectives.bench.norms.operands import EPS, NormOperands
 from collectives_runtime.arguments import ceil_div
-from collectives_runtime.backends.cuda.compiler import KernelVariant, compile_module
+from collectives_runtime.backends.cuda.compiler import HOPPER, KernelVariant, compile_module
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.planning.algorithms import MAX_THREADS, WARP
+from collectives_runtime.planning.algorithms import MAX_THREADS, PACKET, WARP
 
-PACKET_BYTES = 16
-#: The first architecture on which a kernel can be launched while the one before it drains.
-HOPPER = 90
 _HELD_PACKETS = 2
 _WRITING_THREADS = 256
 
@@ -67,17 +64,17 @@ class _CudaKernels:
         self._norm = driver.load_function(cubin, "add_rms_norm")
 
     def write_doubled(self, half: Any, x: Any) -> Call:
-        packets = x.nbytes // PACKET_BYTES
+        packets = x.nbytes // PACKET
         grid = ceil_div(packets, _WRITING_THREADS), _WRITING_THREADS
         arguments = *_addresses(half, x), ctypes.c_uint64(packets)
         return partial(self._launcher(self._write, *grid, *arguments).launch, self._stream)
 
     def add_rms_norm(self, reduced: Any, operands: NormOperands) -> Call:
         _, residual, weight, normed, summed = operands
-        packets = weight.nbytes // PACKET_BYTES
+        packets = weight.nbytes // PACKET
         threads = WARP * ceil_div(packets, _HELD_PACKETS * WARP)
         if threads > MAX_THREADS:
-            most = MAX_THREADS * _HELD_PACKETS * PACKET_BYTES
+            most = MAX_THREADS * _HELD_PACKETS * PACKET
             raise ArgumentError(f"the separate norm kernel takes rows of up to {most} bytes")
         launcher = self._launcher(
             self._norm,

@@ -16,6 +16,7 @@ from collectives.bench.norms.local_kernels import local_kernels
 from collectives.bench.norms.operands import NormData, NormProblem
 from collectives.bench.results.schema import Row, Skip
 from collectives.bench.sizes import format_size
+from collectives.bench.workloads.workload import bus_factor
 from collectives_runtime.errors import ArgumentError
 
 AFTER_COMPUTE = "after-compute"
@@ -93,7 +94,7 @@ class NormCase:
             ran = contender.describe()
         except ArgumentError as error:
             refusal = str(error)
-        if refusal := next(filter(None, job.gather(refusal)), None):
+        if refusal := job.first_obstacle(refusal):
             return Skip(f"{self.name}: {algorithm}", refusal)
         _finish(job)
         return _Entry(contender, {"algorithm": algorithm, "variant": variant, **ran})
@@ -128,7 +129,7 @@ class NormCase:
                 timing=self.schedule.timing,
                 method=method,
                 algbw=algbw,
-                busbw=algbw * 2 * (job.world.size - 1) / job.world.size,
+                busbw=algbw * bus_factor("all_reduce", job.world.size),
                 wrong=total,
                 **entry.fields,
                 **timing.columns(),

@@ -20,6 +20,8 @@ from .abi import CONSTANTS
 from .epilogue_source import epilogue_macros, type_name
 
 SOURCES = Path(__file__).with_name("kernels")
+#: The first architecture on which a kernel can be launched while the one before it drains.
+HOPPER = 90
 
 
 @dataclass(frozen=True)

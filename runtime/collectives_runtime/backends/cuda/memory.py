@@ -28,7 +28,7 @@ from collectives_runtime.planning.algorithms import PACKET
 
 from . import abi, discovery, driver
 from .background import Background, Checkpoint
-from .compiler import KernelVariant, compile_module, native_launchers
+from .compiler import HOPPER, KernelVariant, compile_module, native_launchers
 from .copies import copy_arguments
 from .in_flight import InFlight
 from .lone_epilogues import epilogue_launch, epilogue_variant
@@ -37,7 +37,6 @@ from .streams import ForeignStream, StreamOrder, using_stream
 _THREADS = 256
 _MOST_BLOCKS = 1 << 16
 _DLPACK_CUDA = 2
-_HOPPER = 90
 #: The share of a GPU's memory that may be kept alive for calls that have not finished.
 _IN_FLIGHT_SHARE = 1 / 16
 
@@ -55,7 +54,7 @@ class DeviceMemory(Memory):
         self.device = device
         self.architecture = discovery.architecture(device)
         #: Whether a kernel can be launched while the one before it drains.
-        self.launches_early = self.architecture >= _HOPPER
+        self.launches_early = self.architecture >= HOPPER
         self.order = StreamOrder()
         # Nsight sets the first when it collects NVTX.
         self.is_profiled = "NVTX_INJECTION64_PATH" in os.environ or "COLLECTIVES_NVTX" in os.environ
