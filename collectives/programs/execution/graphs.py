@@ -8,7 +8,7 @@ from typing import Any
 
 import cupy
 
-from collectives_runtime.backends.cuda.abi import MAX_SLICES
+from collectives_runtime.backends.cuda.ragged_thunk import fits_ragged_kernel
 from collectives_runtime.backends.cuda.streams import using_stream
 from collectives_runtime.communicator import Communicator
 from collectives_runtime.execution.plans import Plan
@@ -34,7 +34,8 @@ def can_capture(plan: Plan) -> bool:
     """Only our kernel reads a ragged-all-to-all's offsets without the host."""
     if plan.call.spec is not RAGGED_ALL_TO_ALL:
         return True
-    return plan.dimensions.algorithm == "ragged" and plan.call.operands[2].size <= MAX_SLICES
+    routing = RAGGED_ALL_TO_ALL.routing(plan.call, 0)
+    return plan.dimensions.algorithm == "ragged" and fits_ragged_kernel(routing)
 
 
 @functools.cache
