@@ -1,21 +1,22 @@
-/* Two-shot's pushes, in any three calls: kernels/flagged.cuh.
+/* The pushes of reductions, in any three calls: kernels/flagged.cuh.
  * A piece is one packet and its word. No fence orders the two, so either may arrive first.
- * A store that is computed from a load follows it, so a take and the next send are in order. */
+ * A store that is computed from a load follows it, so a take and the next send are in order.
+ * Headers are left out, since no exchange relies on them. */
 #define CALLS 3
-mtype = { PUSHED, POSTED, OTHER }
+mtype = { ONE_SHOT, PUSHED, POSTED }
 #include "turn.pml"
 
-#define PARTS 0
-#define TOTALS 1
-#define IS_POSTED (KIND == POSTED && step == TOTALS)
-#define SLOT(owner, sender) ((owner * 2 + step) * RANKS + sender)
-#define PLACE(reader, sender) SLOT((IS_POSTED -> sender : reader), sender)
+#define HALF 8
+#define OWN_HALF (stamp / HALF % 2)
+#define POSTS (KIND == POSTED && step == 1)
+#define SLOT(owner, half, sender) ((owner * 2 + half) * RANKS + sender)
+#define PLACE(reader, sender) (POSTS -> SLOT(sender, 0, sender) : SLOT(reader, OWN_HALF, sender))
 Word packets[RANKS * 2 * RANKS], words[RANKS * 2 * RANKS];
-hidden byte slot;
+hidden byte slot, flipped;
 
-#define NUMBER_OF_TOTALS (KIND == POSTED -> 2 : 1)
-#define FLAG_OF(number) (bits >> (number) & 1)
-#define PACKET_FLAG FLAG_OF((step == PARTS -> 0 : NUMBER_OF_TOTALS))
+/* The count stands for the signature, which holds it. */
+#define SIGNATURE (stamp / HALF + 1)
+#define PACKET_FLAG (~stamp >> (POSTS -> 2 : 0) & 1)
 #define DATA(sender) ((call * 2 + step) * RANKS + sender)
 
 inline send_packets() {
@@ -27,42 +28,50 @@ inline send_packets() {
 }
 
 inline send_words() {
-  EACH_PEER { store_relaxed(MOVER, words[SLOT(PEER, me)], 2 * DATA(me) + FLAG_OF(0)) } skip
-}
-
-#define PACKET_CAME(peer) (packets[PLACE(me, peer)].value % 2 == PACKET_FLAG)
-#define WORD_CAME(peer) (words[SLOT(me, peer)].value % 2 == FLAG_OF(0))
-inline take() {
-  FROM_ALL(PACKET_CAME) && FROM_ALL(WORD_CAME) ->
   EACH_PEER {
-    assert(packets[PLACE(me, PEER)].value / 2 == DATA(PEER));
-    assert(words[SLOT(me, PEER)].value / 2 == DATA(PEER))
+    slot = SLOT(PEER, OWN_HALF, me);
+    store_relaxed(MOVER, words[slot], 8 * DATA(me) + SIGNATURE)
   }
   skip
 }
 
-inline phase() {
+#define PACKET_CAME(peer) (packets[PLACE(me, peer)].value % 2 == PACKET_FLAG)
+#define WORD_CAME(peer) (words[SLOT(me, OWN_HALF, peer)].value % 8 == SIGNATURE)
+inline take() {
+  FROM_ALL(PACKET_CAME) && FROM_ALL(WORD_CAME) ->
+  EACH_PEER {
+    assert(packets[PLACE(me, PEER)].value / 2 == DATA(PEER));
+    assert(words[SLOT(me, OWN_HALF, PEER)].value / 8 == DATA(PEER))
+  }
+  skip
+}
+
+inline exchange() {
   if
   :: d_step { send_packets() }; d_step { send_words() }
   :: d_step { send_words() }; d_step { send_packets() }
   fi;
-  d_step { take(); step++ }
+  d_step {
+    take();
+    flipped = stamp ^ (POSTS -> 4 : 1);
+    stamp = (flipped & ~3 | (flipped & 1) << 1 | flipped >> 1 & 1) + HALF;
+    step++
+  }
 }
 
 active [RANKS] proctype rank() {
-  byte me = _pid, call, step, bits, last_bits;
+  byte me = _pid, call, step, stamp, recorded;
   for (call : 1 .. CALLS) {
     atomic {
-      if :: !KIND -> if :: KIND = PUSHED :: KIND = POSTED :: KIND = OTHER fi :: else fi;
-      step = PARTS;
-      bits = last_bits ^ (1 | 1 << NUMBER_OF_TOTALS)
+      if :: !KIND -> if :: KIND = ONE_SHOT :: KIND = PUSHED :: KIND = POSTED fi :: else fi;
+      step = 0;
+      stamp = recorded
     }
-    d_step { send_header() };
+    exchange();
     if
-    :: KIND != OTHER -> phase(); phase(); last_bits = bits /* flip */
-    :: else
+    :: KIND == ONE_SHOT -> recorded = stamp /* one-shot's */
+    :: else -> exchange(); recorded = stamp /* two-shot's */
     fi;
-    d_step { hear_header() };
     d_step { end_kernel() }
   }
 }

@@ -19,7 +19,7 @@ mailbox:
     source: [mailbox.cuh, "turn_.parity() * MAILBOX_BYTES"]
     mutant: [mailbox.pml, (owner * 2 + PARITY) * RANKS, owner * RANKS]
   wait for headers:
-    source: [turn.cuh, "return !checks_headers() || hear_header(lane(), note);"]
+    source: [turn.cuh, "return !checks_headers() || hear_header(lane_id(), note);"]
     mutant: [mailbox.pml, hear_header() /* last */, skip]
   wait for offers:
     source: [ragged.cu, "turn_.wait([&] { return is_current() ||"]
@@ -33,17 +33,24 @@ mailbox:
 
 flagged:
   wait for packets:
-    source: [flagged.cuh, "stale |= packets[r].low ^ flags_ >> flag_number(phase);"]
+    source: [flagged.cuh, "stale |= packets[r].low ^ flag(); return has_words & !(stale & 1);"]
     mutant: [flagged.pml, FROM_ALL(PACKET_CAME), "true"]
   wait for words:
-    source: [flagged.cuh, "return ((words ^ flags_) & 1) == 0;"]
+    source: [flagged.cuh, "return u32(words) == signature();"]
     mutant: [flagged.pml, FROM_ALL(WORD_CAME), "true"]
-  flip:
-    source: [two_shot_push.cu, slots.flip();]
-    mutant: [flagged.pml, last_bits = bits /* flip */, skip]
-  posted totals' own flag:
-    source: [flagged.cuh, "return phase + is_posted(phase);"]
-    mutant: [flagged.pml, "(KIND == POSTED -> 2 : 1)", "1"]
+  one-shot's record:
+    source: [one_shot.cu, exchange.record();]
+    mutant: [flagged.pml, "recorded = stamp /* one-shot's */", skip]
+  two-shot's record:
+    source: [two_shot_push.cu, second.record();]
+    mutant: [flagged.pml, "recorded = stamp /* two-shot's */", skip]
+  second half:
+    source: [flagged.cuh, "stamp_.bits & Stamp::HALF | at_"]
+    mutant: [flagged.pml, "(owner * 2 + half)", "(owner * 2)"]
+    finds: deadlock
+  posts' own flag:
+    source: [flagged.cuh, "bits ^ (POSTS ? 4 : 1)"]
+    mutant: [flagged.pml, "(POSTS -> 4 : 1)", "1"]
 
 staged:
   handshake's release:

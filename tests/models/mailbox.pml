@@ -1,7 +1,7 @@
-/* The pushes of one phase, in any three calls: kernels/mailbox.cuh and its users.
+/* The pushes that only move data, in any three calls: kernels/mailbox.cuh and its users.
  * A piece is one packet, whose 16 bytes arrive whole. A ragged call has two rounds. */
 #define CALLS 3
-mtype = { ONE_SHOT, ESCAPED, BROADCAST, RAGGED }
+mtype = { ALL_TO_ALL, ESCAPED, BROADCAST, RAGGED }
 #include "turn.pml"
 
 #define EMPTY 0
@@ -75,7 +75,7 @@ active [RANKS] proctype rank() {
   for (call : 1 .. CALLS) {
     atomic {
       if
-      :: !KIND -> if :: KIND = ONE_SHOT :: KIND = ESCAPED :: KIND = BROADCAST :: KIND = RAGGED fi
+      :: !KIND -> if :: KIND = ALL_TO_ALL :: KIND = ESCAPED :: KIND = BROADCAST :: KIND = RAGGED fi
       :: else
       fi;
       step = 0
@@ -83,7 +83,7 @@ active [RANKS] proctype rank() {
     if
     :: KIND == RAGGED -> ragged()
     :: else ->
-       /* one_shot.cu and move_push.cu */
+       /* move_push.cu */
        d_step { send_header(); send() };
        d_step { take() };
        d_step { hear_header() /* last */ }  /* no mover waits for it, only the end of the kernel */

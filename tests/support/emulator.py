@@ -147,10 +147,11 @@ class EmulatedMemory(HostMemory):
 
 
 class EmulatedGroup:
-    """Workspaces in host memory, and a thread for each rank."""
+    """Workspaces in host memory, and a thread for each rank. Unless it is `by_position`, as on a
+    GPU, all ranks share a build of each kernel, which saves compiling."""
 
-    def __init__(self, size, *, timeout=20.0, edit=None):
-        self.size, self._edit = size, edit
+    def __init__(self, size, *, timeout=20.0, edit=None, by_position=False):
+        self.size, self._edit, self._by_position = size, edit, by_position
         self.statuses = [abi.Status() for _ in range(size)]
         self._memory = [mmap.mmap(-1, abi.WORKSPACE_BYTES) for _ in range(size)]
         workspaces = [np.frombuffer(memory, np.uint8).ctypes.data for memory in self._memory]
@@ -172,9 +173,14 @@ class EmulatedGroup:
         with ThreadPoolExecutor(self.size) as pool:
             return list(pool.map(work, range(self.size)))
 
+    def _load(self, call, routing, dimensions, rank, **changes):
+        variant = variant_for(call, routing, dimensions, self._peers[rank])
+        position = variant.position if self._by_position else -1
+        return load(replace(variant, position=position, **changes), edit=self._edit)
+
     def plan(self, call, algorithm, rank, grid=(2, 32)):
         dimensions, routing = LaunchDimensions(algorithm, *grid), call.spec.routing(call, rank)
-        function = load(variant_for(call, routing, dimensions, 1), edit=self._edit)
+        function = self._load(call, routing, dimensions, rank)
         self.launches[rank] = []
         with mock.patch.object(launches, "_STAGED_BYTES_PER_GPU", 2 * 2048 * self.size):
             every = arguments_for(call, routing, dimensions, self._peers[rank])  # in short rounds
@@ -195,7 +201,7 @@ class EmulatedGroup:
         (bucket,) = buckets_of(call, range(len(call.items)))
         members, dimensions = abi.List.of(bucket), LaunchDimensions(algorithm, 2, 32)
         routing, memory = call.spec.routing(bucket.call, rank), self.memories[rank]
-        function = load(replace(variant_for(bucket.call, routing, dimensions, 1), listed=True))
+        function = self._load(bucket.call, routing, dimensions, rank, listed=True)
         (arguments,) = arguments_for(bucket.call, routing, dimensions, self._peers[rank])
         self.launches[rank] = [EmulatedLaunch(function, 2, 32, arguments, members)]
         kernel = KernelThunk(self.launches[rank], memory, self._healths[rank].recorder, None)

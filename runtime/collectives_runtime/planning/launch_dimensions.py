@@ -141,9 +141,10 @@ def _best_kernel(traffic: Traffic, topology: Topology) -> str:
     pushed = nbytes * size * (size - 1)
     if traffic.rows and traffic.rows.team > 1:
         # Two-shot gives a few long rows to few blocks, and has no direct way for an epilogue.
-        if pushed <= (6 if traffic.rows.team > XLA_THREADS else 3) * MiB:
+        if pushed <= (6 if traffic.rows.team > XLA_THREADS and size > 2 else 3) * MiB:
             return smallest
-        return "two-shot-push" if nbytes <= 4 * MiB and nbytes * size <= 16 * MiB else largest
+        fits = nbytes <= 2 * MiB * size and nbytes * size <= 32 * MiB
+        return "two-shot-push" if fits else largest
     if pushed <= 3 * MiB:
         return smallest
     return "two-shot-push" if nbytes <= 2 * MiB and nbytes * size <= 8 * MiB else largest

@@ -35,7 +35,8 @@ def shared(size):
         (1, 8192, shared(4), ("one-shot", 9, 128)),
         (32, 8192, shared(4), ("one-shot", 33, 1024)),
         (256, 4096, shared(4), ("two-shot-push", 33, 1024)),
-        (1024, 4096, shared(4), ("two-shot", 33, 1024)),
+        (1024, 4096, shared(4), ("two-shot-push", 33, 1024)),  # in two launches
+        (1025, 4096, shared(4), ("two-shot", 33, 1024)),
         (40, 576, cc.Topology(), ("one-shot", 21, 192)),  # two rows of three warps in each
         (256, 4096, cc.Topology(), ("two-shot", 32, 512)),
         (1, 4096, cc.Topology(peer_atomics=False), ("two-shot", 2, 512)),

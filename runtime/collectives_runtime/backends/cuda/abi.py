@@ -10,6 +10,7 @@ from typing import Any
 from collectives_runtime.memory.windows import MAX_SHIFTS, Shift
 from collectives_runtime.ops.buckets import MAX_BUCKET_ARRAYS, Bucket
 from collectives_runtime.ops.epilogues import MAX_ARRAYS
+from collectives_runtime.planning.algorithms import PACKET, WARP
 from collectives_runtime.planning.launch_dimensions import (
     CACHE_LINE,
     MAX_BLOCKS,
@@ -18,8 +19,10 @@ from collectives_runtime.planning.launch_dimensions import (
 )
 from collectives_runtime.planning.rows import MAX_FUSED_THREADS
 
-#: One half of the mailbox, and all of two-shot's slots. A larger push takes several launches.
+#: One half of the mailbox, and all the slots of reductions. A larger push takes several launches.
 MAILBOX_BYTES = 8 * MiB
+#: In a reduction's pushes, a warp's packets travel together.
+CHUNK_BYTES = WARP * PACKET
 STAGING_BYTES = 32 * MiB
 #: Device memory of one rank for one group.
 WORKSPACE_BYTES = 60 * MiB
@@ -38,6 +41,7 @@ CONSTANTS = {
     "MAX_BLOCKS": MAX_BLOCKS,
     "MAX_SHIFTS": MAX_SHIFTS,
     "MAILBOX_BYTES": MAILBOX_BYTES,
+    "CHUNK_BYTES": CHUNK_BYTES,
     "STAGING_BYTES": STAGING_BYTES,
     "WORKSPACE_BYTES": WORKSPACE_BYTES,
     "CACHE_LINE": CACHE_LINE,

@@ -104,10 +104,7 @@ class KernelBackend(Backend):
         self, call: Call, routing: Routing, dimensions: LaunchDimensions, *members: abi.List
     ) -> KernelThunk:
         peers = self.peer_memory.peers
-        variant = variant_for(call, routing, dimensions, peers.ranks_per_gpu)
-        variant = replace(variant, listed=bool(members))
-        if variant.epilogue or not shakes_hands(dimensions.algorithm):  # the others gain nothing
-            variant = replace(variant, position=peers.position)
+        variant = replace(variant_for(call, routing, dimensions, peers), listed=bool(members))
         launch = _launcher_of(variant, dimensions, self._memory)
         every = arguments_for(call, routing, dimensions, peers)
         translation = self.peer_memory.translation if shakes_hands(dimensions.algorithm) else None

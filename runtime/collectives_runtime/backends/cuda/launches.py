@@ -11,7 +11,6 @@ from collectives_runtime.ops.routes import FusedReduction, Reduction, Routing
 from collectives_runtime.planning.algorithms import (
     MAX_THREADS,
     PACKET,
-    WARP,
     LaunchDimensions,
     shakes_hands,
 )
@@ -28,8 +27,7 @@ _STAGED_BYTES_PER_GPU = 24 * MiB
 #: From so much input on one GPU, a call gains by passing through the L2 cache. Pushes keep their
 #: slots there. All ranks find the same, on which flagged.cuh relies.
 _STREAMED_BYTES = {"one-shot": 2 * MiB, "two-shot-push": 6 * MiB, "two-shot": 32 * MiB}
-#: In two-shot's pushes, a warp's packets travel together.
-_CHUNK_BYTES = WARP * PACKET
+_LOCAL_THREADS, _MOST_LOCAL_BLOCKS = 256, 1 << 16
 
 
 class LaunchAddresses(NamedTuple):
@@ -67,30 +65,42 @@ def in_nanoseconds(timeout: float) -> int:
     return int(min(timeout * 1e9, 2.0**62))
 
 
-def mailbox_room(size: int, phases: int = 1) -> int:
+def mailbox_room(size: int) -> int:
     """The bytes that one rank can push to another at a time."""
-    unit = CACHE_LINE if phases == 1 else _CHUNK_BYTES
-    return abi.MAILBOX_BYTES // (phases * size * unit) * unit
+    return abi.MAILBOX_BYTES // (size * CACHE_LINE) * CACHE_LINE
+
+
+def exchange_room(size: int) -> int:
+    """The same in a reduction."""
+    return abi.MAILBOX_BYTES // (2 * size * abi.CHUNK_BYTES) * abi.CHUNK_BYTES
+
+
+def local_grid(work: int, team: int = 1) -> tuple[int, int]:
+    """Blocks and threads that stride over `work` items. A block holds whole teams of threads."""
+    threads = max(1, _LOCAL_THREADS // team) * team
+    return min(_MOST_LOCAL_BLOCKS, ceil_div(work, threads)), threads
 
 
 def variant_for(
-    call: Call, routing: Routing, dimensions: LaunchDimensions, ranks_per_gpu: int
+    call: Call, routing: Routing, dimensions: LaunchDimensions, peers: Peers
 ) -> KernelVariant:
     algorithm = dimensions.algorithm
+    gains_by_position = isinstance(routing, FusedReduction) or not shakes_hands(algorithm)
+    position = peers.position if gains_by_position else -1
     if not isinstance(routing, Reduction):
-        return KernelVariant(
-            "move_pull" if shakes_hands(algorithm) else "move_push", call.group_size
-        )
+        name = "move_pull" if shakes_hands(algorithm) else "move_push"
+        return KernelVariant(name, call.group_size, position=position)
     name = {"pull": "two-shot", "unchecked": "one-shot"}.get(algorithm, algorithm)
     variant = KernelVariant.reducing(
         name.replace("-", "_"),
         call.operand.dtype,
         routing.op,
         ranks=call.group_size,
+        position=position,
         scatter=routing.scatters,
         # Without data, only the headers keep a rank from running two calls ahead.
         checked=algorithm != "unchecked" or not routing.piece,
-        streams=call.operand.nbytes * ranks_per_gpu >= _STREAMED_BYTES[name],
+        streams=call.operand.nbytes * peers.ranks_per_gpu >= _STREAMED_BYTES[name],
     )
     if not isinstance(routing, FusedReduction):
         return variant
@@ -115,10 +125,12 @@ def arguments_for(
         routing = Reduction(size, traffic.num_elements, routing.op)  # of the padded rows
         stride = traffic.rows.stride(dimensions.threads or 1)
     outgoing, incoming = _transfers(routing, piece_bytes // itemsize, dimensions, peers.position)
-    if dimensions.algorithm == "two-shot-push":
-        room, stride = mailbox_room(size, phases=2), max(stride, _CHUNK_BYTES)
+    if shakes_hands(dimensions.algorithm):
+        room = MAX_SPAN
+    elif routing.op:
+        room, stride = exchange_room(size), max(stride, abi.CHUNK_BYTES)
     else:
-        room = MAX_SPAN if shakes_hands(dimensions.algorithm) else mailbox_room(size, phases=1)
+        room = mailbox_room(size)
     room -= room % stride
 
     rows = 1 if dimensions.algorithm == "pull" and _each_sends_one_piece(routing) else size

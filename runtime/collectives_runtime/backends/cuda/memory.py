@@ -15,7 +15,6 @@ import cupy
 import numpy as np
 from cupy.cuda import runtime
 
-from collectives_runtime.arguments import ceil_div
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.health import backoff
 from collectives_runtime.memory.foreign import Array
@@ -31,11 +30,10 @@ from .background import Background, Checkpoint
 from .compiler import HOPPER, KernelVariant, compile_module, native_launchers
 from .copies import copy_arguments
 from .in_flight import InFlight
+from .launches import local_grid
 from .lone_epilogues import epilogue_launch, epilogue_variant
 from .streams import ForeignStream, StreamOrder, using_stream
 
-_THREADS = 256
-_MOST_BLOCKS = 1 << 16
 _DLPACK_CUDA = 2
 #: The share of a GPU's memory that may be kept alive for calls that have not finished.
 _IN_FLIGHT_SHARE = 1 / 16
@@ -120,7 +118,8 @@ class DeviceMemory(Memory):
         self, function: driver.Function, work: int, *arguments: Any, waits: bool = False
     ) -> driver.Launcher:
         """Of a kernel that strides over `work` items, and perhaps `waits` for the one before it."""
-        grid = min(_MOST_BLOCKS, ceil_div(work, _THREADS)), min(work, _THREADS)
+        blocks, threads = local_grid(work)
+        grid = blocks, min(work, threads)
         return driver.Launcher(function, *grid, *arguments, early=waits and self.launches_early)
 
     def launch(

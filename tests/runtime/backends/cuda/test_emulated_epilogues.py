@@ -133,8 +133,8 @@ def test_a_row_may_be_longer_than_a_tree():
     check_fused(EmulatedGroup(2), norm(2100, "float64"), "one-shot", (3, 384), (2,))
 
 
-def test_rows_that_overflow_the_mailbox_take_several_launches(monkeypatch):
-    monkeypatch.setattr(launches, "mailbox_room", lambda size, phases: 5000)
+def test_rows_that_overflow_the_slots_take_several_launches(monkeypatch):
+    monkeypatch.setattr(launches, "exchange_room", lambda size: 5000)
     group = EmulatedGroup(2)
     check_fused(group, norm(512, "bfloat16"), "one-shot", (2, 128), (9,))
     assert len(group.launches[0]) == 3

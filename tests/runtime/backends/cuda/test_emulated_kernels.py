@@ -72,12 +72,23 @@ def test_all_reduce_gives_the_reference_bits(algorithm, size, dtype, op):
     assert not any(status.fault for status in group.statuses)
 
 
-@pytest.mark.parametrize("algorithm", ["two-shot-push", "two-shot"])
-def test_the_kernels_for_long_calls_give_the_reference_bits(algorithm, monkeypatch):
-    """They take turns with those for short calls, an odd number of times each."""
-    monkeypatch.setitem(launches._STREAMED_BYTES, algorithm, 10_000)
+def test_the_two_shot_for_long_calls_gives_the_reference_bits(monkeypatch):
+    """It takes turns with the one for short calls, an odd number of times each."""
+    monkeypatch.setitem(launches._STREAMED_BYTES, "two-shot", 10_000)
     counts = 9001, 700, 6000, 1500, 9001
-    assert wrong_all_reduces(EmulatedGroup(3), algorithm, counts=counts, rounds=3) == 0
+    assert wrong_all_reduces(EmulatedGroup(3), "two-shot", counts=counts, rounds=3) == 0
+
+
+@pytest.mark.parametrize("size", [2, 3])
+def test_pushed_reductions_share_their_slots_in_any_order(size, monkeypatch):
+    """One exchange, two, or one and a post, each on more or fewer chunks than the last."""
+    monkeypatch.setitem(launches._STREAMED_BYTES, "two-shot-push", 10_000)
+    group, rng = EmulatedGroup(size, by_position=size == 2), np.random.default_rng(size)
+    kinds = [("one-shot", 1, 2500), ("two-shot-push", 1, 2500), ("two-shot-push", 2500, 6000)]
+    for algorithm, *counts in (kinds[kind] for kind in rng.integers(3, size=40)):
+        count = int(rng.integers(*counts))
+        assert wrong_all_reduces(group, algorithm, counts=[count], rounds=1) == 0
+    assert not any(status.fault for status in group.statuses)
 
 
 @pytest.mark.parametrize(
@@ -233,7 +244,7 @@ def test_a_root_cannot_outrun_a_late_rank():
 
 
 def test_a_root_outruns_a_late_rank_without_the_headers():
-    edit = ("turn.cuh", "return !checks_headers() || hear_header(lane(), note);", "return true;")
+    edit = ("turn.cuh", "return !checks_headers() || hear_header(lane_id(), note);", "return true;")
     assert broadcasts_to_a_late_rank(EmulatedGroup(3, timeout=0.2, edit=edit)) != [0, 1, 2, 3, 4, 5]
 
 

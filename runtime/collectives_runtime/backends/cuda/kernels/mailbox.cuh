@@ -1,4 +1,4 @@
-// The channel of pushes in one phase: a packet is its own signal, so there is no flag and no fence.
+// The push channel of calls that only move data. A packet is its own signal, so needs no fence.
 //
 // Visibility: a slot's first word is EMPTY until a peer stores a packet there, in one atomic
 // 128-bit write. Any bit pattern gets through: a first word of EMPTY or ESCAPE travels as ESCAPE,
@@ -16,31 +16,25 @@ class Mailbox {
  public:
   explicit Mailbox(const Turn& turn) : turn_(turn), args_(turn.args) {}
 
-  // Sends packet_for(r) to every peer r for which wanted(r) holds, as the packet at `at` in a
-  // piece.
-  template <class PacketFor, class Wanted>
-  void send(u32 at, PacketFor packet_for, Wanted wanted) const {
+  // Sends packets[r] to every peer r for which wanted(r) holds, as the packet at `at` in a piece.
+  template <class Wanted>
+  void send(u32 at, const Packet (&packets)[RANKS], Wanted wanted) const {
     const auto to = [&](u32 r) { return (r != args_.me()) & wanted(r); };
-    const auto needs_escape = [&](u32 r) { return (first_word(packet_for(r)) | 1) == ESCAPE; };
+    const auto needs_escape = [&](u32 r) { return (first_word(packets[r]) | 1) == ESCAPE; };
     const u32 index = first_slot(at) + args_.me() * ROW;
     bool escapes = false;
     FOR_EACH_RANK(r) escapes |= needs_escape(r);
     if (__builtin_expect(escapes, false)) {
       FOR_EACH_RANK(r) {
         u8& note = args_.peers[r].workspace->stood_for_empty[index];
-        if (to(r)) note = first_word(packet_for(r)) == EMPTY;
+        if (to(r)) note = first_word(packets[r]) == EMPTY;
       }
       fence();
     }
     FOR_EACH_RANK(r) {
-      const Packet packet = {packet_for(r).low | needs_escape(r), packet_for(r).high};
+      const Packet packet = {packets[r].low | needs_escape(r), packets[r].high};
       store_relaxed_if(to(r), args_.peers[r].workspace->mailbox + index, packet);
     }
-  }
-
-  template <class PacketFor>
-  void send_all(u32 at, PacketFor packet_for) const {
-    send(at, packet_for, [](u32) { return true; });
   }
 
   // Takes the packet at `at` from every peer r for which expected(r) holds, with all loads in
@@ -72,12 +66,6 @@ class Mailbox {
     }
     FOR_EACH_RANK(r) store_if(from(r), slots + r * ROW, {EMPTY, 0});
     return true;
-  }
-
-  // Every peer's packet at `at`, with `own` in this rank's place.
-  bool take_all(u32 at, Packet own, Packet (&packets)[RANKS]) const {
-    FOR_EACH_RANK(r) packets[r] = own;
-    return take(at, packets, [](u32) { return true; });
   }
 
  private:

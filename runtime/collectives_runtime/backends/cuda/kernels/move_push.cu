@@ -10,15 +10,18 @@ inline bool run(const Turn& turn, char* input, char* output) {
   const Mailbox mailbox(turn);
   const u32 me = args.me();
 
-  const bool agreed = turn.scatter(
-      [&](u32 at, Packet(&packets)[RANKS]) {
-        FOR_EACH_RANK(r) packets[r] = args.sent<WHOLE>(input, r).get(at);
-      },
-      [&](u32 at, Packet(&packets)[RANKS]) {
-        const auto wanted = [&](u32 r) { return at < args.peers[r].send_bytes; };
-        mailbox.send(at, [&](u32 r) { return packets[r]; }, wanted);
-      });
-  if (!agreed) return false;
+  struct Outgoing {
+    Packet packets[RANKS];
+  };
+  const auto fetch = [&](u32 at) {
+    Outgoing outgoing;
+    FOR_EACH_RANK(r) outgoing.packets[r] = args.sent<WHOLE>(input, r).get(at);
+    return outgoing;
+  };
+  const auto deliver = [&](u32 at, const Outgoing& outgoing) {
+    mailbox.send(at, outgoing.packets, [&](u32 r) { return at < args.peers[r].send_bytes; });
+  };
+  if (!turn.scatter(fetch(first_offset()), fetch, deliver)) return false;
 
   FOR_EACH_PACKET(at, 0, args.span) {
     const Packet own = args.sent<WHOLE>(input, me).get(at);

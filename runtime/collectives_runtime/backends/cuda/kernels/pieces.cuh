@@ -61,6 +61,7 @@ inline Piece<WHOLE, ONCE> piece_of(char* array, i64 start, u32 bytes) {
   return {array + start, bytes};
 }
 
+inline u32 lane_id() { return threadIdx.x % WARP; }
 inline u32 thread_index() { return blockIdx.x * blockDim.x + threadIdx.x; }
 inline u32 thread_count() { return gridDim.x * blockDim.x; }
 
@@ -80,6 +81,20 @@ inline u32 first_offset() {
 // All ranks use one grid, so the packet at an offset belongs to the same block and thread on each.
 #define FOR_EACH_PACKET(at, begin, end) \
   _Pragma("unroll 1") for (u32 at = (begin) + first_offset(); at < (end); at += sweep_bytes())
+
+// The same from 0, until a visit fails, with what `fetch` gives for each offset. The caller has
+// `fetched` that for the first one.
+template <class Fetched, class Fetch, class Visit>
+__forceinline__ bool for_each_fetched(u32 end, Fetched fetched, Fetch fetch, Visit visit) {
+  u32 at = first_offset();
+  if (at >= end) return true;
+#pragma unroll 1
+  for (; visit(at, fetched); fetched = fetch(at)) {
+    at += sweep_bytes();
+    if (__builtin_expect(at >= end, true)) return true;
+  }
+  return false;
+}
 
 #define FOR_EACH(i, count) _Pragma("unroll") for (u32 i = 0; i < (count); ++i)
 #define FOR_EACH_RANK(r) FOR_EACH(r, RANKS)

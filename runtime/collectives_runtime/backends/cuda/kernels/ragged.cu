@@ -56,7 +56,7 @@ class Ragged {
  public:
   Ragged(const Turn& turn, const Table& table, Shared& shared)
       : turn_(turn), args_(turn.args), table_(table), shared_(shared), mailbox_(turn),
-        movers_(blockDim.x - least((SLICES + 31) / 32 * 32, blockDim.x / 2)) {}
+        movers_(blockDim.x - least((SLICES + WARP - 1) / WARP * WARP, blockDim.x / 2)) {}
 
   // The block's first threads move data, while the others check the peers' offers.
   template <bool WHOLE>
@@ -196,7 +196,7 @@ class Ragged {
         wanted |= u32{source.bytes > 0} << r;
       }
       const auto is_wanted = [&](u32 r) { return wanted >> r & 1; };
-      mailbox_.send(slot, [&](u32 r) { return packets[r]; }, is_wanted);
+      mailbox_.send(slot, packets, is_wanted);
       return true;
     });
   }

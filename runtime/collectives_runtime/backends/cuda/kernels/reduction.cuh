@@ -123,6 +123,7 @@ inline T combine(T a, T b) {
 }
 
 using Element = ELEMENT;
+constexpr u32 LANES = PACKET / sizeof(Element);
 
 // Combines part(0) to part(count - 1), and does not round.
 template <Operator OP = Operator::OPERATOR, class Part>

@@ -2,8 +2,7 @@
 #pragma once
 #include "pointwise.cuh"
 
-constexpr u32 LANES = PACKET / sizeof(Element);
-constexpr u32 WARP = 32, TREE_PACKETS = WARP * WARP;
+constexpr u32 TREE_PACKETS = WARP * WARP;
 constexpr bool ROWS_ARE_WHOLE = WIDTH % LANES == 0, IS_PADDED = ROW_PACKETS * LANES != WIDTH;
 // Whether a thread may be given a packet that the row does not fill.
 constexpr bool HAS_GAPS = IS_PADDED || (TEAM > TREE_PACKETS && TEAM % TREE_PACKETS);

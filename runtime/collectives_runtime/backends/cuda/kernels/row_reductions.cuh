@@ -43,7 +43,7 @@ class BlockReduction {
     if constexpr (WARPS > 1) {
       const auto partials = [turn = turn_ ^= 1](u32 n) { return (T*)buffer(turn, n); };
       const u32 warp = threadIdx.x / WARP, first = threadIdx.x % (LEAVES / EACH) * EACH;
-      FOR_EACH(n, N) if (wanted(n) && threadIdx.x % WARP == 0) partials(n)[warp] = values[n];
+      FOR_EACH(n, N) if (wanted(n) && lane_id() == 0) partials(n)[warp] = values[n];
       __syncthreads();
       FOR_EACH(n, N) if (wanted(n)) {
         const T* team = partials(n) + warp / WARPS * WARPS;
@@ -79,7 +79,7 @@ class GridReduction {
     constexpr u32 WARPS = TEAM / WARP;
     const u64 tag = turn_.step_word(++step_);
     auto& partials = turn_.args.own->partials[step_ % 2];
-    const u32 warp = thread_index() / WARP, lane = threadIdx.x % WARP;
+    const u32 warp = thread_index() / WARP, lane = lane_id();
     FOR_EACH(n, N) {
       store_relaxed_if(wanted(n) && lane == 0, &partials[n][warp], {bits_of(values[n]), tag});
       values[n] = R::neutral();

@@ -45,7 +45,7 @@ class Turn {
   // For the push protocols, where one warp compares headers while the others move data.
   void send_header(u64 note = 0) const {
     if (checks_headers() && !failed_before()) {
-      store_relaxed(header(args.peers[lane()].workspace, 0, args.me()), {call_word(), note});
+      store_relaxed(header(args.peers[lane_id()].workspace, 0, args.me()), {call_word(), note});
     }
   }
 
@@ -53,22 +53,16 @@ class Turn {
   bool compare_headers() const {
     if (!count_block()) return false;
     u64 note;
-    return !checks_headers() || hear_header(lane(), note);
+    return !checks_headers() || hear_header(lane_id(), note);
   }
 
-  // The start of a push: for each of this thread's offsets, `fetch` fills an array by peer
-  // and `deliver` sends it. Then the ranks compare their calls.
-  template <class Fetch, class Deliver>
-  bool scatter(Fetch fetch, Deliver deliver) const {
-    Packet packets[RANKS];
-    u32 at = first_offset();
-    fetch(at, packets);  // before the counter is first used, so that the two loads overlap
+  // The start of a push: `deliver` sends what `fetch` gives for each of this thread's offsets. Then
+  // the ranks compare their calls. The caller fetches the `first`, beside the load of the counter.
+  template <class Fetched, class Fetch, class Deliver>
+  bool scatter(Fetched first, Fetch fetch, Deliver deliver) const {
     send_header();
-    while (at < args.span && !failed_before()) {
-      deliver(at, packets);
-      at += sweep_bytes();
-      fetch(at, packets);
-    }
+    for_each_fetched(failed_before() ? 0 : args.span, first, fetch,
+                     [&](u32 at, const Fetched& fetched) { return deliver(at, fetched), true; });
     return compare_headers();
   }
 
@@ -195,12 +189,10 @@ class Turn {
 
   u64 counter_;
 
-  static u32 lane() { return threadIdx.x % 32; }
-
   // The grid's last warp, which has no data unless the grid is full.
   bool checks_headers() const {
-    return CHECKED && thread_index() + 32 >= thread_count() && lane() < RANKS &&
-           lane() != args.me();
+    return CHECKED && thread_index() + WARP >= thread_count() && lane_id() < RANKS &&
+           lane_id() != args.me();
   }
 
   u64 call_word() const { return static_cast<u64>(args.fingerprint) << 32 | (u32)sequence(); }

@@ -3,43 +3,31 @@
 //
 // Ordering and reuse are those of flagged.cuh. In place is safe, because one thread handles an
 // offset in every slice, and reads them all before it writes any.
-#include "flagged.cuh"
 #include "outputs.cuh"
+#include "parts.cuh"
 
 // A plain result is small enough to stay in the cache, beside the slots.
 template <bool WHOLE>
 inline bool run(const Turn& turn, Input input, Output<WHOLE, STREAMS && FUSED> output) {
   const Arguments& args = turn.args;
-  const u32 me = args.me();
 
-  u32 flags;
-  const bool agreed = turn.scatter(
-      [&](u32 at, Packet(&packets)[RANKS]) {
-        flags = FlaggedSlots::next_flags(args, at);
-        FOR_EACH_RANK(r) if (r != me) packets[r] = args.sent<WHOLE, STREAMS>(input, r).get(at);
-      },
-      [&](u32 at, Packet(&packets)[RANKS]) {
-        FlaggedSlots(turn, at, flags).send(PARTS, [&](u32 r) { return packets[r]; });
-      });
-  if (!agreed) return false;
-
-  FOR_EACH_PACKET(at, 0, args.span) {
-    const FlaggedSlots slots(turn, at, FlaggedSlots::next_flags(args, at));
-    auto set = output.open(me, at);
+  const auto reduce_own_slice = [&](u32 at, Stamp stamp, Packet own) {
+    auto set = output.open(args.me(), at);
     Packet parts[RANKS];
-    if (!slots.take(PARTS, args.sent<WHOLE, STREAMS>(input, me).get(at), parts)) return false;
-    const Packet total = reduce(parts);
-    slots.send(TOTALS, [&](u32) { return total; });
-    if (!set(total)) return false;
-  }
+    if (!Exchange<>(turn, at, stamp).take(own, parts)) return false;
+    const Packet total[] = {reduce(parts)};
+    Exchange<STREAMS>(turn, at, stamp.next<false>()).send(total);
+    return set(total[0]);
+  };
+  if (!push_parts<WHOLE, true, STREAMS>(turn, input, reduce_own_slice)) return false;
 
   FOR_EACH_PACKET(at, 0, args.span) {
-    const FlaggedSlots slots(turn, at, FlaggedSlots::next_flags(args, at));
+    const Exchange<STREAMS> second(turn, at, Stamp::first(args, at).next<false>());
     auto set = output.open_peers(at);
     Packet totals[RANKS];
-    if (!slots.take(TOTALS, {}, totals)) return false;
+    if (!second.take({}, totals)) return false;
     admit_next_kernel();
-    slots.flip();
+    second.record();
     if (!set(totals)) return false;
   }
   return true;

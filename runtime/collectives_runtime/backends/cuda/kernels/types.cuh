@@ -13,7 +13,7 @@ using i64 = long long;
 struct alignas(16) Packet {
   u64 low, high;
 };
-constexpr u32 PACKET = sizeof(Packet);
+constexpr u32 PACKET = sizeof(Packet), WARP = 32;
 
 inline bool operator==(Packet a, Packet b) { return a.low == b.low && a.high == b.high; }
 

@@ -4,9 +4,6 @@
 #include "lists.cuh"
 #include "shifts.cuh"
 
-// What a warp moves at once.
-constexpr u32 CHUNK_BYTES = 32 * PACKET;
-
 // One per rank and group, mapped by every peer.
 struct Workspace {
   // This rank's alone: a failure bit, the number of calls so far, and the blocks' progress.
@@ -19,17 +16,18 @@ struct Workspace {
   Packet offers[2][MAX_SLICES];
   // The latest barrier that each block of each sender has reached.
   u64 flags[MAX_BLOCKS][MAX_RANKS];
-  // For pushes in one phase: see mailbox.cuh.
-  u8 stood_for_empty[2 * MAILBOX_BYTES / PACKET];
-  alignas(128) Packet mailbox[2 * MAILBOX_BYTES / PACKET];
-  // For two-shot's pushes: see flagged.cuh.
+  // For the pushes of reductions: see flagged.cuh. They come early, because an instruction holds
+  // offsets of up to 8 MiB.
+  u32 stamps[MAILBOX_BYTES / CHUNK_BYTES];
+  alignas(128) u64 displaced[MAILBOX_BYTES / CHUNK_BYTES][4];
   Packet flagged[MAILBOX_BYTES / PACKET];
-  u64 displaced[MAILBOX_BYTES / CHUNK_BYTES][4];
-  u8 last_flags[MAILBOX_BYTES / CHUNK_BYTES];
+  // For the pushes of other calls: see mailbox.cuh.
+  u8 stood_for_empty[2 * MAILBOX_BYTES / PACKET];
+  Packet mailbox[2 * MAILBOX_BYTES / PACKET];
   // For the barrier protocols, on arrays that peers have not mapped.
   Packet staging[STAGING_BYTES / PACKET];
   // This rank's alone, for rows that span blocks: [parity of the step][row of a batch][warp].
-  Packet partials[2][MAX_RANKS][MAX_FUSED_THREADS / 32];
+  Packet partials[2][MAX_RANKS][MAX_FUSED_THREADS / WARP];
 };
 static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);
 
