@@ -1,6 +1,7 @@
 """The real CUDA sources on CPU threads. This guards their logic; only a GPU tests its ordering."""
 
 import ctypes
+import threading
 import time
 
 import numpy as np
@@ -211,6 +212,20 @@ def test_ranks_in_different_calls_all_report_a_mismatch(theirs):
     runs = list(map(group.prepare, calls, algorithms))
     group.on_each_rank(lambda r: runs[r](r, np.ones(calls[r].operand.shape, np.float32)))
     assert [status.fault for status in group.statuses] == [abi.MISMATCH] * 3
+
+
+def test_a_rank_that_comes_after_a_mismatch_does_not_wait_for_its_deadline():
+    group = EmulatedGroup(3, timeout=0.2)
+    calls = [check_call("all_reduce", (count,), "float32", 3) for count in (8, 8, 900)]
+    runs = [group.prepare(call, "two-shot") for call in calls]
+    group.on_each_rank(lambda r: r != 1 and runs[r](r, np.ones(calls[r].operand.shape, "float32")))
+    late = group.plan(calls[1], "two-shot", 1)
+    group.launches[1][0].arguments[0].timeout_ns = launches.in_nanoseconds(3600)
+    rescue = threading.Timer(10, setattr, (group.statuses[1], "abort", 1))
+    rescue.start()
+    late(x := on_device(np.ones(8, np.float32)), out=x)
+    rescue.cancel()
+    assert (group.statuses[1].fault, group.statuses[1].abort) == (abi.MISMATCH, 0)
 
 
 @pytest.mark.parametrize("algorithm", KERNELS)

@@ -167,8 +167,11 @@ class Turn {
       const u64 theirs = load_relaxed(&header(args.own, 0, peer)->low);
       if (!is_current(theirs)) absent |= 1 << peer;
       else if (theirs != call_word()) fault = MISMATCH;
-      // The output goes back to the user, so a peer that comes late must not learn where it is.
-      store_relaxed(&header(args.peers[peer].workspace, 1, args.me())->low, 0);
+    }
+    // The output goes back to the user, so a peer that comes late must not learn where it is. After
+    // a mismatch no peer passes the handshake, and this would only make it wait.
+    FOR_EACH_RANK(r) if (fault == DEADLINE && r != args.me()) {
+      store_relaxed(&header(args.peers[r].workspace, 1, args.me())->low, 0);
     }
     args.status->report(fault, args.number, absent);
   }
