@@ -24,3 +24,11 @@ cases:
     in_place: [true, false]
     rotate: false
     sizes: {from: 1KiB, to: 64MiB}
+
+  # Closest from 1 to 6 MiB, where one kernel takes over from another.
+  - name: between powers of two
+    arrays: group.empty
+    in_place: [true, false]
+    rotate: false
+    sizes: [3KiB, 12KiB, 48KiB, 192KiB, 384KiB, 768KiB, 1.25MiB, 1.5MiB, 1.75MiB, 2.25MiB, 2.5MiB,
+            2.75MiB, 3MiB, 3.5MiB, 5MiB, 6MiB, 7MiB, 12MiB, 24MiB, 48MiB]

@@ -1,5 +1,5 @@
 # By model, each fence, wait and spare buffer that its protocol needs.
-#   source: a file of the back ends, and the code that the guard stands for
+#   source: a file of the back ends, and each piece of code that the guard stands for
 #   mutant: a file of the model, the guard's text, and the text without the guard
 #   finds:  what Spin must then find, if not a race
 mailbox:
@@ -54,22 +54,26 @@ flagged:
 
 staged:
   handshake's release:
-    source: [turn.cuh, "store_release(&ours->low, word);"]
+    source: [turn.cuh, "store_release(&to->low, header.low);", if (PEER_ATOMICS) fence();]
     mutant: [staged.pml, store_release(TALKER, store_relaxed(TALKER]
   handshake's acquire:
-    source: [turn.cuh, load_acquire(&theirs->low)]
+    source: [turn.cuh, "load_acquire(theirs) : Packet{load_acquire(&theirs->low)}"]
     mutant: [staged.pml, load_acquire(TALKER, load_relaxed(TALKER]
   handshake's wait:
-    source: [turn.cuh, "return is_current(first) && (first != call_word() || seen == word);"]
+    source: [turn.cuh, "return is_current(first) && (first != call_word() || seen.low == word());"]
     mutant: [staged.pml, FROM_ALL(HEADER_CAME), "true"]
   handshake's sync:
     source: [turn.cuh, "if (!count_block(!agreed)) return {};"]
     mutant: [staged.pml, "syncthreads() /* handshake's */", skip]
+  step 0 after the handshake:
+    source: [turn.cuh, "return {}; // Step 0 says only that this block runs. if (signals())"]
+    mutant: [staged.pml, skip /* before */, say_running()]
+    finds: deadlock
   barrier's first sync:
     source: [turn.cuh, bool came = true; __syncthreads();]
     mutant: [turn.pml, syncthreads() /* first */, skip]
   barrier's release:
-    source: [turn.cuh, "store_release(&args.peers[threadIdx.x].workspace->flags"]
+    source: [turn.cuh, "store_release(flag_at(threadIdx.x), reached);"]
     mutant: [turn.pml, store_release(TALKER, store_relaxed(TALKER]
   barrier's acquire:
     source: [turn.cuh, load_acquire(flag)]
@@ -85,13 +89,13 @@ staged:
     source: [turn.cuh, "return !__syncthreads_or(!came);"]
     mutant: [turn.pml, syncthreads() /* second */, skip]
   direct two-shot's barrier:
-    source: [two_shot.cu, return turn.barrier(1);]
+    source: [two_shot.cu, "return turn.barrier(1, true);"]
     mutant: [staged.pml, barrier() /* direct */, skip]
   direct pull's barrier:
-    source: [move_pull.cu, return turn.barrier(1);]
+    source: [move_pull.cu, "return turn.barrier(1, true);"]
     mutant: [staged.pml, barrier() /* direct */, skip]
   two-shot's barrier:
-    source: [two_shot.cu, turn.barrier(step + 1)]
+    source: [two_shot.cu, "turn.barrier(step + 1,"]
     mutant: [staged.pml, barrier() /* two-shot */, skip]
   fused two-shot's barrier:
     source: [two_shot.cu, "for (u32 step = PULLS;; ++step)"]

@@ -1,7 +1,8 @@
 /* The protocols that shake hands, in any two calls. Either may also be a push, which touches only
  * the headers here. A third call reuses the first one's headers, and after a push its staging too.
  * A staged call has three rounds, so that a buffer is reused, of one packet for each peer.
- * Of the handshake's two headers, the model has the input's. */
+ * Of the handshake's two headers, the model has the input's, in two words as without peer atomics.
+ * With them the words arrive together after a fence, which is one of the orders tried here. */
 #define CALLS 3
 #define ROUNDS 3
 mtype = { TWO_SHOT, SCATTER, PULL, DIRECT, FUSED, PUSH }
@@ -15,13 +16,15 @@ Cell inputs[RANKS], outputs[RANKS * RANKS];
 #define DATA(round) (call * ROUNDS + round)
 #define HAS_ROUND(round) (round >= 0 && round < ROUNDS)
 
+inline say_running() { EACH_PEER { store_relaxed(TALKER, FLAG(PEER, me), REACHED) } skip }
+
 inline shake_hands() {  /* turn.cuh */
   d_step {
     EACH_PEER {
       store(TALKER, addresses[AT(PEER, me)], call);
       store_release(TALKER, headers[AT(PEER, me)], call)
     }
-    skip
+    skip /* before */
   }
   d_step {
     FROM_ALL(HEADER_CAME) ->
@@ -29,7 +32,8 @@ inline shake_hands() {  /* turn.cuh */
       load_acquire(TALKER, headers[AT(me, PEER)]);
       load(TALKER, addresses[AT(me, PEER)], call)
     }
-    syncthreads() /* handshake's */
+    syncthreads() /* handshake's */;
+    say_running()
   }
 }
 
@@ -121,7 +125,10 @@ active [RANKS] proctype rank() {
     fi;
     d_step {
       end_kernel();  /* and then the user's kernel after it */
-      if :: KIND == DIRECT -> EACH_PEER { load(MOVER, outputs[me * RANKS + PEER], call) } :: else fi;
+      if
+      :: KIND == DIRECT -> EACH_PEER { load(MOVER, outputs[me * RANKS + PEER], call) }
+      :: else
+      fi;
       skip
     }
   }

@@ -37,9 +37,10 @@ def search(model, folder, optimisation):
 
 def test_the_source_has_every_guard_of_its_model(model):
     for name, guard in GUARDS[model].items():
-        file, code = guard["source"]
+        file, *pieces = guard["source"]
         (path,) = (ROOT / "runtime/collectives_runtime/backends").rglob(file)
-        assert code in " ".join(path.read_text().split()), f"{file} has lost the {name}"
+        code = " ".join(path.read_text().split())
+        assert all(piece in code for piece in pieces), f"{file} has lost the {name}"
 
 
 @needs_spin

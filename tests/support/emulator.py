@@ -150,7 +150,7 @@ class EmulatedGroup:
     """Workspaces in host memory, and a thread for each rank. Unless it is `by_position`, as on a
     GPU, all ranks share a build of each kernel, which saves compiling."""
 
-    def __init__(self, size, *, timeout=20.0, edit=None, by_position=False):
+    def __init__(self, size, *, timeout=20.0, edit=None, by_position=False, peer_atomics=True):
         self.size, self._edit, self._by_position = size, edit, by_position
         self.statuses = [abi.Status() for _ in range(size)]
         self._memory = [mmap.mmap(-1, abi.WORKSPACE_BYTES) for _ in range(size)]
@@ -160,7 +160,7 @@ class EmulatedGroup:
             clear = load(KernelVariant("setup"), "clear_mailbox")
             EmulatedLaunch(clear, 1, 1, ctypes.c_uint64(address)).launch()
         self._peers = [
-            Peers(rank, workspaces, ctypes.addressof(status), timeout, ranks_per_gpu=1)
+            Peers(rank, workspaces, ctypes.addressof(status), timeout, 1, peer_atomics)
             for rank, status in enumerate(self.statuses)
         ]
         self.memories, cluster = [EmulatedMemory() for _ in range(size)], Cluster(size)

@@ -147,7 +147,7 @@ def _best_kernel(traffic: Traffic, topology: Topology) -> str:
         return "two-shot-push" if fits else largest
     if pushed <= 3 * MiB:
         return smallest
-    return "two-shot-push" if nbytes <= 2 * MiB and nbytes * size <= 8 * MiB else largest
+    return "two-shot-push" if nbytes <= 3 * MiB and nbytes * size <= 10 * MiB else largest
 
 
 def _grid(kernel: str, traffic: Traffic, topology: Topology) -> LaunchDimensions:
@@ -158,14 +158,21 @@ def _grid(kernel: str, traffic: Traffic, topology: Topology) -> LaunchDimensions
     if traffic.spec.is_uneven:
         return LaunchDimensions(kernel, budget, most_threads)
     packets = ceil_div(traffic.piece_bytes(kernel), PACKET)
-    threads = 128 if kernel == "two-shot-push" else 256
-    while threads * budget < packets and threads < most_threads:
-        threads *= 2
+    fewest = 128 if kernel == "two-shot-push" else 256
+    threads = max(fewest, _even_threads(packets, budget, most_threads))
     if traffic.rows:
-        threads = _threads_for_rows(traffic, traffic.rows.team, threads, budget)
+        power_of_two = 1 << (threads - 1).bit_length()
+        threads = _threads_for_rows(traffic, traffic.rows.team, power_of_two, budget)
     # In a push, one warp compares the ranks' calls. With no data of its own it delays nothing.
     wanted = packets if shakes_hands(kernel) else packets + WARP
     return LaunchDimensions(kernel, min(budget, ceil_div(wanted, threads) or 1), threads)
+
+
+def _even_threads(packets: int, blocks: int, most: int) -> int:
+    """So many that each of a few sweeps fills the grid. In a long call the last one matters less
+    than the loads in flight."""
+    sweeps = ceil_div(packets, blocks * most) or 1
+    return most if sweeps > 4 else WARP * ceil_div(packets, blocks * sweeps * WARP)
 
 
 def _threads_for_rows(traffic: Traffic, team: int, wanted: int, budget: int) -> int:

@@ -41,8 +41,11 @@ class KernelVariant:
     indices: tuple[str, ...] = ("i64",) * 4
     #: The only one that it serves, or -1 for any.
     position: int = -1
-    #: Whether its arrays would not stay in the L2 cache anyway.
+    #: Whether its results would not stay in the L2 cache anyway, and whether its input would not.
     streams: bool = False
+    streams_input: bool = False
+    #: Whether 16 bytes reach a peer whole. Pushes run only where they do.
+    peer_atomics: bool = True
     #: In a block. Fewer may each have more registers.
     most_threads: int = MAX_THREADS
     epilogue: Epilogue | None = None
@@ -61,6 +64,8 @@ class KernelVariant:
             "POSITION": self.position,
             "MOST_THREADS": self.most_threads,
             "STREAMS": int(self.streams),
+            "STREAMS_INPUT": int(self.streams_input),
+            "PEER_ATOMICS": int(self.peer_atomics),
             "ELEMENT": self.element,
             "OPERATOR": self.operator,
             "SCATTER": int(self.scatter),

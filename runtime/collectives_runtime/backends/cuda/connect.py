@@ -69,7 +69,7 @@ def _on_peer_memory(
     if obstacle := next(filter(None, share(discovery.why_no_peer_access())), None):
         return unavailable(obstacle)
     kernels = KernelBackend(
-        memory, partial(PeerMemory, memory, monitor, health, share, topology.ranks_per_gpu), health
+        memory, partial(PeerMemory, memory, monitor, health, share, topology), health
     )
     if topology.link != "pcie":
         kernels.open()

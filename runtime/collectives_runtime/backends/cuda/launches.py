@@ -1,5 +1,6 @@
 """From a call and its launch dimensions to a kernel and its arguments. This needs no GPU."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -24,9 +25,10 @@ from .compiler import KernelVariant
 MAX_SPAN = 1024 * MiB
 #: What the ranks of a GPU stage at a time, together. More would push it out of the L2 cache.
 _STAGED_BYTES_PER_GPU = 24 * MiB
-#: From so much input on one GPU, a call gains by passing through the L2 cache. Pushes keep their
-#: slots there. All ranks find the same, on which flagged.cuh relies.
-_STREAMED_BYTES = {"one-shot": 2 * MiB, "two-shot-push": 6 * MiB, "two-shot": 32 * MiB}
+#: From so much input on one GPU, a call gains if its results pass through the L2 cache, and then if
+#: its input does too. Pushes keep their slots there. All ranks find the same, as flagged.cuh needs.
+_STREAMED_BYTES = {"one-shot": 2 * MiB, "two-shot-push": 6 * MiB, "two-shot": 20 * MiB}
+_STREAMED_INPUT_BYTES = {"two-shot-push": 12 * MiB, "two-shot": 32 * MiB}
 _LOCAL_THREADS, _MOST_LOCAL_BLOCKS = 256, 1 << 16
 
 
@@ -50,6 +52,7 @@ class Peers:
     status: int
     timeout: float
     ranks_per_gpu: int
+    peer_atomics: bool = True
 
     def arguments(self) -> abi.Arguments:
         return abi.Arguments(
@@ -86,11 +89,12 @@ def variant_for(
 ) -> KernelVariant:
     algorithm = dimensions.algorithm
     gains_by_position = isinstance(routing, FusedReduction) or not shakes_hands(algorithm)
-    position = peers.position if gains_by_position else -1
+    position, atomics = peers.position if gains_by_position else -1, peers.peer_atomics
     if not isinstance(routing, Reduction):
         name = "move_pull" if shakes_hands(algorithm) else "move_push"
-        return KernelVariant(name, call.group_size, position=position)
+        return KernelVariant(name, call.group_size, position=position, peer_atomics=atomics)
     name = {"pull": "two-shot", "unchecked": "one-shot"}.get(algorithm, algorithm)
+    on_gpu = call.operand.nbytes * peers.ranks_per_gpu
     variant = KernelVariant.reducing(
         name.replace("-", "_"),
         call.operand.dtype,
@@ -100,7 +104,9 @@ def variant_for(
         scatter=routing.scatters,
         # Without data, only the headers keep a rank from running two calls ahead.
         checked=algorithm != "unchecked" or not routing.piece,
-        streams=call.operand.nbytes * peers.ranks_per_gpu >= _STREAMED_BYTES[name],
+        streams=on_gpu >= _STREAMED_BYTES[name],
+        streams_input=on_gpu >= _STREAMED_INPUT_BYTES.get(name, math.inf),
+        peer_atomics=atomics,
     )
     if not isinstance(routing, FusedReduction):
         return variant

@@ -12,6 +12,7 @@ from cupy.cuda import runtime
 from collectives_runtime.backends.interface import Share
 from collectives_runtime.errors import CollectiveError
 from collectives_runtime.faults.health import Health
+from collectives_runtime.planning.topology import Topology
 
 from . import abi
 from .compiler import KernelVariant
@@ -76,7 +77,7 @@ class PeerMemory:
         monitor: DeviceMonitor,
         health: Health,
         share: Share,
-        ranks_per_gpu: int,
+        topology: Topology,
     ) -> None:
         """Collective. Raises MappingFailed unless every rank has written to and read every peer."""
         position, timeout = health.position, health.timeout
@@ -94,7 +95,14 @@ class PeerMemory:
         run("clear_mailbox", 1 << 16, ctypes.c_uint64(own.ptr))
         self._workspace = workspace = IpcMapping(own, position, share)
         size = len(workspace.addresses)
-        self.peers = Peers(position, workspace.addresses, monitor.address, timeout, ranks_per_gpu)
+        self.peers = Peers(
+            position,
+            workspace.addresses,
+            monitor.address,
+            timeout,
+            topology.ranks_per_gpu,
+            topology.peer_atomics,
+        )
 
         run("greet_peers", size, self.peers.arguments())
         share(None)

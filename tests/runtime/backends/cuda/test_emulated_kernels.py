@@ -75,9 +75,13 @@ def test_all_reduce_gives_the_reference_bits(algorithm, size, dtype, op):
 
 def test_the_two_shot_for_long_calls_gives_the_reference_bits(monkeypatch):
     """It takes turns with the one for short calls, an odd number of times each."""
-    monkeypatch.setitem(launches._STREAMED_BYTES, "two-shot", 10_000)
+    monkeypatch.setitem(launches._STREAMED_INPUT_BYTES, "two-shot", 10_000)
     counts = 9001, 700, 6000, 1500, 9001
     assert wrong_all_reduces(EmulatedGroup(3), "two-shot", counts=counts, rounds=3) == 0
+
+
+def test_the_handshake_needs_no_peer_atomics():
+    assert wrong_all_reduces(EmulatedGroup(3, peer_atomics=False), "two-shot") == 0
 
 
 @pytest.mark.parametrize("size", [2, 3])
@@ -266,8 +270,8 @@ def test_a_root_outruns_a_late_rank_without_the_headers():
 @pytest.mark.parametrize(
     "edit",
     [
-        ("two_shot.cu", "return turn.barrier(1);", "return true;"),
-        ("two_shot.cu", "if (!turn.barrier(step + 1)) return false;", ""),
+        ("two_shot.cu", "return turn.barrier(1, true);", "return true;"),
+        ("two_shot.cu", "if (!turn.barrier(step + 1, is_last(step + 1))) return false;", ""),
         ("turn.cuh", "    __syncthreads();\n", ""),
     ],
     ids=["after direct access", "between rounds", "within a block"],

@@ -47,6 +47,13 @@ inline u64 load_acquire(const u64* from) {
   return value;
 }
 
+inline Packet load_acquire(const Packet* from) {
+  Packet value;
+  asm volatile("{ .reg .b128 v; ld.acquire.sys.global.b128 v, [%2]; mov.b128 {%0, %1}, v; }"
+               : "=l"(value.low), "=l"(value.high) : "l"(from) : "memory");
+  return value;
+}
+
 inline void store_release(u64* to, u64 value) {
   asm volatile("st.release.sys.global.u64 [%0], %1;" ::"l"(to), "l"(value) : "memory");
 }

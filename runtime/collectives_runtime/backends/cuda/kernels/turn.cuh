@@ -87,35 +87,39 @@ class Turn {
   }
 
   // For the barrier protocols: every block waits for every rank's header, and learns where the
-  // first ARRAYS of its input and output are. A header's first word is released and acquired, so
-  // its address is visible with it, and so is all that the sender's earlier kernels wrote. Nor does
-  // any earlier call still use a rank's staging area. No access here is wider than 8 bytes.
+  // first ARRAYS of its input and output are. A header is released and acquired, so all that the
+  // sender's earlier kernels wrote is visible with it. Nor does any earlier call still use a rank's
+  // staging area or flags.
   template <u32 ARRAYS>
   Handshake shake_hands(char* input, char* output, Addresses& addresses) const {
     const u32 peer = threadIdx.x % RANKS, array = threadIdx.x / RANKS;
     // The output's header is not rewritten in every call, so it carries the whole sequence number.
-    const u64 word = array ? sequence() : call_word();
+    const auto word = [&] { return array ? sequence() : call_word(); };
+    if (array < ARRAYS && blockIdx.x == 0) {
+      const i64* translation = array ? args.output_translation : args.input_translation;
+      const u64 address = translation ? (u64)(array ? output : input) + translation[peer] : 0;
+      if (PEER_ATOMICS) fence();  // while the counter is on its way
+      Packet* ours = header(args.peers[peer].workspace, array, args.me());
+      if (!failed_before()) publish(ours, {word(), address});
+    }
     bool agreed = true;
     if (array < ARRAYS && !failed_before()) {
-      if (blockIdx.x == 0) {
-        const i64* translation = array ? args.output_translation : args.input_translation;
-        Packet* ours = header(args.peers[peer].workspace, array, args.me());
-        const u64 address = translation ? (u64)(array ? output : input) + translation[peer] : 0;
-        store_relaxed(&ours->high, address);
-        store_release(&ours->low, word);
-      }
       // One loop for both headers: a peer in another call may never send the second.
       const Packet* theirs = header(args.own, array, peer);
+      Packet seen;
       u64 first;
       const bool came = wait([&] {
-        first = load_relaxed(&header(args.own, 0, peer)->low);
-        const u64 seen = load_acquire(&theirs->low);
-        return is_current(first) && (first != call_word() || seen == word);
+        first = call_word_of(peer);
+        seen = PEER_ATOMICS ? load_acquire(theirs) : Packet{load_acquire(&theirs->low)};
+        return is_current(first) && (first != call_word() || seen.low == word());
       });
       agreed = came && first == call_word();
-      (array ? addresses.outputs : addresses.inputs)[peer] = (char*)load_relaxed(&theirs->high);
+      const u64 address = PEER_ATOMICS ? seen.high : load_relaxed(&theirs->high);
+      (array ? addresses.outputs : addresses.inputs)[peer] = (char*)address;
     }
     if (!count_block(!agreed)) return {};
+    // Step 0 says only that this block runs.
+    if (signals()) store_relaxed(flag_at(threadIdx.x), step_word(0));
     bool mapped = true, whole = true;
     FOR_EACH_RANK(r) {
       char* last = (ARRAYS == 2 ? addresses.outputs : addresses.inputs)[r];
@@ -128,13 +132,14 @@ class Turn {
   // Meets the same block of every rank. The block's earlier accesses precede its first sync, so
   // the release publishes them all; the acquire precedes the second, so all later ones see the
   // peers'. A peer may already have posted the next step, but no later one.
-  bool barrier(u32 step) const {
+  bool barrier(u32 step, bool is_last = false) const {
     const u64 reached = step_word(step);
     bool came = true;
     __syncthreads();
-    if (threadIdx.x < RANKS && threadIdx.x != args.me()) {
-      store_release(&args.peers[threadIdx.x].workspace->flags[blockIdx.x][args.me()], reached);
-      const u64* flag = &args.own->flags[blockIdx.x][threadIdx.x];
+    if (is_last && threadIdx.x + WARP >= blockDim.x) admit_if_peers_run();
+    if (signals()) {
+      store_release(flag_at(threadIdx.x), reached);
+      const u64* flag = flag_of(threadIdx.x);
       came = wait([&] { return load_acquire(flag) - reached < 2; });
     }
     return !__syncthreads_or(!came);
@@ -164,7 +169,7 @@ class Turn {
 #pragma unroll 1
     for (u32 peer = 0; peer < RANKS; ++peer) {
       if (peer == args.me()) continue;
-      const u64 theirs = load_relaxed(&header(args.own, 0, peer)->low);
+      const u64 theirs = call_word_of(peer);
       if (!is_current(theirs)) absent |= 1 << peer;
       else if (theirs != call_word()) fault = MISMATCH;
     }
@@ -203,5 +208,30 @@ class Turn {
 
   Packet* header(Workspace* workspace, u32 array, u32 sender) const {
     return &workspace->headers[parity()][array][sender];
+  }
+
+  // Without PEER_ATOMICS, no access to a header is wider than 8 bytes. Its first word then releases
+  // its second. With them the caller has made the fence.
+  static void publish(Packet* to, Packet header) {
+    if (PEER_ATOMICS) return store_relaxed(to, header);
+    store_relaxed(&to->high, header.high);
+    store_release(&to->low, header.low);
+  }
+
+  u64 call_word_of(u32 peer) const {
+    const Packet* theirs = header(args.own, 0, peer);
+    return PEER_ATOMICS ? load_relaxed(theirs).low : load_relaxed(&theirs->low);
+  }
+
+  // In a barrier, thread r signals position r.
+  bool signals() const { return threadIdx.x < RANKS && threadIdx.x != args.me(); }
+  u64* flag_at(u32 peer) const { return &args.peers[peer].workspace->flags[blockIdx.x][args.me()]; }
+  const u64* flag_of(u32 peer) const { return &args.own->flags[blockIdx.x][peer]; }
+
+  // A whole warp calls this. It never waits: the end of the kernel admits the next one anyway.
+  void admit_if_peers_run() const {
+    const bool is_peer = lane_id() < RANKS && lane_id() != args.me();
+    const u64 step = is_peer ? load_relaxed(flag_of(lane_id())) - step_word(0) : 0;
+    if (__all_sync(~0u, step < 1 << STEP_BITS)) admit_next_kernel();
   }
 };

@@ -30,17 +30,17 @@ inline bool run_direct(const Turn& turn, const Addresses& arrays, char* output) 
   const u32 me = args.me(), bytes = args.peers[me].send_bytes;
   const auto reduce_at = [&](u32 at) {
     Packet parts[RANKS];
-    FOR_EACH_RANK(r) parts[r] = args.sent<WHOLE, STREAMS>(arrays.inputs[r], me).get(at);
+    FOR_EACH_RANK(r) parts[r] = args.sent<WHOLE, STREAMS_INPUT>(arrays.inputs[r], me).get(at);
     const Packet total = reduce(parts);
     if (SCATTER) args.received<WHOLE, STREAMS>(output, me).set(at, total);
     else FOR_EACH_RANK(r) args.received<WHOLE, STREAMS>(arrays.outputs[r], me).set(at, total);
   };
-  if (STREAMS && bytes > SWEEPS_WORTH_DRAWING * sweep_bytes()) {
+  if (STREAMS_INPUT && bytes > SWEEPS_WORTH_DRAWING * sweep_bytes()) {
     for_each_drawn_packet(args, bytes, reduce_at);
   } else {
     FOR_EACH_PACKET(at, 0, bytes) reduce_at(at);
   }
-  return turn.barrier(1);
+  return turn.barrier(1, true);
 }
 
 // Goes through the staging areas in rounds, as a pipeline with one barrier a step: step s sends
@@ -60,6 +60,7 @@ inline bool run_staged(const Turn& turn, const Addresses& arrays, Input input,
     const u32 begin = round * round_bytes;
     return begin < args.span ? least(round_bytes, args.span - begin) : 0;
   };
+  const auto is_last = [&](u32 s) { return !bytes_of(s) && (SCATTER || !bytes_of(s - 1)); };
   // A rank's own part is never staged, so its row holds the total.
   const auto total_of = [&](u32 r, u32 round, u32 at) {
     return args.staged(r, round, PULLS ? 0 : r, at);
@@ -99,8 +100,8 @@ inline bool run_staged(const Turn& turn, const Addresses& arrays, Input input,
       FOR_EACH_RANK(r) totals[r] = r == me ? Packet{} : load<false>(total_of(r, step, at));
       if (!set(totals)) return false;
     }
-    if (!bytes_of(step) && (SCATTER || !bytes_of(step - 1))) return true;
-    if (!turn.barrier(step + 1)) return false;
+    if (is_last(step)) return true;
+    if (!turn.barrier(step + 1, is_last(step + 1))) return false;
   }
 }
 
@@ -126,7 +127,7 @@ inline void prefetch_slices(const Arguments& args, char* input) {
 inline bool run(const Turn& turn) {
   __shared__ Addresses arrays;
   const Arrays own = turn.args.arrays();
-  if (STREAMS && !FUSED) prefetch_slices(turn.args, own.input);
+  if (STREAMS_INPUT && !FUSED) prefetch_slices(turn.args, own.input);
   const auto [agreed, all_mapped, whole] =
       turn.shake_hands<SCATTER || FUSED ? 1 : 2>(own.input, own.output, arrays);
   if (!agreed) return false;

@@ -19,7 +19,7 @@ inline bool run(const Turn& turn, Input input, Output<WHOLE, STREAMS && FUSED> o
     Exchange<STREAMS>(turn, at, stamp.next<false>()).send(total);
     return set(total[0]);
   };
-  if (!push_parts<WHOLE, true, STREAMS>(turn, input, reduce_own_slice)) return false;
+  if (!push_parts<WHOLE, true, STREAMS_INPUT>(turn, input, reduce_own_slice)) return false;
 
   FOR_EACH_PACKET(at, 0, args.span) {
     const Exchange<STREAMS> second(turn, at, Stamp::first(args, at).next<false>());

@@ -95,6 +95,7 @@ inline void store_relaxed(Packet* to, Packet value) {
   stumble();
   *reinterpret_cast<volatile __m128i*>(to) = bit_cast<__m128i>(value);
 }
+inline Packet load_acquire(const Packet* from) { return load_relaxed(from); }
 inline void load_relaxed_if(bool condition, const Packet* from, Packet& value) {
   if (condition) value = load_relaxed(from);
 }
