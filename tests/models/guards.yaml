@@ -86,14 +86,14 @@ staged:
     mutant: [turn.pml, REACHED + 1, REACHED]
     finds: deadlock
   barrier's second sync:
-    source: [turn.cuh, "return !__syncthreads_or(!came);"]
+    source: [turn.cuh, "return !__syncthreads_or(!meet(step, is_last));"]
     mutant: [turn.pml, syncthreads() /* second */, skip]
   direct two-shot's barrier:
-    source: [two_shot.cu, "return turn.barrier(1, true);"]
-    mutant: [staged.pml, barrier() /* direct */, skip]
+    source: [two_shot.cu, return turn.finish();]
+    mutant: [staged.pml, meet() /* direct */, skip]
   direct pull's barrier:
-    source: [move_pull.cu, "return turn.barrier(1, true);"]
-    mutant: [staged.pml, barrier() /* direct */, skip]
+    source: [move_pull.cu, return turn.finish();]
+    mutant: [staged.pml, meet() /* direct */, skip]
   two-shot's barrier:
     source: [two_shot.cu, "turn.barrier(step + 1,"]
     mutant: [staged.pml, barrier() /* two-shot */, skip]

@@ -42,7 +42,7 @@ inline direct() {  /* run_direct, which in move_pull.cu only reads */
     EACH_PEER { load(MOVER, inputs[PEER], call); store(MOVER, outputs[PEER * RANKS + me], call) }
     step = 1
   }
-  barrier() /* direct */
+  meet() /* direct */
 }
 
 inline two_shot() {  /* two_shot.cu */

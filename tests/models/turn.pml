@@ -45,13 +45,14 @@ inline hear_header() {
 #define REACHED (call * 8 + step)
 #define FLAG(owner, sender) flags[owner * RANKS + sender]
 #define FLAG_CAME(peer) (FLAG(me, peer).value == REACHED || FLAG(me, peer).value == REACHED + 1)
-inline barrier() {
-  d_step {
-    syncthreads() /* first */;
-    EACH_PEER { store_release(TALKER, FLAG(PEER, me), REACHED) } skip
-  }
-  d_step {
-    FROM_ALL(FLAG_CAME) -> EACH_PEER { load_acquire(TALKER, FLAG(me, PEER)) }
-    syncthreads() /* second */
-  }
+inline signal() {
+  syncthreads() /* first */;
+  EACH_PEER { store_release(TALKER, FLAG(PEER, me), REACHED) } skip
 }
+
+inline await_flags() {
+  FROM_ALL(FLAG_CAME) -> EACH_PEER { load_acquire(TALKER, FLAG(me, PEER)) } skip
+}
+
+inline meet() { d_step { signal() }; d_step { await_flags() } }
+inline barrier() { d_step { signal() }; d_step { await_flags(); syncthreads() /* second */ } }

@@ -147,7 +147,7 @@ def _best_kernel(traffic: Traffic, topology: Topology) -> str:
         return "two-shot-push" if fits else largest
     if pushed <= 3 * MiB:
         return smallest
-    return "two-shot-push" if nbytes <= 3 * MiB and nbytes * size <= 10 * MiB else largest
+    return "two-shot-push" if nbytes <= 3 * MiB and nbytes * size <= 8 * MiB else largest
 
 
 def _grid(kernel: str, traffic: Traffic, topology: Topology) -> LaunchDimensions:

@@ -270,7 +270,7 @@ def test_a_root_outruns_a_late_rank_without_the_headers():
 @pytest.mark.parametrize(
     "edit",
     [
-        ("two_shot.cu", "return turn.barrier(1, true);", "return true;"),
+        ("two_shot.cu", "return turn.finish();", "return true;"),
         ("two_shot.cu", "if (!turn.barrier(step + 1, is_last(step + 1))) return false;", ""),
         ("turn.cuh", "    __syncthreads();\n", ""),
     ],

@@ -45,7 +45,7 @@ inline bool run_direct(const Turn& turn, const Addresses& arrays, char* output) 
     const Peer& peer = args.peers[r];
     return Piece<WHOLE>{arrays.inputs[r] + peer.source_start, peer.receive_bytes}.get(at);
   });
-  return turn.barrier(1, true);
+  return turn.finish();
 }
 
 // In rounds, each rank copies what it sends to its own staging area, for the peers to read.

@@ -133,17 +133,11 @@ class Turn {
   // the release publishes them all; the acquire precedes the second, so all later ones see the
   // peers'. A peer may already have posted the next step, but no later one.
   bool barrier(u32 step, bool is_last = false) const {
-    const u64 reached = step_word(step);
-    bool came = true;
-    __syncthreads();
-    if (is_last && threadIdx.x + WARP >= blockDim.x) admit_if_peers_run();
-    if (signals()) {
-      store_release(flag_at(threadIdx.x), reached);
-      const u64* flag = flag_of(threadIdx.x);
-      came = wait([&] { return load_acquire(flag) - reached < 2; });
-    }
-    return !__syncthreads_or(!came);
+    return !__syncthreads_or(!meet(step, is_last));
   }
+
+  // A kernel's only barrier, after which it does nothing. Its end stands for the second sync.
+  bool finish() const { return meet(1, true); }
 
   // Polls until `ready`, and returns false if the deadline, a failure or the host comes first.
   template <class Ready>
@@ -227,6 +221,19 @@ class Turn {
   bool signals() const { return threadIdx.x < RANKS && threadIdx.x != args.me(); }
   u64* flag_at(u32 peer) const { return &args.peers[peer].workspace->flags[blockIdx.x][args.me()]; }
   const u64* flag_of(u32 peer) const { return &args.own->flags[blockIdx.x][peer]; }
+
+  bool meet(u32 step, bool is_last) const {
+    const u64 reached = step_word(step);
+    bool came = true;
+    __syncthreads();
+    if (is_last && threadIdx.x + WARP >= blockDim.x) admit_if_peers_run();
+    if (signals()) {
+      store_release(flag_at(threadIdx.x), reached);
+      const u64* flag = flag_of(threadIdx.x);
+      came = wait([&] { return load_acquire(flag) - reached < 2; });
+    }
+    return came;
+  }
 
   // A whole warp calls this. It never waits: the end of the kernel admits the next one anyway.
   void admit_if_peers_run() const {

@@ -24,8 +24,10 @@ inline void for_each_drawn_packet(const Arguments& args, u32 bytes, Visit visit)
 // block of every peer is done with this rank's arrays. In place is safe, because a packet of any
 // rank's array is read and then written by one thread in the whole group.
 template <bool WHOLE>
-inline bool run_direct(const Turn& turn, const Addresses& arrays, char* output) {
+inline bool run_direct(const Turn& turn, const Addresses& shared, char* output) {
   constexpr u32 SWEEPS_WORTH_DRAWING = 6;
+  const Addresses in_registers = shared;
+  const Addresses& arrays = RANKS <= 4 ? in_registers : shared;  // more would spill
   const Arguments& args = turn.args;
   const u32 me = args.me(), bytes = args.peers[me].send_bytes;
   const auto reduce_at = [&](u32 at) {
@@ -40,7 +42,7 @@ inline bool run_direct(const Turn& turn, const Addresses& arrays, char* output) 
   } else {
     FOR_EACH_PACKET(at, 0, bytes) reduce_at(at);
   }
-  return turn.barrier(1, true);
+  return turn.finish();
 }
 
 // Goes through the staging areas in rounds, as a pipeline with one barrier a step: step s sends
