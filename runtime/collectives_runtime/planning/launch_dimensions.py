@@ -147,7 +147,7 @@ def _best_kernel(traffic: Traffic, topology: Topology) -> str:
         return "two-shot-push" if fits else largest
     if pushed <= 3 * MiB:
         return smallest
-    return "two-shot-push" if nbytes <= 3 * MiB and nbytes * size <= 8 * MiB else largest
+    return "two-shot-push" if nbytes <= 3 * MiB and nbytes * size <= 10 * MiB else largest
 
 
 def _grid(kernel: str, traffic: Traffic, topology: Topology) -> LaunchDimensions:
@@ -172,7 +172,9 @@ def _even_threads(packets: int, blocks: int, most: int) -> int:
     """So many that each of a few sweeps fills the grid. In a long call the last one matters less
     than the loads in flight."""
     sweeps = ceil_div(packets, blocks * most) or 1
-    return most if sweeps > 4 else WARP * ceil_div(packets, blocks * sweeps * WARP)
+    even = WARP * ceil_div(packets, blocks * sweeps * WARP)
+    # Two smaller blocks can land on one multiprocessor, which then has twice the others' work.
+    return even if sweeps == 1 else most if sweeps > 4 else max(even, most * 5 // 8)
 
 
 def _threads_for_rows(traffic: Traffic, team: int, wanted: int, budget: int) -> int:

@@ -56,6 +56,19 @@ def test_each_group_is_judged_by_its_own_size_and_hosts():
     assert [c.algorithm for c in chosen] == ["one-shot", "nccl", "local"]
 
 
+@pytest.mark.parametrize(
+    ("kib", "wanted"),
+    [
+        (1280, ("two-shot-push", 33, 640)),
+        (2304, ("two-shot-push", 33, 640)),  # two sweeps, of blocks too large to pair up
+        (3072, ("two-shot", 33, 768)),
+        (8704, ("two-shot", 33, 1024)),
+    ],
+)
+def test_a_few_sweeps_each_fill_the_grid(kib, wanted):
+    assert choose(kib << 10, 4, "int8", topology=shared(4)) == wanted
+
+
 def test_the_grid_grows_with_the_array_unless_it_is_fixed():
     sizes = (1, 10_000, 16 * MiB)
     computed = [choose(count, 2, topology=shared(2)) for count in sizes]

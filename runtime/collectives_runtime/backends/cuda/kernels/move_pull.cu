@@ -88,10 +88,11 @@ inline bool run_staged(const Turn& turn, char* input, char* output) {
   return true;
 }
 
-inline bool run(const Turn& turn) {
+inline bool run(const Turn& turn, Translation translation) {
   __shared__ Addresses arrays;
   const auto [input, output] = turn.args.arrays();
-  const auto [agreed, all_mapped, whole] = turn.shake_hands<1>(input, output, arrays);
+  const auto [agreed, all_mapped, whole] =
+      turn.shake_hands<1>(translation, {input, output}, arrays);
   if (!agreed) return false;
   if (all_mapped) {
     return whole ? run_direct<true>(turn, arrays, output) : run_direct<false>(turn, arrays, output);
@@ -100,6 +101,7 @@ inline bool run(const Turn& turn) {
 }
 
 KERNEL move_pull(const __grid_constant__ Arguments args) {
+  const Translation translation(args);
   const Turn turn(args);
-  if (!run(turn)) turn.fail();
+  if (!run(turn, translation)) turn.fail();
 }

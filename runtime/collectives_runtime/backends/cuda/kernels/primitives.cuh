@@ -85,7 +85,7 @@ inline void store(Packet* to, Packet value) {
   }
 }
 
-// Brings a line of this rank's memory into the L2 cache. It is a hint, and orders nothing.
+// Brings a line into the L2 cache. It is a hint, and orders nothing.
 inline void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
 
 inline void store_if(bool condition, Packet* to, Packet value) {

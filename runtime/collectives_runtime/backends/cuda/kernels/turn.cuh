@@ -28,6 +28,24 @@ struct Handshake {
   bool whole;  // every piece is whole, aligned packets; only this rank's speed depends on it
 };
 
+// In a handshake, thread t deals with position t % RANKS, about the input or else the output. No
+// kernel writes what this reads, so it is made before the Turn, while the previous kernel drains.
+struct Translation {
+  bool is_mapped = false;
+  u64 offset = 0;
+
+  explicit Translation(const Arguments& args) {
+    // Above all, this has the peers' arguments cached by the time that a call waits for them.
+    if (threadIdx.x < RANKS) prefetch(args.peers[threadIdx.x].workspace->flags[blockIdx.x]);
+    if (blockIdx.x || threadIdx.x >= 2 * RANKS) return;
+    const i64* table = threadIdx.x < RANKS ? args.input_translation : args.output_translation;
+    is_mapped = table;
+    if (table) offset = load_relaxed(reinterpret_cast<const u64*>(table) + threadIdx.x % RANKS);
+  }
+
+  u64 of(char* array) const { return is_mapped ? (u64)array + offset : 0; }
+};
+
 class Turn {
  public:
   const Arguments& args;
@@ -91,13 +109,12 @@ class Turn {
   // sender's earlier kernels wrote is visible with it. Nor does any earlier call still use a rank's
   // staging area or flags.
   template <u32 ARRAYS>
-  Handshake shake_hands(char* input, char* output, Addresses& addresses) const {
+  Handshake shake_hands(Translation translation, Arrays own, Addresses& addresses) const {
     const u32 peer = threadIdx.x % RANKS, array = threadIdx.x / RANKS;
     // The output's header is not rewritten in every call, so it carries the whole sequence number.
     const auto word = [&] { return array ? sequence() : call_word(); };
     if (array < ARRAYS && blockIdx.x == 0) {
-      const i64* translation = array ? args.output_translation : args.input_translation;
-      const u64 address = translation ? (u64)(array ? output : input) + translation[peer] : 0;
+      const u64 address = translation.of(array ? own.output : own.input);
       if (PEER_ATOMICS) fence();  // while the counter is on its way
       Packet* ours = header(args.peers[peer].workspace, array, args.me());
       if (!failed_before()) publish(ours, {word(), address});
@@ -126,7 +143,7 @@ class Turn {
       mapped &= addresses.inputs[r] && last;
       whole &= aligned(addresses.inputs[r], last);
     }
-    return {true, mapped, whole && aligned(input, output, args.alignment)};
+    return {true, mapped, whole && aligned(own.input, own.output, args.alignment)};
   }
 
   // Meets the same block of every rank. The block's earlier accesses precede its first sync, so

@@ -126,12 +126,12 @@ inline void prefetch_slices(const Arguments& args, char* input) {
   }
 }
 
-inline bool run(const Turn& turn) {
+inline bool run(const Turn& turn, Translation translation) {
   __shared__ Addresses arrays;
   const Arrays own = turn.args.arrays();
   if (STREAMS_INPUT && !FUSED) prefetch_slices(turn.args, own.input);
   const auto [agreed, all_mapped, whole] =
-      turn.shake_hands<SCATTER || FUSED ? 1 : 2>(own.input, own.output, arrays);
+      turn.shake_hands<SCATTER || FUSED ? 1 : 2>(translation, own, arrays);
   if (!agreed) return false;
   return whole && is_whole(turn.args, own.input, own.output)
              ? run<true>(turn, arrays, all_mapped, own)
@@ -139,6 +139,7 @@ inline bool run(const Turn& turn) {
 }
 
 KERNEL two_shot(const __grid_constant__ Arguments args) {
+  const Translation translation(args);
   const Turn turn(args);
-  if (!run(turn)) turn.fail();
+  if (!run(turn, translation)) turn.fail();
 }
