@@ -41,6 +41,9 @@ inline u64 load_relaxed(const u64* from) {
   return value;
 }
 
+// For a converged warp, which loads one address in one access, and so gets one value.
+inline u64 load_for_warp(const u64* from) { return *from; }
+
 inline u64 load_acquire(const u64* from) {
   u64 value;
   asm volatile("ld.acquire.sys.global.u64 %0, [%1];" : "=l"(value) : "l"(from) : "memory");

@@ -6,9 +6,9 @@
 //
 // Headers: in every call, of every protocol, each rank sends each peer its sequence number and
 // fingerprint, and does not finish before it has theirs. So a peer is at most one call ahead, and
-// once it has started call k, it has finished k - 1, and that kernel's writes are visible. All
+// once it has started call k, it has finished k - 1, and that kernel's writes are visible. The
 // reuse of memory between calls rests on this: what call k wrote is rewritten only in call k + 2,
-// or in k + 1 after the handshake.
+// or in k + 1 after the handshake. Only flagged.cuh has an argument of its own.
 //
 // Failure: a thread whose wait fails sends nothing more, and later kernels do nothing, so a peer
 // never takes garbage for data. It fails in its turn.
@@ -52,7 +52,7 @@ class Turn {
 
   explicit Turn(const Arguments& args) : args(args) {
     await_previous_kernel();
-    counter_ = args.own->counter;
+    counter_ = load_for_warp(&args.own->counter);  // lanes that vote must agree on a failure
   }
 
   bool failed_before() const { return counter_ & FAILED; }

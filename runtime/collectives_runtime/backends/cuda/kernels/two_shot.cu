@@ -117,7 +117,7 @@ inline bool run(const Turn& turn, const Addresses& arrays, bool all_mapped, Arra
 }
 
 // The memory would be idle during the handshake, so fetch what is read first: about eight sweeps in
-// all. Block 0 does not, because its release would wait for that.
+// all. Block 0 does not, because its release would wait for so much.
 inline void prefetch_slices(const Arguments& args, char* input) {
   const u32 at = thread_index() * CACHE_LINE, most = sweep_bytes() * 8 / RANKS;
   FOR_EACH_RANK(r) {

@@ -14,7 +14,7 @@ struct Workspace {
   alignas(128) Packet headers[2][2][MAX_RANKS];
   // What each sender says about its slices, in ragged.cu: [parity of the call][slice].
   Packet offers[2][MAX_SLICES];
-  // The latest barrier that each block of each sender has reached.
+  // The latest step that each block of each sender has reached: the handshake, or a barrier.
   u64 flags[MAX_BLOCKS][MAX_RANKS];
   // For the pushes of reductions: see flagged.cuh. They come early, because an instruction holds
   // offsets of up to 8 MiB.

@@ -117,6 +117,7 @@ inline u64 load_unsigned(const void* from, u32 width) {
 }
 inline u64 load_relaxed(const u64* from) { return __atomic_load_n(from, __ATOMIC_RELAXED); }
 inline void store_relaxed(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELAXED); }
+inline u64 load_for_warp(const u64* from) { return __shfl_sync(~0u, load_relaxed(from), 0); }
 inline u64 load_acquire(const u64* from) { return __atomic_load_n(from, __ATOMIC_ACQUIRE); }
 inline void store_release(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
 inline u64 atomicOr(u64* to, u64 value) { return __atomic_fetch_or(to, value, __ATOMIC_RELAXED); }
