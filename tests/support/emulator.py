@@ -35,6 +35,7 @@ from collectives_runtime.memory.windows import Region, Shift, Window
 from collectives_runtime.ops.buckets import buckets_of
 from collectives_runtime.ops.routes import FusedReduction
 from collectives_runtime.planning.algorithms import LaunchDimensions
+from collectives_runtime.planning.topology import Topology
 
 PRIMITIVES = Path(__file__).parents[1] / "runtime/backends/cuda/emulator/primitives.cuh"
 FLAGS = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
@@ -159,8 +160,9 @@ class EmulatedGroup:
         for address in workspaces:
             clear = load(KernelVariant("setup"), "clear_mailbox")
             EmulatedLaunch(clear, 1, 1, ctypes.c_uint64(address)).launch()
+        topology = Topology(peer_atomics=peer_atomics)
         self._peers = [
-            Peers(rank, workspaces, ctypes.addressof(status), timeout, 1, peer_atomics)
+            Peers(rank, workspaces, ctypes.addressof(status), timeout, topology)
             for rank, status in enumerate(self.statuses)
         ]
         self.memories, cluster = [EmulatedMemory() for _ in range(size)], Cluster(size)

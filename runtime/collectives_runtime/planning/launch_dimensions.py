@@ -161,8 +161,7 @@ def _grid(kernel: str, traffic: Traffic, topology: Topology) -> LaunchDimensions
     fewest = 128 if kernel == "two-shot-push" else 256
     threads = max(fewest, _even_threads(packets, budget, most_threads))
     if traffic.rows:
-        power_of_two = 1 << (threads - 1).bit_length()
-        threads = _threads_for_rows(traffic, traffic.rows.team, power_of_two, budget)
+        threads = _threads_for_rows(traffic, traffic.rows.team, threads, budget)
     # In a push, one warp compares the ranks' calls. With no data of its own it delays nothing.
     wanted = packets if shakes_hands(kernel) else packets + WARP
     return LaunchDimensions(kernel, min(budget, ceil_div(wanted, threads) or 1), threads)
@@ -172,9 +171,11 @@ def _even_threads(packets: int, blocks: int, most: int) -> int:
     """So many that each of a few sweeps fills the grid. In a long call the last one matters less
     than the loads in flight."""
     sweeps = ceil_div(packets, blocks * most) or 1
+    if sweeps > 4:
+        return most
     even = WARP * ceil_div(packets, blocks * sweeps * WARP)
     # Two smaller blocks can land on one multiprocessor, which then has twice the others' work.
-    return even if sweeps == 1 else most if sweeps > 4 else max(even, most * 5 // 8)
+    return even if sweeps == 1 else max(even, most * 5 // 8)
 
 
 def _threads_for_rows(traffic: Traffic, team: int, wanted: int, budget: int) -> int:
@@ -182,6 +183,7 @@ def _threads_for_rows(traffic: Traffic, team: int, wanted: int, budget: int) -> 
     would have much to store while others are idle is a row spread over small blocks."""
     if team * traffic.group_size >= 4096 and traffic.nbytes < _SPREAD_THREADS * PACKET * budget:
         return _SPREAD_THREADS
+    wanted = 1 << (wanted - 1).bit_length()  # or rounding down to whole rows would add a sweep
     if team > MAX_THREADS:
         return max(wanted, min(MAX_THREADS, WARP * ceil_div(team, WARP * budget)))
     return max(1, wanted // team) * team

@@ -10,6 +10,7 @@ from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import Ragged, Routing
 from collectives_runtime.planning.algorithms import MAX_THREADS, LaunchDimensions
 from collectives_runtime.planning.launch_dimensions import MAX_BLOCKS, UNSHARED_BLOCKS
+from collectives_runtime.planning.topology import Topology
 
 from . import abi
 from .kernel_backend import ragged_thunk
@@ -31,7 +32,9 @@ class AloneOnDevice(LocalBackend):
         words = np.zeros(_WORKSPACE_BYTES // 8, np.uint64)
         words[0] = 1 << abi.SHARE_BITS
         self._workspace = cupy.asarray(words)
-        self._peers = Peers(0, [self._workspace.data.ptr], monitor.address, health.timeout, 1)
+        self._peers = Peers(
+            0, [self._workspace.data.ptr], monitor.address, health.timeout, Topology()
+        )
 
     def takes(self, routing: Routing) -> bool:
         return fits_ragged_kernel(routing) if isinstance(routing, Ragged) else True

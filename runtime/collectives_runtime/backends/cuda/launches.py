@@ -17,6 +17,7 @@ from collectives_runtime.planning.algorithms import (
 )
 from collectives_runtime.planning.launch_dimensions import CACHE_LINE, MiB, Traffic
 from collectives_runtime.planning.rows import RowShape
+from collectives_runtime.planning.topology import Topology
 
 from . import abi
 from .compiler import KernelVariant
@@ -51,8 +52,7 @@ class Peers:
     workspaces: Sequence[int]
     status: int
     timeout: float
-    ranks_per_gpu: int
-    peer_atomics: bool = True
+    topology: Topology
 
     def arguments(self) -> abi.Arguments:
         return abi.Arguments(
@@ -89,12 +89,13 @@ def variant_for(
 ) -> KernelVariant:
     algorithm = dimensions.algorithm
     gains_by_position = isinstance(routing, FusedReduction) or not shakes_hands(algorithm)
-    position, atomics = peers.position if gains_by_position else -1, peers.peer_atomics
+    position = peers.position if gains_by_position else -1
+    atomics = peers.topology.peer_atomics
     if not isinstance(routing, Reduction):
         name = "move_pull" if shakes_hands(algorithm) else "move_push"
         return KernelVariant(name, call.group_size, position=position, peer_atomics=atomics)
     name = {"pull": "two-shot", "unchecked": "one-shot"}.get(algorithm, algorithm)
-    on_gpu = call.operand.nbytes * peers.ranks_per_gpu
+    on_gpu = call.operand.nbytes * peers.topology.ranks_per_gpu
     variant = KernelVariant.reducing(
         name.replace("-", "_"),
         call.operand.dtype,
@@ -152,7 +153,7 @@ def arguments_for(
         arguments.fingerprint = call.fingerprint
         arguments.span = ceil_div(within(piece_bytes), stride) * stride
         arguments.rows, arguments.staged_peer = rows, staged_peer
-        arguments.round = _round(rows, dimensions, stride, peers.ranks_per_gpu)
+        arguments.round = _round(rows, dimensions, stride, peers.topology.ranks_per_gpu)
         arguments.only_source = incoming[0].source if len(incoming) == 1 else -1
         if not incoming and routing.clears and call.results(peers.position):
             arguments.zero_start, arguments.zero_bytes = begin, within(piece_bytes)

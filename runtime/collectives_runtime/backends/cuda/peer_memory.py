@@ -95,14 +95,7 @@ class PeerMemory:
         run("clear_mailbox", 1 << 16, ctypes.c_uint64(own.ptr))
         self._workspace = workspace = IpcMapping(own, position, share)
         size = len(workspace.addresses)
-        self.peers = Peers(
-            position,
-            workspace.addresses,
-            monitor.address,
-            timeout,
-            topology.ranks_per_gpu,
-            topology.peer_atomics,
-        )
+        self.peers = Peers(position, workspace.addresses, monitor.address, timeout, topology)
 
         run("greet_peers", size, self.peers.arguments())
         share(None)

@@ -24,7 +24,8 @@ def is_cubin_of(path, name):
 @pytest.mark.parametrize("name", NAMES)
 def test_every_kernel_compiles(name, architecture, ranks):
     module = KernelVariant.reducing(name, BFLOAT16, "sum", ranks=ranks, scatter=ranks == 3)
-    module = replace(module, peer_atomics=architecture > 80, streams_input=ranks > 2)
+    module = replace(module, peer_atomics=architecture > 80)
+    module = replace(module, streams=ranks > 2, streams_input=ranks > 2)
     if name == "epilogue" or (name, architecture) in FUSED:
         epilogue = rms_norm(1000, BFLOAT16, BFLOAT16, 1e-6)
         module = replace(module, scatter=False, epilogue=epilogue, spans_blocks=ranks == 2)

@@ -137,13 +137,12 @@ inline auto wide_total(u32 count, u32 divisor, Part part) {
 
 template <class T = Element>
 inline Packet reduce(const Packet (&packets)[RANKS]) {
-  constexpr u32 COUNT = PACKET / sizeof(T);
   if constexpr (IS_HALF<T>) {
     struct Pairs {
-      Pair<T> at[COUNT / 2];
+      Pair<T> at[LANES / 2];
     } parts[RANKS], result;
     FOR_EACH_RANK(r) parts[r] = bit_cast<Pairs>(packets[r]);
-    FOR_EACH(k, COUNT / 2) {
+    FOR_EACH(k, LANES / 2) {
       const auto total = [&](u32 half) {
         return wide_total(RANKS, RANKS, [&](u32 r) { return parts[r].at[k][half]; });
       };
@@ -154,10 +153,10 @@ inline Packet reduce(const Packet (&packets)[RANKS]) {
     return bit_cast<Packet>(result);
   } else {
     struct Lanes {
-      T at[COUNT];
+      T at[LANES];
     } parts[RANKS], result;
     FOR_EACH_RANK(r) parts[r] = bit_cast<Lanes>(packets[r]);
-    FOR_EACH(k, COUNT) {
+    FOR_EACH(k, LANES) {
       narrow(wide_total(RANKS, RANKS, [&](u32 r) { return parts[r].at[k]; }), result.at[k]);
     }
     return bit_cast<Packet>(result);
