@@ -1,8 +1,9 @@
-"""The `gpu` mark, other machines' topologies, quick collection, and a guard against skips."""
+"""The `gpu` mark, other machines' topologies, quick collection, and keeping track of skips."""
 
 import re
 import signal
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
@@ -23,6 +24,12 @@ def pytest_addoption(parser):
         "--allow-skips",
         metavar="REGEX",
         help="Fail whatever is skipped for a reason that REGEX does not match.",
+    )
+    parser.addoption(
+        "--list-skips",
+        metavar="FILE",
+        type=Path,
+        help="Write what was skipped to FILE, which a later run takes as @FILE.",
     )
     parser.addoption("--topology", choices=TOPOLOGIES, help="Plan as if on such a machine.")
 
@@ -49,6 +56,12 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := unusable_reason()):
         pytest.skip(f"needs a GPU: {reason}")
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if (path := config.getoption("list_skips")) and not hasattr(config, "workerinput"):
+        skipped = {report.nodeid for report in terminalreporter.stats.get("skipped", ())}
+        path.write_text("".join(f"{name}\n" for name in sorted(skipped)))
 
 
 class SkipGuard:

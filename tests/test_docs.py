@@ -26,13 +26,13 @@ def python_blocks():
 
 @pytest.mark.parametrize("source", list(python_blocks()))
 def test_python_block_runs(source, tmp_path):
+    for optional in re.findall(r"^(?:import|from) (jax|torch)\b", source, re.MULTILINE):
+        pytest.importorskip(optional)
     if re.search(r"^def test_", source, re.MULTILINE):
         (tmp_path / "test_block.py").write_text(source, encoding="utf-8")
         run_python(["-m", "pytest", "-p", "collectives.pytest_plugin"], cwd=tmp_path).check()
-        return
-    for optional in re.findall(r"^(?:import|from) (jax|torch)\b", source, re.MULTILINE):
-        pytest.importorskip(optional)
-    run_python(source, cwd=tmp_path, timeout=120).check()
+    else:
+        run_python(source, cwd=tmp_path, timeout=120).check()
 
 
 def anchors(page):

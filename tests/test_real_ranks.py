@@ -6,13 +6,21 @@ import pytest
 
 from tests.support.jobs import ROOT, run_job
 
+TORCH = "tests/collectives/torch"
+
 
 @pytest.mark.parametrize(
     ("launcher", "folders"),
-    [("mpirun", ["tests"]), ("torchrun", ["tests/collectives/behaviour", "tests/runtime"])],
-    ids=["mpirun", "torchrun"],
+    [
+        ("mpirun", ["tests", f"--ignore={TORCH}"]),
+        ("mpirun", [TORCH]),
+        ("torchrun", ["tests/collectives/behaviour", "tests/runtime"]),
+    ],
+    ids=["mpirun", "mpirun-torch", "torchrun"],
 )
 def test_the_ranks_tests_pass_on_the_host_back_end(launcher, folders):
+    if TORCH in folders:
+        pytest.importorskip("torch")
     options = [
         "--collectives-backend=host",
         "--collectives-only",

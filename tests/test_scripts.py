@@ -69,3 +69,17 @@ def test_an_unexpected_skip_fails(tmp_path):
         "1 failed, 1 skipped, 1 error"
         in run_python(["-m", "pytest", *options], cwd=tmp_path).stdout
     )
+
+
+def test_a_second_run_takes_just_what_the_first_skipped(tmp_path):
+    shutil.copy(ROOT / "tests" / "conftest.py", tmp_path)
+    needs_extra = "pytest.importorskip('extra')"
+    (tmp_path / "test_module.py").write_text(f"import pytest\n{needs_extra}\ndef test_a(): pass")
+    (tmp_path / "test_functions.py").write_text(
+        f"import pytest\ndef test_b(): pass\ndef test_c(): {needs_extra}"
+    )
+    command = ["-m", "pytest", "-p", "collectives.pytest_plugin", "-n", "2"]
+    first = run_python([*command, "--list-skips", "skipped"], cwd=tmp_path)
+    (tmp_path / "extra.py").touch()
+    second = run_python([*command, "@skipped"], cwd=tmp_path)
+    assert "1 passed, 2 skipped" in first.stdout and " 2 passed in" in second.stdout
