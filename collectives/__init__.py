@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING, Any
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
+    from collectives_runtime.algorithms.choice import launch_dimensions
+    from collectives_runtime.algorithms.topology import Topology
     from collectives_runtime.errors import (
         ArgumentError,
         CollectiveError,
@@ -14,32 +16,30 @@ if TYPE_CHECKING:
     )
     from collectives_runtime.execution.work import Work
     from collectives_runtime.ops.offset_map import indices_spec_for_dynamic_slice
-    from collectives_runtime.planning.choice import launch_dimensions
-    from collectives_runtime.planning.topology import Topology
 
     from . import ops
-    from .group import Group
+    from .api.group import Group
+    from .api.simulation import simulate
+    from .api.slices import call, dynamic_slice
+    from .api.world import init
     from .programs import Program, trace
-    from .simulation import simulate
-    from .slices import call, dynamic_slice
-    from .world import init
 
 # Loaded on first use: pytest imports this package for its plugin in every project that has it.
 _HOMES = {
     "ArgumentError": "collectives_runtime.errors",
     "CollectiveError": "collectives_runtime.errors",
     "CollectiveTimeout": "collectives_runtime.errors",
-    "Group": "collectives.group",
+    "Group": "collectives.api.group",
     "MismatchError": "collectives_runtime.errors",
     "Program": "collectives.programs",
-    "Topology": "collectives_runtime.planning.topology",
+    "Topology": "collectives_runtime.algorithms.topology",
     "Work": "collectives_runtime.execution.work",
-    "call": "collectives.slices",
-    "dynamic_slice": "collectives.slices",
+    "call": "collectives.api.slices",
+    "dynamic_slice": "collectives.api.slices",
     "indices_spec_for_dynamic_slice": "collectives_runtime.ops.offset_map",
-    "init": "collectives.world",
-    "launch_dimensions": "collectives_runtime.planning.choice",
-    "simulate": "collectives.simulation",
+    "init": "collectives.api.world",
+    "launch_dimensions": "collectives_runtime.algorithms.choice",
+    "simulate": "collectives.api.simulation",
     "trace": "collectives.programs",
 }
 

@@ -10,7 +10,7 @@ from pytest import ExitCode
 from collectives.launch import LAUNCHERS, prepared_job
 from collectives.launch.mps import shared_gpus
 from collectives.launch.processes import deferred_signals, supervise
-from collectives_runtime.backends.cuda.discovery import unusable_reason, visible_gpus
+from collectives_runtime.backends.cuda.device.discovery import unusable_reason, visible_gpus
 
 SINGLE = "single"
 

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from collectives_runtime.algorithms.topology import topology_of
 from collectives_runtime.backends import world_info
-from collectives_runtime.backends.cuda.discovery import unusable_reason
-from collectives_runtime.planning.topology import topology_of
+from collectives_runtime.backends.cuda.device.discovery import unusable_reason
 
 #: What differs from the hardware that was found, by the number of ranks.
 TOPOLOGIES = {

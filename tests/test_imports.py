@@ -11,18 +11,8 @@ from tests.support.jobs import ROOT, run_job, run_python
 
 MPI_AND_CUDA = {"mpi4py.MPI", "cupy", "cuda.bindings", "triton", "torch", "jax"}
 #: The runtime, from the bottom up.
-LAYERS = [
-    "errors",
-    "arguments",
-    "stored_json",
-    "jit",
-    "ops",
-    "planning",
-    "memory",
-    "faults",
-    "bootstrap",
-]
-LAYERS += ["execution", "backends", "planner", "communicator", "plan_cache", "objects", "world"]
+LAYERS = ["errors", "arguments", "stored_json", "jit", "ops", "algorithms", "memory", "faults"]
+LAYERS += ["bootstrap", "execution", "backends", "groups"]
 SOURCES = {
     ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
     for root, package in ((ROOT, "collectives"), (ROOT / "runtime", "collectives_runtime"))
@@ -69,7 +59,7 @@ def test_no_layer_of_the_runtime_imports_a_higher_one(imports):
 
 def test_only_the_world_picks_a_bootstrap_or_a_back_end(imports):
     interfaces = {"bootstrap.interface", "backends.interface", "backends.world_info"}
-    used = {name.partition(".")[2] for name in imports["collectives_runtime.communicator"]}
+    used = {name.partition(".")[2] for name in imports["collectives_runtime.groups.communicator"]}
     assert {name for name in used if name.startswith(("bootstrap", "backends"))} == interfaces
 
 
@@ -80,7 +70,7 @@ def test_only_a_group_touches_its_communicator():
 
     trees = {module: ast.parse(path.read_bytes()) for module, path in SOURCES.items()}
     culprits = {module for module, tree in trees.items() if any(map(reaches_in, ast.walk(tree)))}
-    assert culprits <= {"collectives.group"}
+    assert culprits <= {"collectives.api.group"}
 
 
 def test_no_two_public_classes_share_a_name():

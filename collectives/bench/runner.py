@@ -23,7 +23,7 @@ from collectives.bench.results.schema import (
     save_json,
 )
 from collectives.bench.results.summary import with_speedups
-from collectives_runtime.world import DEFAULT_TIMEOUT
+from collectives_runtime.groups.world import DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from collectives.bench.cases.interface import Benchmark, StepCase
 from collectives.bench.errors import ConfigError
 from collectives.launch import launch
-from collectives_runtime.backends.cuda.discovery import visible_gpus
+from collectives_runtime.backends.cuda.device.discovery import visible_gpus
 from collectives_runtime.bootstrap.launchers import launcher_size
 
 # Set for the ranks that we start: "terminal" or "log". Their own output is the launcher's pipe.

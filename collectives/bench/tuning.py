@@ -17,8 +17,8 @@ from collectives.bench.results.schema import REWRITTEN, Results, Row
 from collectives.bench.runner import Output, run_benchmarks
 from collectives.bench.sizes import format_size
 from collectives.bench.workloads.workload import GATHERING, Workload
-from collectives_runtime.planning.launch_dimensions import UNSHARED_BLOCKS
-from collectives_runtime.planning.profiles import Choice, load_profile, save_profile
+from collectives_runtime.algorithms.launch_dimensions import UNSHARED_BLOCKS
+from collectives_runtime.algorithms.profiles import Choice, load_profile, save_profile
 
 _LEAST_GAIN = 0.03
 

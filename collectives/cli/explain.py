@@ -38,7 +38,7 @@ def explain(
     from collectives.programs.planning import plan_program
     from collectives.programs.program import program_of
     from collectives.programs.target import Target
-    from collectives_runtime.planning.topology import Topology
+    from collectives_runtime.algorithms.topology import Topology
 
     try:
         program = program_of(read_module(read_hlo_text(file), ranks=ranks))

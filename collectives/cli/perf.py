@@ -136,7 +136,7 @@ def perf(
     from collectives.bench.perf.runner import run_perf
     from collectives.bench.runner import Output, run_as_rank
     from collectives_runtime.bootstrap.launchers import launcher_size
-    from collectives_runtime.world import DEFAULT_TIMEOUT
+    from collectives_runtime.groups.world import DEFAULT_TIMEOUT
 
     request = PerfRequest(
         collective=parse_flag("COLLECTIVE", collective, parsing.parse_collective),

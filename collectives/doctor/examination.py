@@ -11,7 +11,7 @@ from collectives.doctor.job import check_in_new_job
 from collectives.doctor.memory import check_shared_memory_folder
 from collectives.doctor.mpi import check_launcher, check_library
 from collectives.doctor.self_test import check_job
-from collectives_runtime.backends.cuda.discovery import visible_gpus
+from collectives_runtime.backends.cuda.device.discovery import visible_gpus
 from collectives_runtime.bootstrap.mpi.startup import load_mpi
 
 

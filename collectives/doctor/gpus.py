@@ -7,7 +7,7 @@ from itertools import combinations
 
 from collectives.doctor.findings import Finding
 from collectives.launch import mps
-from collectives_runtime.backends.cuda import discovery
+from collectives_runtime.backends.cuda.device import discovery
 from collectives_runtime.execution.dispatcher import native_dispatcher
 
 

@@ -14,8 +14,8 @@ from collectives.bench.sizes import format_size
 from collectives.doctor.findings import Finding
 from collectives_runtime.arguments import as_seconds
 from collectives_runtime.backends.interface import Unavailable
-from collectives_runtime.communicator import Communicator
-from collectives_runtime.world import start_world
+from collectives_runtime.groups.communicator import Communicator
+from collectives_runtime.groups.world import start_world
 
 _SIZES = [1 << power for power in (10, 14, 17, 20, 23, 26)]
 _DTYPE = "float32"

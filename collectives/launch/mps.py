@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from collectives.launch.processes import if_killed, kill_all, process_tree
-from collectives_runtime.backends.cuda.discovery import visible_gpus
+from collectives_runtime.backends.cuda.device.discovery import visible_gpus
 from collectives_runtime.errors import CollectiveError
 
 CONTROL = "nvidia-cuda-mps-control"

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from collectives.launch.mpirun import JobCommand
 from collectives.launch.rank import GPUS_VARIABLE
-from collectives_runtime.backends.cuda.discovery import visible_gpus
+from collectives_runtime.backends.cuda.device.discovery import visible_gpus
 from collectives_runtime.errors import CollectiveError
 
 _ONE_HOST = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from collectives_runtime.planning.topology import Topology
+from collectives_runtime.algorithms.topology import Topology
 
 
 class Target(NamedTuple):

@@ -4,10 +4,10 @@ from collections.abc import Callable
 
 import pytest
 
-from collectives.group import Group
+from collectives.api.group import Group
+from collectives.api.simulation import simulate
 from collectives.pytest_plugin.endings import Kind, kind_of
 from collectives.pytest_plugin.patches import keep_patches_by_rank
-from collectives.simulation import simulate
 
 
 def run_simulated(item: pytest.Item, test: Callable[[Group], None], ranks: int) -> None:

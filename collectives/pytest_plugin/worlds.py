@@ -5,7 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 
 import collectives
-from collectives.group import abandon, is_usable
+from collectives.api.group import abandon, is_usable
 from collectives.pytest_plugin.meetings import meet
 from collectives.pytest_plugin.processes import job_processes
 from collectives_runtime.errors import CollectiveError

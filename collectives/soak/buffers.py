@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from collectives_runtime.algorithms.catalog import PACKET
 from collectives_runtime.arguments import ceil_div
-from collectives_runtime.planning.algorithms import PACKET
 
 #: Passes take turns among this many sets of data. It is odd, since buffers alternate in pairs.
 VERSIONS = 5

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from collectives.group import Group
+from collectives.api.group import Group
 from collectives.soak.buffers import VERSIONS, CheckedBuffer
 
 if TYPE_CHECKING:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from collectives.group import Group
+from collectives.api.group import Group
 from collectives.soak.buffers import VERSIONS, CheckedBuffer
 from collectives.soak.host import HostSoaker
 from collectives.soak.kinds import KINDS

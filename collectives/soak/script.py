@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from collectives.soak.kinds import KINDS, TRANSFERS
+from collectives_runtime.algorithms.launch_dimensions import KiB, MiB
 from collectives_runtime.ops.numerics import BFLOAT16
-from collectives_runtime.planning.launch_dimensions import KiB, MiB
 
 #: The bytes of all steps of a pass. Once they are used up, each step has one element.
 PASS_BYTES = 24 * MiB

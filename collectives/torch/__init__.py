@@ -1,8 +1,8 @@
 """PyTorch on collectives: the back end of torch.distributed, and calls that have gradients."""
 
-from collectives.torch_registration import register
+from collectives.torch_plugin import register
 
-from .creation import create_process_group, group_of
+from .creation import group_of
 from .default_group import process_group
 from .functional import (
     all_gather,
@@ -26,4 +26,4 @@ __all__ = [
     "reduce_scatter",
 ]
 
-register(create_process_group)  # for a checkout that is on the path, but not installed
+register()  # for a checkout that is on the path, but not installed

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 from torch import Tensor, strided
 from torch.distributed import AllreduceOptions, ReduceOp, Work
 
-from collectives.group import transfer_with_tag
+from collectives.api.group import transfer_with_tag
 from collectives_runtime.errors import ArgumentError
 
 from .base import ProcessGroupBase, is_profiling

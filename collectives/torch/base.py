@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collectives.group import Group, abandon, called_through_torch, close_calmly, gpu_of
-from collectives.torch_registration import NAME
+from collectives.api.group import Group, abandon, called_through_torch, close_calmly, gpu_of
+from collectives.torch_plugin import NAME
 
 from .operands import LastSteps
 from .work import DONE, Completer, StreamCompleter, ThreadCompleter, TorchWork

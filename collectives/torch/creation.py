@@ -5,8 +5,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collectives.group import Group, subgroup_with_timeout
-from collectives.world import init
+from collectives.api.group import Group, subgroup_with_timeout
+from collectives.api.world import init
 from collectives_runtime.errors import ArgumentError
 
 from .backend import CollectivesProcessGroup

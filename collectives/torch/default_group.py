@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 import torch.distributed as dist
 
-from collectives.group import Group, is_usable
-from collectives.torch_registration import NAME
+from collectives.api.group import Group, is_usable
+from collectives.torch_plugin import NAME
 from collectives_runtime.bootstrap.threads import RankThread
 from collectives_runtime.bootstrap.turns import Turns
 from collectives_runtime.errors import ArgumentError

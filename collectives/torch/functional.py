@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from collectives.group import Counts, Group
+from collectives.api.group import Counts, Group
 from collectives_runtime.arguments import as_int, as_tuple
 from collectives_runtime.errors import ArgumentError
 

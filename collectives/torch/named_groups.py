@@ -9,7 +9,7 @@ from typing import Any
 import torch.distributed as dist
 from torch._C._distributed_c10d import _resolve_process_group
 
-from collectives.group import Group
+from collectives.api.group import Group
 
 from .creation import group_of
 

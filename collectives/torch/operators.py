@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
-from collectives.group import Group, called_through_torch
-from collectives.group_numbers import group_numbered, hold_numbers_in
+from collectives.api.group import Group, called_through_torch
+from collectives.api.group_numbers import group_numbered, hold_numbers_in
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.calls import check_axis
 from collectives_runtime.ops.offset_map import clamp_start, shard_overlap

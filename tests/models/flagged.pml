@@ -4,7 +4,7 @@
  * Headers are left out, since no exchange relies on them. */
 #define CALLS 3
 mtype = { ONE_SHOT, PUSHED, POSTED }
-#include "turn.pml"
+#include "sync.pml"
 
 #define HALF 8
 #define OWN_HALF (stamp / HALF % 2)

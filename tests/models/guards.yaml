@@ -16,20 +16,20 @@ mailbox:
     source: [mailbox.cuh, "store_if(from(r), slots + r * ROW, {EMPTY, 0});"]
     mutant: [mailbox.pml, "store_relaxed(MOVER, mailbox[slot], EMPTY)", skip]
   second half:
-    source: [mailbox.cuh, "turn_.parity() * MAILBOX_BYTES"]
+    source: [mailbox.cuh, "sync_.parity() * MAILBOX_BYTES"]
     mutant: [mailbox.pml, (owner * 2 + PARITY) * RANKS, owner * RANKS]
   wait for headers:
-    source: [turn.cuh, "return !checks_headers() || hear_header(lane_id(), note);"]
+    source: [sync.cuh, "return !checks_headers() || hear_header(lane_id(), note);"]
     mutant: [mailbox.pml, hear_header() /* last */, skip]
   wait for offers:
-    source: [ragged.cu, "turn_.wait([&] { return is_current() ||"]
+    source: [ragged.cu, "sync_.wait([&] { return is_current() ||"]
     mutant: [mailbox.pml, FROM_ALL(OFFER_CAME), "true"]
   barrier between rounds:
-    source: [ragged.cu, turn_.barrier(round + 1)]
+    source: [ragged.cu, sync_.barrier(round + 1)]
     mutant: [mailbox.pml, barrier() /* between rounds */, skip]
   fence between kernels:
-    source: [turn.cuh, await_previous_kernel();]
-    mutant: [turn.pml, "fence(TALKER); syncthreads(); fence(MOVER); fence(TALKER)", syncthreads()]
+    source: [sync.cuh, await_previous_kernel();]
+    mutant: [sync.pml, "fence(TALKER); syncthreads(); fence(MOVER); fence(TALKER)", syncthreads()]
 
 flagged:
   wait for packets:
@@ -54,54 +54,54 @@ flagged:
 
 staged:
   handshake's release:
-    source: [turn.cuh, "store_release(&to->low, header.low);", if (PEER_ATOMICS) fence();]
+    source: [sync.cuh, "store_release(&to->low, header.low);", if (PEER_ATOMICS) fence();]
     mutant: [staged.pml, store_release(TALKER, store_relaxed(TALKER]
   handshake's acquire:
-    source: [turn.cuh, "load_acquire(theirs) : Packet{load_acquire(&theirs->low)}"]
+    source: [sync.cuh, "load_acquire(theirs) : Packet{load_acquire(&theirs->low)}"]
     mutant: [staged.pml, load_acquire(TALKER, load_relaxed(TALKER]
   handshake's wait:
-    source: [turn.cuh, "return is_current(first) && (first != call_word() || seen.low == word());"]
+    source: [sync.cuh, "return is_current(first) && (first != call_word() || seen.low == word());"]
     mutant: [staged.pml, FROM_ALL(HEADER_CAME), "true"]
   handshake's sync:
-    source: [turn.cuh, "if (!count_block(!agreed)) return {};"]
+    source: [sync.cuh, "if (!count_block(!agreed)) return {};"]
     mutant: [staged.pml, "syncthreads() /* handshake's */", skip]
   step 0 after the handshake:
-    source: [turn.cuh, "return {}; // Step 0 says only that this block runs. if (signals())"]
+    source: [sync.cuh, "return {}; // Step 0 says only that this block runs. if (signals())"]
     mutant: [staged.pml, skip /* before */, say_running()]
     finds: deadlock
   barrier's first sync:
-    source: [turn.cuh, bool came = true; __syncthreads();]
-    mutant: [turn.pml, syncthreads() /* first */, skip]
+    source: [sync.cuh, bool came = true; __syncthreads();]
+    mutant: [sync.pml, syncthreads() /* first */, skip]
   barrier's release:
-    source: [turn.cuh, "store_release(flag_at(threadIdx.x), reached);"]
-    mutant: [turn.pml, store_release(TALKER, store_relaxed(TALKER]
+    source: [sync.cuh, "store_release(flag_at(threadIdx.x), reached);"]
+    mutant: [sync.pml, store_release(TALKER, store_relaxed(TALKER]
   barrier's acquire:
-    source: [turn.cuh, load_acquire(flag)]
-    mutant: [turn.pml, load_acquire(TALKER, load_relaxed(TALKER]
+    source: [sync.cuh, load_acquire(flag)]
+    mutant: [sync.pml, load_acquire(TALKER, load_relaxed(TALKER]
   barrier's wait:
-    source: [turn.cuh, "came = wait([&] { return load_acquire(flag)"]
-    mutant: [turn.pml, FROM_ALL(FLAG_CAME), "true"]
+    source: [sync.cuh, "came = wait([&] { return load_acquire(flag)"]
+    mutant: [sync.pml, FROM_ALL(FLAG_CAME), "true"]
   barrier's slack:
-    source: [turn.cuh, "- reached < 2"]
-    mutant: [turn.pml, REACHED + 1, REACHED]
+    source: [sync.cuh, "- reached < 2"]
+    mutant: [sync.pml, REACHED + 1, REACHED]
     finds: deadlock
   barrier's second sync:
-    source: [turn.cuh, "return !__syncthreads_or(!meet(step, is_last));"]
-    mutant: [turn.pml, syncthreads() /* second */, skip]
+    source: [sync.cuh, "return !__syncthreads_or(!meet(step, is_last));"]
+    mutant: [sync.pml, syncthreads() /* second */, skip]
   direct two-shot's barrier:
-    source: [two_shot.cu, return turn.finish();]
+    source: [two_shot.cu, return sync.finish();]
     mutant: [staged.pml, meet() /* direct */, skip]
   direct pull's barrier:
-    source: [move_pull.cu, return turn.finish();]
+    source: [move_pull.cu, return sync.finish();]
     mutant: [staged.pml, meet() /* direct */, skip]
   two-shot's barrier:
-    source: [two_shot.cu, "turn.barrier(step + 1,"]
+    source: [two_shot.cu, "sync.barrier(step + 1,"]
     mutant: [staged.pml, barrier() /* two-shot */, skip]
   fused two-shot's barrier:
     source: [two_shot.cu, "for (u32 step = PULLS;; ++step)"]
     mutant: [staged.pml, barrier() /* fused */, skip]
   pull's barrier:
-    source: [move_pull.cu, turn.barrier(round + 1)]
+    source: [move_pull.cu, sync.barrier(round + 1)]
     mutant: [staged.pml, barrier() /* pull */, skip]
   second buffer:
     source: [workspace.cuh, round_number % 2]

@@ -2,7 +2,7 @@
  * A piece is one packet, whose 16 bytes arrive whole. A ragged call has two rounds. */
 #define CALLS 3
 mtype = { ALL_TO_ALL, ESCAPED, BROADCAST, RAGGED }
-#include "turn.pml"
+#include "sync.pml"
 
 #define EMPTY 0
 #define ESCAPE 255

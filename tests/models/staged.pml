@@ -6,7 +6,7 @@
 #define CALLS 3
 #define ROUNDS 3
 mtype = { TWO_SHOT, SCATTER, PULL, DIRECT, FUSED, PUSH }
-#include "turn.pml"
+#include "sync.pml"
 
 Cell addresses[RANKS * 2 * RANKS];
 Cell staging[RANKS * 2 * RANKS];
@@ -18,7 +18,7 @@ Cell inputs[RANKS], outputs[RANKS * RANKS];
 
 inline say_running() { EACH_PEER { store_relaxed(TALKER, FLAG(PEER, me), REACHED) } skip }
 
-inline shake_hands() {  /* turn.cuh */
+inline shake_hands() {  /* sync.cuh */
   d_step {
     EACH_PEER {
       store(TALKER, addresses[AT(PEER, me)], call);

@@ -13,19 +13,21 @@ from unittest import mock
 
 import numpy as np
 
-from collectives_runtime.backends.cuda import abi, launches
-from collectives_runtime.backends.cuda.compiler import SOURCES, KernelVariant
-from collectives_runtime.backends.cuda.kernel_thunk import KernelThunk, ListThunk
-from collectives_runtime.backends.cuda.launches import (
+from collectives_runtime.algorithms.catalog import LaunchDimensions
+from collectives_runtime.algorithms.topology import Topology
+from collectives_runtime.backends.cuda.kernels import abi, launches
+from collectives_runtime.backends.cuda.kernels.compiler import SOURCES, KernelVariant
+from collectives_runtime.backends.cuda.kernels.launches import (
     LaunchAddresses,
     Peers,
     arguments_for,
     variant_for,
 )
-from collectives_runtime.backends.cuda.ragged_thunk import RaggedThunk, ragged_variant
+from collectives_runtime.backends.cuda.kernels.ragged import RaggedThunk, ragged_variant
+from collectives_runtime.backends.cuda.kernels.thunks import KernelThunk, ListThunk
 from collectives_runtime.bootstrap.threads import Cluster
 from collectives_runtime.execution.address_computation import AddressComputationThunk, pairings_of
-from collectives_runtime.execution.plans import Plan
+from collectives_runtime.execution.plan import Plan
 from collectives_runtime.execution.schedulers import OnStream
 from collectives_runtime.faults.health import Health
 from collectives_runtime.jit.cache import cached_file
@@ -34,10 +36,8 @@ from collectives_runtime.memory.interface import DeviceHooks
 from collectives_runtime.memory.windows import Region, Shift, Window
 from collectives_runtime.ops.buckets import buckets_of
 from collectives_runtime.ops.routes import FusedReduction
-from collectives_runtime.planning.algorithms import LaunchDimensions
-from collectives_runtime.planning.topology import Topology
 
-PRIMITIVES = Path(__file__).parents[1] / "runtime/backends/cuda/emulator/primitives.cuh"
+PRIMITIVES = Path(__file__).parents[1] / "runtime/backends/cuda/kernels/emulator/primitives.cuh"
 FLAGS = ["-std=c++17", "-O1", "-ffp-contract=off", "-fno-strict-aliasing", "-shared", "-fPIC", "-w"]
 FLAGS += ["-fvisibility=hidden"]  # or builds for different group sizes share one __shared__ array
 
@@ -229,7 +229,7 @@ class EmulatedGroup:
 
     def prepare(self, call, algorithm):
         """Compile, so that no rank's deadline runs meanwhile. Gives `run(rank, x, out=None)`, in
-        which position 1 takes the general road, and the others are dispatched."""
+        which position 1 takes the slow path, and the others are dispatched."""
         plans = [self.plan(call, algorithm, rank) for rank in range(self.size)]
 
         def run(rank, x, out=None, *, mapped=False):

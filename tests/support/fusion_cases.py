@@ -10,9 +10,9 @@ from collectives.programs.fusion import fuse
 from collectives.programs.fusion.numpy_tiles import NumpyTiles
 from collectives.programs.ir import Computation, Instruction, constant, fill, parameter, reshape
 from collectives.programs.local_ops import evaluate, evaluate_computation
+from collectives_runtime.algorithms.topology import Topology
 from collectives_runtime.ops.numerics import kind_of
 from collectives_runtime.ops.pointwise import COMPARISONS, POINTWISE
-from collectives_runtime.planning.topology import Topology
 
 TARGET = SimpleNamespace(backend="cuda", topology=Topology())
 REAL_TYPES = [name for name in DTYPES if not name.startswith(("c", "f8"))]

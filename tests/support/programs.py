@@ -7,7 +7,7 @@ import numpy as np
 from collectives.programs import explanation
 from collectives.programs.planning import plan_program
 from collectives.programs.target import Target
-from collectives_runtime.planning.topology import Topology
+from collectives_runtime.algorithms.topology import Topology
 
 
 def on_host(array):

@@ -21,7 +21,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from collectives.torch_entry_point import autoload
+from collectives.torch_plugin import register
 
 RANK, SIZE = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
 #: A test that takes longer ends the job, with a traceback.
@@ -88,7 +88,7 @@ def verdict_of(test, skips):
 
 def main(backend, tested_as, folder, pattern=""):
     warnings.simplefilter("ignore")
-    autoload()  # for a checkout that is not installed
+    register()  # for a checkout that is not installed
     folder, verdicts = Path(folder), {}
     suite, barrier, skips = load_suite(tested_as, folder)
     store = dist.FileStore(str(folder / "meetings"), SIZE)

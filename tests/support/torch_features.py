@@ -27,7 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
 from collectives import ArgumentError, MismatchError
-from collectives.torch_entry_point import autoload
+from collectives.torch_plugin import register
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 NEXT, PREVIOUS = (RANK + 1) % SIZE, (RANK - 1) % SIZE
@@ -337,7 +337,7 @@ if DEVICE == "cuda":
 
 def main(folder, pattern=""):
     warnings.simplefilter("ignore")
-    autoload()  # for a checkout that is not installed
+    register()  # for a checkout that is not installed
     gpu = int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count() if DEVICE == "cuda" else None
     if gpu is not None:
         torch.cuda.set_device(gpu)

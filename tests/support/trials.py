@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 import collectives as cc
+from collectives_runtime.algorithms.catalog import kernels_for, shakes_hands
+from collectives_runtime.algorithms.launch_dimensions import kernel_obstacle
 from collectives_runtime.bootstrap.launchers import is_torchrun
 from collectives_runtime.ops.specs import COLLECTIVES
-from collectives_runtime.planning.algorithms import kernels_for, shakes_hands
-from collectives_runtime.planning.launch_dimensions import kernel_obstacle
 from tests.support import reference
 
 EVERY_RANK = range(8)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from collectives.bench.cases.experiment import Candidate, Experiment
 from collectives.bench.harness.timing import FEWEST_CALLS, GRAPH_CALLS, RoundSchedule
 from collectives.bench.workloads.workload import Problem
+from collectives_runtime.algorithms.catalog import MAX_THREADS, PACKET, kernels_for
+from collectives_runtime.algorithms.launch_dimensions import Traffic, resident_blocks
 from collectives_runtime.arguments import ceil_div
-from collectives_runtime.planning.algorithms import MAX_THREADS, PACKET, kernels_for
-from collectives_runtime.planning.launch_dimensions import Traffic, resident_blocks
 
 _THREADS = (128, 256, 512)
 _HOPELESS = 2.0

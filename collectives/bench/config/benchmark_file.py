@@ -24,10 +24,10 @@ from collectives.bench.results.summary import OR
 from collectives.bench.sizes import parse_size, size_range
 from collectives.bench.workloads.lists import list_length
 from collectives.bench.workloads.workload import CALLS, COUNTS, RAGGED, ROOTED, TOKENS, Workload
+from collectives_runtime.algorithms.catalog import PEER_MEMORY, parse_algorithm
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.numerics import OPERATORS, REDUCIBLE, check_reducible
 from collectives_runtime.ops.replica_groups import Groups, parse_groups
-from collectives_runtime.planning.algorithms import PEER_MEMORY, parse_algorithm
 
 FORMAT = 1
 BACKENDS = ("auto", "cuda", "host")

@@ -9,10 +9,10 @@ from collectives.bench.norms.contenders import RIVALS
 from collectives.bench.norms.flashinfer_build import ELEMENTS
 from collectives.bench.norms.norm_case import METHODS, NormCase
 from collectives.bench.norms.operands import NormProblem
+from collectives_runtime.algorithms.catalog import PACKET, parse_algorithm
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.numerics import as_dtype
 from collectives_runtime.ops.specs import COLLECTIVES
-from collectives_runtime.planning.algorithms import PACKET, parse_algorithm
 
 _PROBLEM_KEYS = ("rows", "width", "dtype", "arrays")
 _CASE_KEYS = (*COMMON_KEYS, "algorithm", "method", "timing", "rounds", "calls")

@@ -10,9 +10,9 @@ import numpy as np
 import collectives as cc
 from collectives.bench.harness.devices import CudaDevice, Device, HostDevice, tile
 from collectives_runtime.bootstrap.mpi.startup import load_mpi
-from collectives_runtime.communicator import Communicator
+from collectives_runtime.groups.communicator import Communicator
+from collectives_runtime.groups.world import DEFAULT_TIMEOUT, start_world
 from collectives_runtime.ops.replica_groups import Groups
-from collectives_runtime.world import DEFAULT_TIMEOUT, start_world
 
 T = TypeVar("T")
 

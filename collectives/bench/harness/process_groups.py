@@ -9,10 +9,9 @@ from typing import Any
 
 from collectives.bench.harness.arrays import torch_tensors
 from collectives.bench.harness.job import Job
-from collectives.torch_entry_point import autoload
-from collectives.torch_registration import NAME
+from collectives.torch_plugin import NAME, register
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.world import DEFAULT_TIMEOUT
+from collectives_runtime.groups.world import DEFAULT_TIMEOUT
 
 #: PyTorch's name for a back end, by the name that `algorithm` gives it.
 TORCH_BACKENDS = {f"dist-{name}": name for name in (NAME, "gloo", "nccl")}
@@ -34,7 +33,7 @@ def process_group(job: Job, backend: str) -> Any:
         raise ArgumentError("NCCL needs GPUs")
     default_process_group(job)
     distributed = torch_tensors(job).torch.distributed
-    autoload()
+    register()
     if not all(job.gather(distributed.is_backend_available(backend))):
         raise ArgumentError(f"this PyTorch has no {backend!r} back end")
     # Ours runs on the job's own world, and so follows the run's `backend` and `tuned`.

@@ -12,7 +12,7 @@ from collectives.bench.harness.devices import Call, tile
 from collectives.bench.harness.job import Job
 from collectives.bench.norms.flashinfer_build import build_shim
 from collectives.bench.norms.operands import EPS, NormOperands
-from collectives_runtime.backends.cuda.compiler import HOPPER
+from collectives_runtime.backends.cuda.kernels.compiler import HOPPER
 from collectives_runtime.errors import ArgumentError
 
 
@@ -95,7 +95,7 @@ def _workspace(job: Job, dtype: np.dtype, capacity: int) -> Iterator[Any]:
     It lists every rank's two-shot buffer, then their barrier flags, then their one-shot mailboxes,
     and last this rank's counters.
     """
-    from collectives_runtime.backends.cuda.peer_memory import IpcMapping, allocate_exportable
+    from collectives_runtime.backends.cuda.kernels.workspace import IpcMapping, allocate_exportable
 
     cupy, ranks = job.device.xp, job.world.size
     mailbox_bytes = ranks * capacity

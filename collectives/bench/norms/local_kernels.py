@@ -10,10 +10,10 @@ import numpy as np
 from collectives.bench.harness.devices import Call
 from collectives.bench.harness.job import Job
 from collectives.bench.norms.operands import EPS, NormOperands
+from collectives_runtime.algorithms.catalog import MAX_THREADS, PACKET, WARP
 from collectives_runtime.arguments import ceil_div
-from collectives_runtime.backends.cuda.compiler import HOPPER, KernelVariant, compile_module
+from collectives_runtime.backends.cuda.kernels.compiler import HOPPER, KernelVariant, compile_module
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.planning.algorithms import MAX_THREADS, PACKET, WARP
 
 _HELD_PACKETS = 2
 _WRITING_THREADS = 256
@@ -55,7 +55,7 @@ class _NumpyKernels:
 
 class _CudaKernels:
     def __init__(self, cupy: Any, dtype: np.dtype) -> None:
-        from collectives_runtime.backends.cuda import driver
+        from collectives_runtime.backends.cuda.device import driver
 
         self._launcher, self._stream = driver.Launcher, cupy.cuda.get_current_stream().ptr
         self._architecture = int(cupy.cuda.Device().compute_capability)

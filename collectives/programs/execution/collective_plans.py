@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from collectives.programs.communication import call_of, groups_of
 from collectives.programs.ir import Instruction
-from collectives_runtime.communicator import Communicator
-from collectives_runtime.execution.plans import Plan
+from collectives_runtime.execution.plan import Plan
+from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.replica_groups import Groups
 

@@ -15,8 +15,8 @@ from collectives.programs.lowering.schedule import Branch, Launch, Loop, SendOrR
 from collectives.programs.planning import Planned, plan_program
 from collectives.programs.program import Program, on_ranks
 from collectives.programs.target import Target
-from collectives_runtime.communicator import Communicator
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.tensors import empty_tensor, is_tensor
 from collectives_runtime.ops.numerics import kind_of

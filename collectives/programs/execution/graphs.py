@@ -8,10 +8,10 @@ from typing import Any
 
 import cupy
 
-from collectives_runtime.backends.cuda.ragged_thunk import fits_ragged_kernel
-from collectives_runtime.backends.cuda.streams import using_stream
-from collectives_runtime.communicator import Communicator
-from collectives_runtime.execution.plans import Plan
+from collectives_runtime.backends.cuda.device.streams import using_stream
+from collectives_runtime.backends.cuda.kernels.ragged import fits_ragged_kernel
+from collectives_runtime.execution.plan import Plan
+from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.ops.uneven import RAGGED_ALL_TO_ALL
 

@@ -29,11 +29,11 @@ from collectives.programs.lowering.schedule import (
 )
 from collectives.programs.planning import Planned
 from collectives.programs.program import ids_of
-from collectives_runtime.communicator import Communicator
 from collectives_runtime.execution.address_computation import on_any_arrays
-from collectives_runtime.execution.plans import Plan
+from collectives_runtime.execution.plan import Plan
 from collectives_runtime.execution.work import Work
 from collectives_runtime.faults.callers import user_frame
+from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.memory.foreign import Array
 
 Action = Callable[[], Any]

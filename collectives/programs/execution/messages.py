@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 
 from collectives.programs.array_type import ArrayType
-from collectives_runtime.communicator import Communicator
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.execution.plans import Plan
+from collectives_runtime.execution.plan import Plan
 from collectives_runtime.execution.work import Work
 from collectives_runtime.faults.callers import user_frame
+from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.ops.calls import OpSpec
 from collectives_runtime.ops.replica_groups import Groups

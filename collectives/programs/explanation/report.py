@@ -34,10 +34,10 @@ from collectives.programs.lowering.schedule import (
 from collectives.programs.passes.narrowing import Decision
 from collectives.programs.passes.trip_counts import trip_count
 from collectives.programs.planning import Planned
+from collectives_runtime.algorithms.choice import dimensions_of
 from collectives_runtime.backends.interface import Backend
 from collectives_runtime.ops.buckets import buckets_of
 from collectives_runtime.ops.calls import Call
-from collectives_runtime.planning.choice import dimensions_of
 
 Entry = dict[str, Any]
 

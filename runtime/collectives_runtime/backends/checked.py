@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
+from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.execution.lanes import Lanes
 from collectives_runtime.execution.schedulers import Scheduler
@@ -10,7 +11,6 @@ from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import FusedReduction, Routing
-from collectives_runtime.planning.algorithms import LaunchDimensions
 
 from .interface import Backend, compare_calls
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from functools import partial
 from typing import Any
 
+from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.execution.lanes import Lanes
 from collectives_runtime.execution.schedulers import Scheduler
@@ -13,7 +14,6 @@ from collectives_runtime.memory.foreign import Array
 from collectives_runtime.ops.buckets import Bucket
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import FusedReduction, Ragged, Routing
-from collectives_runtime.planning.algorithms import LaunchDimensions
 
 from .world_info import WorldInfo
 

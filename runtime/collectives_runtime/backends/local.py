@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from collectives_runtime.algorithms.catalog import ALGORITHMS, LaunchDimensions
 from collectives_runtime.execution.thunks import Thunk, flat_array
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import Routing
-from collectives_runtime.planning.algorithms import ALGORITHMS, LaunchDimensions
 
 from .interface import Backend
 from .messages import move_locally

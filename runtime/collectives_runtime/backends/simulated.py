@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from collectives_runtime.algorithms.catalog import ALGORITHMS, LaunchDimensions
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.bootstrap.threads import ThreadBootstrap
 from collectives_runtime.execution.lanes import Lanes
@@ -16,7 +17,6 @@ from collectives_runtime.ops.numerics import reduce_in_order
 from collectives_runtime.ops.offset_map import Transfer
 from collectives_runtime.ops.routes import Routing
 from collectives_runtime.ops.transfers import link_of
-from collectives_runtime.planning.algorithms import ALGORITHMS, LaunchDimensions
 
 from .interface import Backend
 from .local import LocalBackend

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from collectives_runtime.algorithms.topology import Placement, Topology, topology_of
 from collectives_runtime.memory.interface import Memory
-from collectives_runtime.planning.topology import Placement, Topology, topology_of
 
 
 @dataclass(frozen=True)

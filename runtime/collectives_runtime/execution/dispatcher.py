@@ -24,7 +24,7 @@ LAUNCHER_HEADER = _SOURCES / "launcher.h"
 
 
 def native_dispatcher() -> ModuleType | str:
-    """The module, or why it cannot be had. Every call then takes the general road."""
+    """The module, or why it cannot be had. Every call then takes the slow path."""
     return load_extension("dispatcher", _SOURCES)
 
 
@@ -71,7 +71,7 @@ def dispatcher_for(
 
 @functools.cache
 def _introduce_torch(native: ModuleType, torch: Any) -> None:
-    """A release without DLPack's C interface leaves tensors to the general road."""
+    """A release without DLPack's C interface leaves tensors to the slow path."""
     if exchange_api := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
         native.introduce_torch(
             exchange_api,

@@ -9,8 +9,8 @@ from itertools import chain, islice
 from types import CodeType, FrameType
 from typing import NamedTuple
 
+from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.ops.calls import Link, fingerprint_of
-from collectives_runtime.planning.algorithms import LaunchDimensions
 
 from .callers import describe_source
 

@@ -78,7 +78,7 @@ ENTRY main {
 WITH_FAULT = """
     import os
     from collectives.cli import main
-    from collectives.group import Group
+    from collectives.api.group import Group
 
     all_reduce = Group.all_reduce
 

@@ -43,7 +43,7 @@ cases:
 # Runs the command line with one element of each result changed on one rank.
 WITH_FAULTS = """
     from collectives.cli import main
-    from collectives.group import Group
+    from collectives.api.group import Group
 
     def spoil(name):
         right = getattr(Group, name)

@@ -8,7 +8,7 @@ import pytest
 import collectives as cc
 from collectives.doctor import gpus, memory, self_test
 from collectives.doctor.mpi import check_library
-from collectives_runtime.planning.topology import Gpu
+from collectives_runtime.algorithms.topology import Gpu
 from tests.support.allocations import ALLOCATIONS
 from tests.support.jobs import run_cli, run_job
 

@@ -12,7 +12,7 @@ SCRIPT = """
     import datetime, json, pathlib, sys, time
     import torch
     import torch.distributed as dist
-    from collectives.torch_entry_point import autoload
+    from collectives.torch_plugin import register
 
     def train(group, fault):
         dtype = torch.float64 if fault == "model" else torch.float32
@@ -28,7 +28,7 @@ SCRIPT = """
         loss.item()
         dist.barrier(group)
 
-    autoload()
+    register()
     dist.init_process_group("collectives")
     rank, device, errors = dist.get_rank(), sys.argv[1], {}
     seconds = 1.5 if device == "cpu" else 6  # making a group on GPUs takes some

@@ -4,7 +4,7 @@ import importlib.metadata
 
 import pytest
 
-from collectives.torch_entry_point import autoload
+from collectives.torch_plugin import register
 from tests.support.jobs import run_cli, run_python
 
 dist = pytest.importorskip("torch.distributed")
@@ -26,9 +26,7 @@ def test_importing_torch_registers_the_name_and_starts_nothing():
         print(*map(dist.Backend.default_device_backend_map.get, ["cpu", "cuda"]))
     """
     modules, state, defaults = run_python(source).check().stdout.splitlines()
-    assert modules.split() == [
-        f"collectives{end}" for end in ("", ".torch_entry_point", ".torch_registration")
-    ]
+    assert modules.split() == [f"collectives{end}" for end in ("", ".torch_plugin")]
     assert (state, defaults) == ("True 1", "gloo nccl")
 
 
@@ -41,7 +39,7 @@ def test_a_pytorch_that_refuses_the_name_still_imports(monkeypatch):
 
     monkeypatch.setattr(dist.Backend, "backend_list", [])
     monkeypatch.setattr(dist.Backend, "register_backend", refuse)
-    autoload()
+    register()
     assert refused == ["collectives"]
 
 

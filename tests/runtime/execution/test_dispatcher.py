@@ -1,4 +1,4 @@
-"""Which operands the native dispatcher takes, and that it leaves all others to the general road."""
+"""Which operands the native dispatcher takes, and that it leaves all others to the slow path."""
 
 import contextlib
 import ctypes
@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import collectives as cc
-from collectives_runtime.backends.cuda.compiler import native_launchers
-from collectives_runtime.execution.plans import GeneralRoad
+from collectives_runtime.backends.cuda.kernels.compiler import native_launchers
+from collectives_runtime.execution.plan import SlowPath
 from collectives_runtime.execution.thunks import FunctionThunk
 from collectives_runtime.ops.specs import check_call
 from tests.support.emulator import EmulatedGroup, address_of, on_device
@@ -19,10 +19,10 @@ from tests.support.trials import download, upload
 
 
 @contextlib.contextmanager
-def general_road():
+def slow_path():
     """Counts the calls that the dispatcher declines."""
-    locate = GeneralRoad._locate
-    with mock.patch.object(GeneralRoad, "_locate", autospec=True, side_effect=locate) as located:
+    locate = SlowPath._locate
+    with mock.patch.object(SlowPath, "_locate", autospec=True, side_effect=locate) as located:
         yield located
 
 
@@ -56,7 +56,7 @@ def test_fit_operands_are_dispatched(world, kind, form):
             elif form == "windows":
                 x = cc.dynamic_slice(buffer, (np.array(-3),), (4,))
                 out = cc.dynamic_slice(other, (0,), (length,))
-            with general_road() as declined:
+            with slow_path() as declined:
                 result = run(x, out=out, algorithm=name)
             assert not declined.called
             result = other[:length] if form == "windows" else result
@@ -66,13 +66,13 @@ def test_fit_operands_are_dispatched(world, kind, form):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", ["array", "tensor"])
-def test_the_dispatcher_and_the_general_road_agree_on_every_window(world, kind):
+def test_the_dispatcher_and_the_slow_path_agree_on_every_window(world, kind):
     transports_of(world)
     values = np.arange(24, dtype=np.int32).reshape(3, 2, 4)
     buffer = as_kind(world, kind, values)
     for sizes in itertools.product(range(1, 4), range(1, 3), range(1, 5)):
         view = values[min(1, 3 - sizes[0]) :][: sizes[0], : sizes[1], 4 - sizes[2] :]
-        with general_road() as declined:
+        with slow_path() as declined:
             total = world.all_reduce(cc.dynamic_slice(buffer, (1, -5, 99), sizes))
         assert total.tolist() == (2 * view).tolist()
         assert declined.called != view.flags.c_contiguous
@@ -158,7 +158,7 @@ def test_lists_and_transfers_are_dispatched(world, kind):
     kinds = [(3, "float32"), (5, "int8"), (300_000, "float32"), (2, "float32")]
     xs, peer = [as_kind(world, kind, np.ones(*array)) for array in kinds], 1 - world.rank
     world.all_reduce(xs)
-    with general_road() as declined:
+    with slow_path() as declined:
         totals = world.all_reduce(world.all_reduce(xs, out=xs))
         if world.backend == "cuda":
             assert (

@@ -215,7 +215,7 @@ def test_a_rank_may_take_its_time_after_a_failure(job):
     from mpi4py import MPI
     from collectives_runtime import world as bootstrap
     from collectives_runtime.backends.cuda import discovery
-    from collectives_runtime.planning.topology import Gpu
+    from collectives_runtime.algorithms.topology import Gpu
 
     def open_gpu(device):
         if rank == 2:

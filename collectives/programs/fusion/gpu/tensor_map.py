@@ -6,7 +6,7 @@ from typing import Any
 from cuda.bindings import driver as cuda
 
 from collectives.programs.fusion.operands import Matrix
-from collectives_runtime.backends.cuda import driver
+from collectives_runtime.backends.cuda.device import driver
 
 _BYTES, _ALIGNMENT = 128, 64
 #: A load only moves bytes, so the unsigned type of each width serves for all.

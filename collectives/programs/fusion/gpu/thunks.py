@@ -16,7 +16,7 @@ from collectives.programs.fusion.gpu.source import kernel_source
 from collectives.programs.fusion.gpu.tensor_map import TensorMap
 from collectives.programs.fusion.operands import ALIGNMENT
 from collectives.programs.fusion.plan import FusionPlan
-from collectives_runtime.backends.cuda import driver
+from collectives_runtime.backends.cuda.device import driver
 
 _COMPILER_THREADS = 8
 

@@ -4,7 +4,16 @@ import warnings
 from collections.abc import Callable
 from functools import partial
 
+from collectives_runtime.algorithms.launch_dimensions import kernel_obstacle
 from collectives_runtime.backends.checked import Checked
+from collectives_runtime.backends.cuda.device.memory import DeviceMemory
+from collectives_runtime.backends.cuda.device.monitor import DeviceMonitor
+from collectives_runtime.backends.cuda.kernels.alone import AloneOnDevice
+from collectives_runtime.backends.cuda.kernels.backend import KernelBackend
+from collectives_runtime.backends.cuda.kernels.compiler import native_launchers
+from collectives_runtime.backends.cuda.kernels.workspace import PeerMemory
+from collectives_runtime.backends.cuda.nccl.backend import NcclBackend
+from collectives_runtime.backends.cuda.transfers.backend import PeerBackend
 from collectives_runtime.backends.host.carrier import HostLibrary
 from collectives_runtime.backends.host.connect import require_shared_memory
 from collectives_runtime.backends.host.segments import NoSegment
@@ -12,17 +21,9 @@ from collectives_runtime.backends.interface import Backend, Unavailable, sharing
 from collectives_runtime.backends.world_info import WorldInfo
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.execution.dispatcher import native_dispatcher
-from collectives_runtime.planning.launch_dimensions import kernel_obstacle
 
-from . import discovery, nccl
-from .alone import AloneOnDevice
-from .compiler import native_launchers
-from .kernel_backend import KernelBackend
-from .memory import DeviceMemory
-from .monitor import DeviceMonitor
-from .nccl_backend import NcclBackend
-from .peer_memory import PeerMemory
-from .peer_transfers import PeerBackend
+from .device import discovery
+from .nccl import communicator as nccl
 
 
 def connect(

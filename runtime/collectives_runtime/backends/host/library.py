@@ -5,6 +5,7 @@ from functools import partial
 
 import numpy as np
 
+from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.backends.interface import Backend
 from collectives_runtime.backends.messages import Body, Folding, Message, library_form, moving
 from collectives_runtime.execution.lanes import Lanes
@@ -15,7 +16,6 @@ from collectives_runtime.memory.interface import Memory, as_bytes
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import Concatenation, FanOut, Reduction, Routing
-from collectives_runtime.planning.algorithms import LaunchDimensions
 
 from .carrier import HostLibrary, Tag, spans
 from .library_transfers import LibraryTransfers

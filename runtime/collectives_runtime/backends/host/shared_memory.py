@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.backends.interface import Backend, sharing
 from collectives_runtime.backends.messages import clear
 from collectives_runtime.bootstrap.interface import Bootstrap
@@ -20,7 +21,6 @@ from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.numerics import simplest_form
 from collectives_runtime.ops.routes import Reduction, Routing
-from collectives_runtime.planning.algorithms import LaunchDimensions
 
 from .compiler import kernels
 from .links import SharedLinks

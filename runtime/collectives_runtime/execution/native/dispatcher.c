@@ -1,5 +1,5 @@
 // One call on operands that need no staging: read them, test their overlap, allocate the result,
-// and hand them to the back end's launcher. Anything else goes to the general road in plans.py,
+// and hand them to the back end's launcher. Anything else goes to the slow path in plans.py,
 // which either stages it or says what is wrong with it. So no error message lives here.
 #define IMPORTS_NUMPY
 #include "lists.h"
@@ -9,7 +9,7 @@
 struct torch torch;
 struct names names;
 
-// Longer lists take the general road, which keeps the stack small.
+// Longer lists take the slow path, which keeps the stack small.
 enum { MOST_ARRAYS = 4096 };
 
 // A call's inputs, or its outputs.
@@ -108,7 +108,7 @@ static PyObject *decline(void) {
   Py_RETURN_NOTIMPLEMENTED;
 }
 
-// `x` has been read. Returns NotImplemented, having done nothing, for a call that the general road
+// `x` has been read. Returns NotImplemented, having done nothing, for a call that the slow path
 // must take.
 static PyObject *launch(Dispatcher *self, PyObject *x, PyObject *out, struct operand *sources,
                         struct operand *targets, int64_t number) {
@@ -293,7 +293,7 @@ static PyObject *introduce_torch(PyObject *Py_UNUSED(module), PyObject *argument
                         &hooks.empty_like, &hooks.empty_strided, &hooks.increment_version,
                         &hooks.is_grad_enabled))
     return NULL;
-  // Any other form of the interface leaves tensors to the general road.
+  // Any other form of the interface leaves tensors to the slow path.
   if (!PyCapsule_IsValid(capsule, "dlpack_exchange_api")) Py_RETURN_NONE;
   hooks.api = PyCapsule_GetPointer(capsule, "dlpack_exchange_api");
   if (hooks.api->major_version == 1 && hooks.api->describe) {

@@ -112,7 +112,7 @@ static bool read_array(PyObject *object, const struct device *device, PyObject *
   return false;
 }
 
-// The general road warns of that.
+// The slow path warns of that.
 static bool would_cut_gradient(PyObject *tensor) {
   return !is_same(PyObject_GetAttr(tensor, names.requires_grad), Py_False) &&
          (PyErr_Occurred() || !is_same(PyObject_CallNoArgs(torch.is_grad_enabled), Py_False));

@@ -17,7 +17,7 @@ MANY = """
     from pathlib import Path
     from collectives.bench.harness.job import Job
     from collectives.cli import app
-    from collectives.group import Group
+    from collectives.api.group import Group
     from collectives_runtime.errors import CollectiveError
 
     all_reduce = Group.all_reduce

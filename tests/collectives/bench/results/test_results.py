@@ -20,7 +20,7 @@ from collectives.bench.results.schema import (
 from collectives.bench.results.summary import summarise, with_hidden_shares, with_speedups
 from collectives.bench.runner import Output
 from collectives.bench.tuning import choose
-from collectives_runtime.planning.profiles import Choice
+from collectives_runtime.algorithms.profiles import Choice
 
 LEAST = {
     "collective": "all_reduce",

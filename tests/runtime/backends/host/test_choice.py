@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import collectives as cc
-from collectives_runtime.planning.profiles import Choice, save_profile
+from collectives_runtime.algorithms.profiles import Choice, save_profile
 from tests.support.jobs import run_job
 from tests.support.processes import on_processes
 

@@ -29,7 +29,7 @@ static bool start(const struct kernel *kernel, void *stream) {
 
 struct kernel_launcher {
   struct launcher launcher;
-  // Set by a kernel that has failed. The general road then raises.
+  // Set by a kernel that has failed. The slow path then raises.
   const volatile int64_t *fault;
   // The fields of the kernel's Arguments that change with each call.
   char **input, **output;

@@ -1,0 +1,1 @@
+"""The calls that `import collectives` gives: groups, worlds and windows."""

@@ -1,0 +1,581 @@
+"""A group of ranks, and the calls that it makes."""
+
+import copy
+from collections.abc import Callable, Sequence
+from sys import _getframe
+from types import EllipsisType, FrameType, ModuleType, TracebackType
+from typing import TYPE_CHECKING, Any, Self
+
+from collectives_runtime.algorithms.topology import Topology
+from collectives_runtime.arguments import as_flag, as_int, as_ints, as_messages, as_seconds
+from collectives_runtime.errors import ArgumentError, CollectiveError
+from collectives_runtime.execution.plan import Invoke, never
+from collectives_runtime.execution.work import Work
+from collectives_runtime.faults.callers import user_frame
+from collectives_runtime.faults.flight_recorder import CallRecord, Counter
+from collectives_runtime.groups.communicator import Communicator
+from collectives_runtime.groups.objects import Objects, takes_number
+from collectives_runtime.groups.plan_cache import MISSES, CallKey, PlanCache
+from collectives_runtime.ops.specs import as_pairs
+from collectives_runtime.ops.uneven import as_counts
+
+from .group_numbers import new_number
+
+if TYPE_CHECKING:
+    from collectives.programs import Executable, Program
+
+Counts = Sequence[int] | None
+
+
+class Group:
+    """Ranks that make the same calls in the same order. From `cc.init`, `split` or `subgroup`.
+
+    `x` and `out` are arrays, PyTorch tensors or windows. `root`, `peer` and `pairs` are positions
+    in the group. A call returns `out` if it is given, and otherwise a new array. With
+    `async_op=True` it returns a `cc.Work` at once, whose `wait` gives that result.
+    """
+
+    def __init__(self, communicator: Communicator) -> None:
+        self._communicator = communicator
+        #: Gives the frame that a call is recorded with, from its depth.
+        self._caller: Callable[[int], FrameType] = _getframe
+        self._cache, self._objects = PlanCache(communicator), Objects(communicator)
+        self._plans, self._checking = self._cache.plans, self._cache.checking
+        self._last_all_reduce: tuple[str, str, Invoke] = "", "", never
+        self._last_rms_norm: tuple[object, str, Invoke] = "", "", never
+        self._number = new_number(self)
+
+    @property
+    def rank(self) -> int:
+        """This rank's position in the group."""
+        return self._communicator.position
+
+    @property
+    def size(self) -> int:
+        return self._communicator.size
+
+    @property
+    def members(self) -> tuple[int, ...]:
+        """World ranks, by position."""
+        return self._communicator.members
+
+    @property
+    def backend(self) -> str:
+        return self._communicator.job.backend
+
+    @property
+    def xp(self) -> ModuleType:
+        """numpy or cupy: the module whose arrays this back end takes."""
+        return self._communicator.memory.xp
+
+    @property
+    def topology(self) -> Topology:
+        return self._communicator.topology
+
+    @property
+    def hosts(self) -> tuple[str, ...]:
+        """Host names, by position."""
+        return tuple(self._communicator.job.placements[rank].host for rank in self.members)
+
+    @property
+    def device_name(self) -> str | None:
+        """The model of this rank's GPU."""
+        gpu = self._communicator.job.placements[self.members[self.rank]].gpu
+        return gpu.name if gpu else None
+
+    def __repr__(self) -> str:
+        return f"<Group {list(self.members)} on {self.backend}, position {self.rank}>"
+
+    def all_reduce(
+        self,
+        x: Any,
+        *,
+        op: str = "sum",
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Combine all ranks' `x` element by element. Every rank gets the same bits.
+
+        `x` may be a list of arrays, or a Python number.
+
+        >>> on_ranks(3, lambda g: g.all_reduce(np.array([g.rank, 10])))
+        [[3, 30], [3, 30], [3, 30]]
+        """
+        # This is the call for which a tenth of a microsecond counts, and it is often repeated.
+        last_op, last_algorithm, attempt = self._last_all_reduce
+        if op is last_op and algorithm is last_algorithm and not async_op:
+            result = attempt(x, out, self._caller(1))
+            if result is not NotImplemented:
+                return result
+        try:
+            plan = self._plans[x.shape, x.dtype, "all_reduce", algorithm, op]
+        except MISSES:
+            plan = None
+        if plan is None or async_op:
+            return self._run(("all_reduce", algorithm, op), x, out, async_op)
+        self._last_all_reduce = op, algorithm, plan.attempt
+        return plan.run(x, out, self._caller(1))
+
+    def all_reduce_rms_norm(
+        self,
+        x: Any,
+        residual: Any,
+        weight: Any,
+        *,
+        eps: float = 1e-6,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """`(normed, summed)`, where `summed` is `all_reduce(x) + residual`, and `normed` is its
+        RMSNorm along the last axis, times `weight`. On the GPUs of one host it is one kernel.
+
+        `out` is a pair, and may be `(x, residual)`.
+
+        >>> x, residual, weight = np.array([1.0, 1.0]), np.array([1.0, -5.0]), np.array([1.0, 2.0])
+        >>> on_ranks(2, lambda g: g.all_reduce_rms_norm(x, residual, weight, eps=7)[0])
+        [[0.75, -1.5], [0.75, -1.5]]
+        """
+        inputs = x, residual, weight
+        last_eps, last_algorithm, attempt = self._last_rms_norm
+        if type(eps) is float and eps == last_eps and algorithm is last_algorithm and not async_op:
+            result = attempt(inputs, out, self._caller(1))
+            if result is not NotImplemented:
+                return result
+        plan = self._cache.for_rms_norm(inputs, eps, algorithm)
+        self._last_rms_norm = float(eps), algorithm, plan.attempt
+        return (plan.start if async_op else plan.run)(inputs, out, self._caller(1))
+
+    def reduce(
+        self,
+        x: Any,
+        *,
+        op: str = "sum",
+        root: int = 0,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Like `all_reduce`, for `root` alone. The others get None, and their `out` is not used.
+
+        >>> on_ranks(3, lambda g: g.reduce(np.array([g.rank]), op="max", root=1))
+        [None, [2], None]
+        """
+        return self._run(("reduce", algorithm, op, as_int(root, "root")), x, out, async_op)
+
+    def scan(
+        self,
+        x: Any,
+        *,
+        op: str = "sum",
+        exclusive: bool = False,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Combine the `x` of all positions up to this one. If `exclusive`, this one is left out,
+        and position 0 gets the operator's identity.
+
+        >>> on_ranks(3, lambda g: g.scan(np.array([g.rank + 1]), exclusive=True))
+        [[0], [1], [3]]
+        """
+        return self._run(("scan", algorithm, op, as_flag(exclusive, "exclusive")), x, out, async_op)
+
+    def reduce_scatter(
+        self,
+        x: Any,
+        *,
+        op: str = "sum",
+        axis: int = 0,
+        counts: Counts = None,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Reduce, cut the result along `axis`, and give piece j to position j.
+
+        `x` may be a list of arrays. `counts` gives the lengths of pieces that are not equal.
+
+        >>> on_ranks(2, lambda g: g.reduce_scatter(np.array([1, 2, 3, 4])))
+        [[2, 4], [6, 8]]
+        """
+        call_key = "reduce_scatter", algorithm, op, as_int(axis, "axis")
+        return self._run(call_key, x, out, async_op, counts)
+
+    def all_gather(
+        self,
+        x: Any,
+        *,
+        axis: int = 0,
+        counts: Counts = None,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Concatenate all ranks' `x` along `axis`, in group order.
+
+        `x` may be a list of arrays. `counts` gives every rank's length, if they differ.
+
+        >>> on_ranks(2, lambda g: g.all_gather(np.full(g.rank + 1, g.rank), counts=[1, 2]))
+        [[0, 1, 1], [0, 1, 1]]
+        """
+        return self._run(("all_gather", algorithm, as_int(axis, "axis")), x, out, async_op, counts)
+
+    def gather(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        counts: Counts = None,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Like `all_gather`, for `root` alone. The others get None, and their `out` is not used.
+
+        >>> on_ranks(3, lambda g: g.gather(np.array([g.rank]), root=1))
+        [None, [0, 1, 2], None]
+        """
+        call_key = "gather", algorithm, as_int(root, "root"), as_int(axis, "axis")
+        return self._run(call_key, x, out, async_op, counts)
+
+    def scatter(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        axis: int = 0,
+        counts: Counts = None,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Cut `root`'s `x` along `axis`, and give piece j to position j. The others pass None and
+        `out`, or an `x` of the same shape and type.
+
+        >>> on_ranks(2, lambda g: g.scatter(None if g.rank else np.arange(4), out=np.empty(2, int)))
+        [[0, 1], [2, 3]]
+        """
+        call_key = "scatter", algorithm, as_int(root, "root"), as_int(axis, "axis")
+        if x is not None or counts is not None:
+            return self._run(call_key, x, out, async_op, counts)
+        plan = self._cache.for_scattered(call_key, out)
+        return (plan.start if async_op else plan.run)(x, out, self._caller(1))
+
+    def all_gather_slice(
+        self,
+        x: Any,
+        offsets: Sequence[int],
+        size: int,
+        *,
+        axis: int = 0,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """`size` entries of what `all_gather` would give, from this position's clamped offset.
+
+        Only those entries travel. Every rank passes the whole table of `offsets`.
+
+        >>> on_ranks(2, lambda g: g.all_gather_slice(np.arange(3) + 10 * g.rank, [1, 99], 3))
+        [[1, 2, 10], [10, 11, 12]]
+        """
+        options = as_ints(offsets, "offsets"), as_int(size, "size"), as_int(axis, "axis")
+        return self._run(("all_gather_slice", algorithm, *options), x, out, async_op)
+
+    def all_to_all(
+        self,
+        x: Any,
+        *,
+        split_axis: int = 0,
+        concat_axis: int = 0,
+        send_counts: Counts = None,
+        recv_counts: Counts = None,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Send piece j of `x` to position j, which concatenates what it gets in group order.
+
+        Uneven pieces are cut along axis 0, by this rank's own `send_counts`. Without `recv_counts`
+        the ranks first tell each other their counts, for which the host waits.
+
+        >>> on_ranks(2, lambda g: g.all_to_all(np.array([0, 1]) + 10 * g.rank))
+        [[0, 10], [1, 11]]
+        """
+        axes = as_int(split_axis, "split_axis"), as_int(concat_axis, "concat_axis")
+        if send_counts is None and recv_counts is None:
+            return self._run(("all_to_all", algorithm, *axes), x, out, async_op)
+        with self._checking("all_to_all"):
+            if send_counts is None or any(axes):
+                raise ArgumentError("uneven pieces need send_counts, and lie along axis 0")
+            send_counts = as_counts(send_counts, "send_counts", self.size)
+            if recv_counts is None:
+                recv_counts = self._objects.recv_counts(x, send_counts, out, algorithm)
+        plan = self._cache.for_uneven_all_to_all(x, send_counts, recv_counts, algorithm)
+        return (plan.start if async_op else plan.run)(x, out, self._caller(1))
+
+    def ragged_all_to_all(
+        self,
+        x: Any,
+        out: Any,
+        input_offsets: Any,
+        send_sizes: Any,
+        output_offsets: Any,
+        recv_sizes: Any,
+        *,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Send slices of the rows of `x` into the peers' `out`, like `jax.lax.ragged_all_to_all`.
+
+        The four index arrays have equally many entries for each position, and may be on the GPU.
+        An output offset is a row of the receiver's `out`. Rows that nothing reaches are kept.
+
+        >>> def swap(g):
+        ...     x, out, peer = np.array([g.rank + 1]), np.zeros(3, int), np.arange(2) != g.rank
+        ...     return g.ragged_all_to_all(x, out, [0, 0], 1 * peer, [2, 1], 1 * peer)
+        >>> on_ranks(2, swap)
+        [[0, 0, 2], [0, 1, 0]]
+        """
+        indices = input_offsets, send_sizes, output_offsets, recv_sizes
+        plan, inputs = self._cache.for_ragged(x, out, indices, algorithm)
+        return (plan.start if async_op else plan.run)(inputs, out, self._caller(1))
+
+    def broadcast(
+        self,
+        x: Any,
+        *,
+        root: int = 0,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """`root`'s `x`. The others pass an array of the same shape and type.
+
+        `x` may be a list of arrays, or a Python number.
+
+        >>> on_ranks(3, lambda g: g.broadcast(np.array([g.rank]), root=2))
+        [[2], [2], [2]]
+        """
+        return self._run(("broadcast", algorithm, as_int(root, "root")), x, out, async_op)
+
+    def permute(
+        self,
+        x: Any,
+        pairs: Sequence[Sequence[int]],
+        *,
+        out: Any = None,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Send `x` along each (source, target) pair. A rank that is no target gets zeros.
+
+        >>> on_ranks(3, lambda g: g.permute(np.array([g.rank + 1]), [(0, 1), (1, 2)]))
+        [[0], [1], [2]]
+        """
+        return self._run(("permute", algorithm, as_pairs(pairs)), x, out, async_op)
+
+    def send(self, x: Any, peer: int, *, algorithm: str = "auto", async_op: bool = False) -> Any:
+        """Send to `peer`'s `recv`, for which this waits. Messages to one peer match in order."""
+        return self._run(("send", algorithm, as_int(peer, "peer"), 0), x, None, async_op)
+
+    def recv(self, out: Any, peer: int, *, algorithm: str = "auto", async_op: bool = False) -> Any:
+        """Fill `out` from `peer`'s `send` of the same shape and type, and return it."""
+        return self._run(("recv", algorithm, as_int(peer, "peer"), 0), out, out, async_op)
+
+    def exchange(
+        self,
+        sends: Sequence[tuple[Any, int]] = (),
+        recvs: Sequence[tuple[Any, int]] = (),
+        *,
+        algorithm: str = "auto",
+        async_op: bool = False,
+    ) -> Any:
+        """Send each `(x, peer)` and fill each `(out, peer)`, all together. Returns the outs.
+
+        Only the peers take part, and one may be this rank.
+
+        >>> def shift(g):
+        ...     left, right = (g.rank - 1) % 3, (g.rank + 1) % 3
+        ...     return g.exchange([(np.array([g.rank]), right)], [(np.empty(1, int), left)])[0]
+        >>> on_ranks(3, shift)
+        [[2], [0], [1]]
+        """
+        (xs, targets), (outs, sources) = as_messages(sends, "sends"), as_messages(recvs, "recvs")
+        plan = self._cache.for_exchange(xs, outs, targets + sources, algorithm)
+        return (plan.start if async_op else plan.run)(xs, outs, self._caller(1))
+
+    def all_gather_object(self, obj: Any) -> list[Any]:
+        """Every rank's `obj`, by position. They are pickled, so ranks must trust each other.
+
+        >>> import collectives as cc
+        >>> cc.simulate(lambda g: g.all_gather_object("ab"[g.rank]), 2)
+        [['a', 'b'], ['a', 'b']]
+        """
+        with self._checking("all_gather_object"):
+            return self._objects.all_gather(obj)
+
+    def broadcast_object(self, obj: Any = None, *, root: int = 0) -> Any:
+        """A copy of `root`'s `obj`. It is pickled, so ranks must trust each other."""
+        with self._checking("broadcast_object"):
+            return self._objects.broadcast(obj, root)
+
+    def barrier(self, *, async_op: bool = False) -> Work | None:
+        """Block until all ranks are here, with their earlier collectives finished."""
+        if async_op:
+            return self._communicator.start_barrier()
+        self._communicator.barrier()
+        return None
+
+    def synchronize(self) -> None:
+        """Block until this rank's calls have finished, and raise if any has failed."""
+        self._communicator.synchronize()
+
+    def split(
+        self,
+        replica_groups: Sequence[Sequence[int]] | str | EllipsisType = ...,
+        *,
+        color: int | EllipsisType | None = ...,
+        key: int = 0,
+    ) -> "Group | None":
+        """This rank's group among lists of positions, or None if it is in none. Collective.
+
+        Or, as in MPI, the ranks that give the same `color`, in the order of their `key` and then
+        of their position. The color None gives None.
+
+        >>> on_ranks(3, lambda g: getattr(g.split([[2, 0]]), "rank", None))
+        [1, None, 0]
+        """
+        with self._checking("split"):
+            if (replica_groups is ...) == (color is ...) or (color is ... and key):
+                raise ArgumentError("give either lists of positions, or color= and perhaps key=")
+            if color is ...:
+                communicator = self._communicator.split(replica_groups)
+            else:
+                positions = self._objects.of_color(color, key)
+                communicator = self._communicator.part(positions) if positions else None
+        return Group(communicator) if communicator else None
+
+    def subgroup(self, members: Sequence[int]) -> "Group":
+        """The group of these positions, in this order. Only they call it.
+
+        >>> on_ranks(3, lambda g: g.rank and g.subgroup([2, 1]).rank)
+        [0, 1, 0]
+        """
+        with self._checking("subgroup"):
+            return Group(self._communicator.subgroup(members))
+
+    def empty(self, shape: int | Sequence[int], dtype: Any) -> Any:
+        """A new array that peers map, so that calls on it can skip staging. Collective."""
+        with self._checking("empty"):
+            return self._communicator.empty(shape, dtype)
+
+    def free(self, array: Any) -> None:
+        """Unmap an array from `empty`. Collective. Its memory goes with its last reference."""
+        with self._checking("free"):
+            self._communicator.free(array)
+
+    def compile(self, program: "Program", *, optimize: bool = True) -> "Executable":
+        """Prepare `program` to run on this group's ranks. Collective."""
+        from collectives.programs import compile_program
+
+        return compile_program(self._communicator, program, optimize=optimize)
+
+    def recent_calls(self, limit: int = 16) -> list[CallRecord]:
+        """This rank's latest calls in this group, oldest first, with the algorithms that ran."""
+        recorder = self._communicator.health.recorder
+        return recorder.recent(as_int(limit, "limit", minimum=0), all_groups=False)
+
+    def counters(self) -> dict[tuple[str, str], Counter]:
+        """`.calls` and input `.bytes` by (collective, algorithm). Graph replays do not count."""
+        counters = self._communicator.health.recorder.counters
+        return {key: Counter(c.calls, c.bytes) for key, c in counters.items() if c.calls}
+
+    def close(self) -> None:
+        """Close this group and those split from it. Collective; a second close does nothing."""
+        self._cache.clear()
+        self._objects.clear()
+        self._last_all_reduce = self._last_rms_norm = "", "", never
+        self._communicator.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        if error is None:
+            self.close()
+        else:  # the other ranks are not closing, so waiting for them would hide the error
+            self._communicator.abandon()
+
+    def _run(
+        self, call_key: CallKey, x: Any, out: Any, async_op: bool, counts: Counts = None
+    ) -> Any:
+        try:
+            plan = self._plans[(x.shape, x.dtype, *call_key)]
+        except MISSES:
+            plan = None
+        if counts is not None:
+            plan = self._cache.for_counts(call_key, x, out, counts)
+        elif not plan:
+            if type(x) is list and not async_op:  # reading its shapes here would outlast the call
+                result = self._cache.latest_list(call_key, len(x))(x, out, self._caller(2))
+                if result is not NotImplemented:
+                    return result
+            if takes_number(call_key, x):
+                with self._checking(call_key[0]):
+                    return self._objects.on_number(call_key, x, out, async_op)
+            plan = self._cache.find(call_key, x)
+        return (plan.start if async_op else plan.run)(x, out, self._caller(2))
+
+
+def is_usable(group: Group) -> bool:
+    """Whether `group` has neither failed nor been closed."""
+    return group._communicator.usable
+
+
+def abandon(group: Group) -> None:
+    """Leave `group` without waiting for its other ranks."""
+    group._communicator.abandon()
+
+
+def gpu_of(group: Group) -> int:
+    """The number of this rank's GPU, in a group on the cuda back end."""
+    hooks = group._communicator.memory.device_hooks
+    assert hooks
+    return hooks.index_
+
+
+def called_through_torch(group: Group) -> Group:
+    """The same group, whose calls are recorded with the user's line and not with their caller's."""
+    same = copy.copy(group)
+    same._caller = user_frame
+    return same
+
+
+def subgroup_with_timeout(group: Group, members: Sequence[int], timeout: float) -> Group:
+    return Group(group._communicator.subgroup(members, as_seconds(timeout, "timeout")))
+
+
+def transfer_with_tag(group: Group, name: str, x: Any, peer: int, tag: int) -> Work:
+    """Start a "send" or "recv" that has a mismatch unless its peer's has the same tag."""
+    return group._run((name, "auto", peer, tag), x, x if name == "recv" else None, True)
+
+
+def close_calmly(group: Group) -> None:
+    """Close it, and raise a failure only if that has cost this rank a result unawares."""
+    health = group._communicator.health
+    was_observed = health.observed
+    try:
+        group.close()
+    except CollectiveError:
+        has_lost = health.has_lost_a_call or (health.monitor and health.monitor.lost_results)
+        if has_lost and not was_observed:
+            raise

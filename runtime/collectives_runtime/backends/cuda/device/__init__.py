@@ -1,0 +1,1 @@
+"""One GPU: its driver, memory, streams and local kernels."""

@@ -1,0 +1,1 @@
+"""Collectives on our own kernels, whose sources are in sources/."""

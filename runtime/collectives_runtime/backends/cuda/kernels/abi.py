@@ -1,0 +1,172 @@
+"""The kernels' arguments and sizes, as the sources in kernels/ declare them."""
+
+import ctypes
+import struct
+from collections.abc import Callable, Sequence
+from ctypes import c_int32, c_int64, c_uint32, c_uint64
+from itertools import chain, zip_longest
+from typing import Any
+
+from collectives_runtime.algorithms.catalog import PACKET, WARP
+from collectives_runtime.algorithms.launch_dimensions import (
+    CACHE_LINE,
+    MAX_BLOCKS,
+    MAX_KERNEL_RANKS,
+    MiB,
+)
+from collectives_runtime.algorithms.rows import MAX_FUSED_THREADS
+from collectives_runtime.memory.windows import MAX_SHIFTS, Shift
+from collectives_runtime.ops.buckets import MAX_BUCKET_ARRAYS, Bucket
+from collectives_runtime.ops.epilogues import MAX_ARRAYS
+
+#: One half of the mailbox, and all the slots of reductions. A larger push takes several launches.
+MAILBOX_BYTES = 8 * MiB
+#: In a reduction's pushes, a warp's packets travel together.
+CHUNK_BYTES = WARP * PACKET
+STAGING_BYTES = 32 * MiB
+#: Device memory of one rank for one group.
+WORKSPACE_BYTES = 60 * MiB
+#: The low bits of the counter, in which blocks add up their shares of a call.
+SHARE_BITS = 16
+MAX_COPY_DIMENSIONS = 8
+MAX_COPY_SHIFTS = 16
+#: Of one ragged call, for all peers together.
+MAX_SLICES = 512
+MAX_CONSTANT_BYTES = 2048
+
+DEADLINE, MISMATCH, OTHER_COUNT, OUTSIDE_INPUT, OUTSIDE_OUTPUT = range(1, 6)
+
+CONSTANTS = {
+    "MAX_RANKS": MAX_KERNEL_RANKS,
+    "MAX_BLOCKS": MAX_BLOCKS,
+    "MAX_SHIFTS": MAX_SHIFTS,
+    "MAILBOX_BYTES": MAILBOX_BYTES,
+    "CHUNK_BYTES": CHUNK_BYTES,
+    "STAGING_BYTES": STAGING_BYTES,
+    "WORKSPACE_BYTES": WORKSPACE_BYTES,
+    "CACHE_LINE": CACHE_LINE,
+    "SHARE_BITS": SHARE_BITS,
+    "MAX_COPY_DIMENSIONS": MAX_COPY_DIMENSIONS,
+    "MAX_COPY_SHIFTS": MAX_COPY_SHIFTS,
+    "MAX_SLICES": MAX_SLICES,
+    "MAX_CONSTANT_BYTES": MAX_CONSTANT_BYTES,
+    "MAX_BUCKET_ARRAYS": MAX_BUCKET_ARRAYS,
+    "MAX_EPILOGUE_ARRAYS": MAX_ARRAYS,
+    "MAX_FUSED_THREADS": MAX_FUSED_THREADS,
+}
+
+
+def fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
+
+
+class PackedShift(ctypes.Structure):
+    _fields_ = (
+        *fields(c_uint64, "start limit"),
+        ("stride", c_int64),
+        *fields(c_uint64, "width sign_bit"),
+    )
+
+
+class Status(ctypes.Structure):
+    _fields_ = (
+        *fields(c_int64, "fault abort number absent nccl_marks nccl_started nccl_number"),
+        *fields(c_uint32, "nccl_collective nccl_transfer"),
+        ("verified", c_int64),
+        ("refused", c_int64 * 4),
+    )
+
+
+class Peer(ctypes.Structure):
+    _fields_ = (
+        ("workspace", c_uint64),
+        *fields(c_int64, "send_start receive_start"),
+        *fields(c_uint32, "send_bytes receive_bytes"),
+        ("source_start", c_int64),
+    )
+
+
+class Arguments(ctypes.Structure):
+    _fields_ = (
+        *fields(c_uint64, "input output"),
+        ("number", c_int64),
+        ("own", c_uint64),
+        *fields(c_uint32, "shift_count rows fingerprint position"),
+        *fields(c_uint32, "span alignment zero_bytes round"),
+        ("shifts", PackedShift * 2 * MAX_SHIFTS),
+        ("peers", Peer * MAX_KERNEL_RANKS),
+        *fields(c_uint64, "input_translation output_translation"),
+        ("zero_start", c_int64),
+        ("only_source", c_int32),
+        ("staged_peer", c_uint32),
+        *fields(c_uint64, "status timeout_ns"),
+    )
+
+
+class List(ctypes.Structure):
+    _fields_ = (
+        *fields(c_uint32, "count row_bytes"),
+        *fields(c_uint32 * MAX_BUCKET_ARRAYS, "starts lengths"),
+        *fields(c_uint64 * MAX_BUCKET_ARRAYS, "inputs outputs"),
+    )
+
+    @classmethod
+    def of(cls, bucket: Bucket) -> "List":
+        return cls(len(bucket.indices), bucket.row_bytes, bucket.starts, bucket.lengths)
+
+
+class EpilogueArrays(ctypes.Structure):
+    _fields_ = fields(c_uint64 * MAX_ARRAYS, "inputs outputs")
+
+    @classmethod
+    def within(cls, arguments: Arguments) -> "EpilogueArrays":
+        return cls.from_buffer(arguments, Arguments.shifts.offset)
+
+
+class Table(ctypes.Structure):
+    _fields_ = (
+        ("columns", c_uint64 * 4),
+        *fields(c_int64, "input_rows output_rows row_bytes"),
+        ("sender_places", c_uint32),
+    )
+
+
+class Constant(ctypes.Structure):
+    _fields_ = (*fields(c_uint64, "target count"), ("bytes", ctypes.c_uint8 * MAX_CONSTANT_BYTES))
+
+
+class CopyDimension(ctypes.Structure):
+    _fields_ = fields(c_int64, "extent target_stride source_stride")
+
+
+class Copy(ctypes.Structure):
+    _fields_ = (
+        *fields(c_uint64, "input output"),
+        ("count", c_int64),
+        *fields(c_uint32, "unit dimensions shift_count"),
+        ("innermost_first", CopyDimension * MAX_COPY_DIMENSIONS),
+        ("shifts", PackedShift * 2 * MAX_COPY_SHIFTS),
+    )
+
+
+_PACK_SHIFT = struct.Struct("QQqQQ").pack_into
+
+
+def pack_shifts(
+    arguments: Arguments | Copy,
+    of_input: Sequence[Shift],
+    of_output: Sequence[Shift],
+    *,
+    address: Callable[[Any], int],
+) -> None:
+    """Through `struct`, which is several times faster here than ctypes."""
+    arguments.shift_count = max(len(of_input), len(of_output))
+    offset = type(arguments).shifts.offset
+    for shift in chain.from_iterable(zip_longest(of_input, of_output)):
+        values = 0, 0, 0, 0, 0
+        if shift:
+            dtype = shift.start.dtype
+            sign_bit = (dtype.kind == "i") << 8 * dtype.itemsize - 1
+            values = address(shift.start), shift.limit, shift.stride, dtype.itemsize, sign_bit
+        _PACK_SHIFT(arguments, offset, *values)
+        offset += ctypes.sizeof(PackedShift)

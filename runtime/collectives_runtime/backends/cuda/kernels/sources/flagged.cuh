@@ -1,0 +1,125 @@
+// The push channel of reductions. A packet is its own signal, as in mailbox.cuh, but nobody has to
+// empty its slot, which halves what the channel writes.
+//
+// Each chunk of offsets sees a sequence of exchanges, in which every rank gives each peer a chunk
+// and takes one from each. One-shot is one exchange, and two-shot is two. Exchanges alternate
+// between two halves of the slots. One that POSTS gives all peers the same chunk: it stores it
+// once, in its own workspace, and they fetch it from there.
+//
+// Visibility: a packet's lowest bit is a flag that flips with each use of its slot, and a packet is
+// written and read in one atomic 128-bit access. The 32 bits that a warp's flags displace are
+// pushed in one word with the exchange's stamp. Every rank makes the same exchanges, so each keeps
+// its own table of the stamps, and all tables agree.
+// Reuse: what exchange n wrote is rewritten in n + 2 at the soonest, since no two in a row post.
+// The writer has then taken n + 1 from the reader, who sent that after taking n: it is computed
+// from n, or comes from a later kernel. No other protocol touches these slots.
+#pragma once
+#include "sync.cuh"
+
+// What an exchange finds. From HALF up, its bits count the earlier ones. The lowest three are the
+// flags that were last stored in its half, in the other half, and in the place for posts.
+struct Stamp {
+  static constexpr u32 HALF = MAILBOX_BYTES / 2;
+  static_assert((HALF & HALF - 1) == 0);
+  u32 bits;
+
+  static Stamp first(const Arguments& args, u32 at) {
+    return {at < args.span ? args.own->stamps[at / CHUNK_BYTES] : 0};
+  }
+
+  template <bool POSTS>
+  Stamp next() const {
+    const u32 flipped = bits ^ (POSTS ? 4 : 1);
+    return {(flipped & ~3u | (flipped & 1) << 1 | flipped >> 1 & 1) + HALF};
+  }
+};
+
+// Of the packets at `at` in every piece. A whole warp makes each call, on neighbouring packets.
+template <bool POSTS = false>
+class Exchange {
+ public:
+  Exchange(const Sync& sync, u32 at, Stamp stamp)
+      : sync_(sync), args_(sync.args), at_(at), stamp_(stamp) {}
+
+  // A packet for each peer, or one for all.
+  template <u32 COUNT>
+  void send(const Packet (&packets)[COUNT]) const {
+    const u32 me = args_.me();
+    if (POSTS) store_relaxed(slot(me, me), flagged(packets[0]));
+    else FOR_EACH_RANK(r) store_relaxed_if(r != me, slot(r, me), flagged(packets[r % COUNT]));
+
+    // Four lanes serve a peer. Their copies fill a sector, which need not be read to be written.
+    const u32 peer = lane_id() / 4;
+    u32 displaced = 0;
+    FOR_EACH(r, COUNT) if (COUNT == 1 || r != me) {
+      const u32 lowest_bits = __ballot_sync(~0u, u32(packets[r].low) & 1);
+      if (COUNT == 1 || r == peer) displaced = lowest_bits;
+    }
+    if (peer < RANKS && peer != me) {
+      store_relaxed(word(peer, me) + lane_id() % 4, u64{displaced} << 32 | signature());
+    }
+  }
+
+  // Every peer's packet, with `own` in this rank's place.
+  bool take(Packet own, Packet (&packets)[RANKS]) const {
+    const u32 me = args_.me();
+    u64 words = signature();  // lane r has position r's
+    const auto poll_words = [&] {
+      if (lane_id() < RANKS && lane_id() != me) words = load_relaxed(word(me, lane_id()));
+      return u32(words) == signature();
+    };
+    const auto poll_all = [&] {
+      FOR_EACH_RANK(r) load_relaxed_if(r != me, slot(POSTS ? r : me, r), packets[r]);
+      const bool has_words = poll_words();
+      u32 stale = 0;
+      FOR_EACH_RANK(r) if (r != me) stale |= packets[r].low ^ flag();
+      return has_words & !(stale & 1);
+    };
+    const auto all_get = [&](auto poll) { return __all_sync(~0u, sync_.wait(poll)); };
+    FOR_EACH_RANK(r) packets[r] = select(r == me, own, {});
+    // Posts lie across the link, so after one try they are left alone until the words have come.
+    if (!POSTS || !__all_sync(~0u, poll_all())) {
+      if (POSTS && !all_get(poll_words)) return false;
+      if (!all_get(poll_all)) return false;
+    }
+    FOR_EACH_RANK(r) if (r != me) {
+      packets[r] = with_lowest_bit(packets[r], __shfl_sync(~0u, u32(words >> 32), r) >> lane_id());
+    }
+    return true;
+  }
+
+  // After the call's last `take`, in which all lanes have met with their stamps in hand.
+  void record() const {
+    if (lane_id() == 0) args_.own->stamps[at_ / CHUNK_BYTES] = stamp_.next<POSTS>().bits;
+  }
+
+ private:
+  const Sync& sync_;
+  const Arguments& args_;
+  u32 at_;
+  Stamp stamp_;
+
+  static constexpr u32 ROW_BYTES = Stamp::HALF / (RANKS * CHUNK_BYTES) * CHUNK_BYTES;
+
+  // Inverted, because a new workspace is all zeros.
+  u32 signature() const { return ~stamp_.bits; }
+  u32 flag() const { return signature() >> (POSTS ? 2 : 0); }
+  u32 in_half() const { return stamp_.bits & Stamp::HALF | at_; }
+
+  static Packet with_lowest_bit(Packet packet, u32 bit) {
+    return {packet.low & ~1ull | bit & 1, packet.high};
+  }
+
+  Packet flagged(Packet packet) const { return with_lowest_bit(packet, flag()); }
+
+  // No peer writes to a rank's own row, so its posts lie there.
+  Packet* slot(u32 owner, u32 sender) const {
+    Packet* first = args_.peers[owner].workspace->flagged + (POSTS ? at_ : in_half()) / PACKET;
+    return first + sender * ROW_BYTES / PACKET;
+  }
+
+  u64* word(u32 owner, u32 sender) const {
+    auto* first = args_.peers[owner].workspace->displaced + in_half() / CHUNK_BYTES;
+    return first[sender * ROW_BYTES / CHUNK_BYTES];
+  }
+};

@@ -1,0 +1,261 @@
+// One call, as one thread of one rank sees it: its sequence number, its waits, and its failure.
+//
+// Sequence: it lives on the device, so a replayed graph counts on. Each block adds a share to the
+// counter's low bits after all its threads have read it. The shares add up to one whole, so the
+// sequence number changes only when the last block adds, and no racing read can see it move.
+//
+// Headers: in every call, of every protocol, each rank sends each peer its sequence number and
+// fingerprint, and does not finish before it has theirs. So a peer is at most one call ahead, and
+// once it has started call k, it has finished k - 1, and that kernel's writes are visible. The
+// reuse of memory between calls rests on this: what call k wrote is rewritten only in call k + 2,
+// or in k + 1 after the handshake. Only flagged.cuh has an argument of its own.
+//
+// Failure: a thread whose wait fails sends nothing more, and later kernels do nothing, so a peer
+// never takes garbage for data. It fails in its turn.
+#pragma once
+#include "workspace.cuh"
+
+// Where each rank's arrays are, in this rank's address space.
+struct Addresses {
+  char* inputs[RANKS];
+  char* outputs[RANKS];
+};
+
+// What all ranks know after the handshake, so that they all take the same path.
+struct Handshake {
+  bool agreed;
+  bool all_mapped;
+  bool whole;  // every piece is whole, aligned packets; only this rank's speed depends on it
+};
+
+// In a handshake, thread t deals with position t % RANKS, about the input or else the output. No
+// kernel writes what this reads, so it is made before the Sync, while the previous kernel drains.
+struct Translation {
+  bool is_mapped = false;
+  u64 offset = 0;
+
+  explicit Translation(const Arguments& args) {
+    // Above all, this has the peers' arguments cached by the time that a call waits for them.
+    if (threadIdx.x < RANKS) prefetch(args.peers[threadIdx.x].workspace->flags[blockIdx.x]);
+    if (blockIdx.x || threadIdx.x >= 2 * RANKS) return;
+    const i64* table = threadIdx.x < RANKS ? args.input_translation : args.output_translation;
+    is_mapped = table;
+    if (table) offset = load_relaxed(reinterpret_cast<const u64*>(table) + threadIdx.x % RANKS);
+  }
+
+  u64 of(char* array) const { return is_mapped ? (u64)array + offset : 0; }
+};
+
+class Sync {
+ public:
+  const Arguments& args;
+
+  explicit Sync(const Arguments& args) : args(args) {
+    await_previous_kernel();
+    counter_ = load_for_warp(&args.own->counter);  // lanes that vote must agree on a failure
+  }
+
+  bool failed_before() const { return counter_ & FAILED; }
+  u64 sequence() const { return counter_ >> SHARE_BITS; }
+  u32 parity() const { return sequence() & 1; }
+  u64 step_word(u32 step) const { return sequence() << STEP_BITS | step % (1 << STEP_BITS); }
+
+  // For the push protocols, where one warp compares headers while the others move data.
+  void send_header(u64 note = 0) const {
+    if (checks_headers() && !failed_before()) {
+      store_relaxed(header(args.peers[lane_id()].workspace, 0, args.me()), {call_word(), note});
+    }
+  }
+
+  // Every thread of the block calls this, after its first sends.
+  bool compare_headers() const {
+    if (!count_block()) return false;
+    u64 note;
+    return !checks_headers() || hear_header(lane_id(), note);
+  }
+
+  // The start of a push: `deliver` sends what `fetch` gives for each of this thread's offsets. Then
+  // the ranks compare their calls. The caller fetches the `first`, beside the load of the counter.
+  template <class Fetched, class Fetch, class Deliver>
+  bool scatter(Fetched first, Fetch fetch, Deliver deliver) const {
+    send_header();
+    for_each_fetched(failed_before() ? 0 : args.span, first, fetch,
+                     [&](u32 at, const Fetched& fetched) { return deliver(at, fetched), true; });
+    return compare_headers();
+  }
+
+  // Returns whether the peer has come, with the same call.
+  bool hear_header(u32 peer, u64& note) const {
+    Packet theirs;
+    const bool came = wait([&] {
+      theirs = load_relaxed(header(args.own, 0, peer));
+      return is_current(theirs.low);
+    });
+    note = theirs.high;
+    return came && theirs.low == call_word();
+  }
+
+  // Adds this block's share, and returns whether all its threads may go on.
+  bool count_block(bool failed = false) const {
+    if (__syncthreads_or(failed || failed_before())) return false;
+    if (threadIdx.x == 0) {
+      atomicAdd(&args.own->counter, blockIdx.x ? 1 : (1ull << SHARE_BITS) - (gridDim.x - 1));
+    }
+    return true;
+  }
+
+  // For the barrier protocols: every block waits for every rank's header, and learns where the
+  // first ARRAYS of its input and output are. A header is released and acquired, so all that the
+  // sender's earlier kernels wrote is visible with it. Nor does any earlier call still use a rank's
+  // staging area or flags.
+  template <u32 ARRAYS>
+  Handshake shake_hands(Translation translation, Arrays own, Addresses& addresses) const {
+    const u32 peer = threadIdx.x % RANKS, array = threadIdx.x / RANKS;
+    // The output's header is not rewritten in every call, so it carries the whole sequence number.
+    const auto word = [&] { return array ? sequence() : call_word(); };
+    if (array < ARRAYS && blockIdx.x == 0) {
+      const u64 address = translation.of(array ? own.output : own.input);
+      if (PEER_ATOMICS) fence();  // while the counter is on its way
+      Packet* ours = header(args.peers[peer].workspace, array, args.me());
+      if (!failed_before()) publish(ours, {word(), address});
+    }
+    bool agreed = true;
+    if (array < ARRAYS && !failed_before()) {
+      // One loop for both headers: a peer in another call may never send the second.
+      const Packet* theirs = header(args.own, array, peer);
+      Packet seen;
+      u64 first;
+      const bool came = wait([&] {
+        first = call_word_of(peer);
+        seen = PEER_ATOMICS ? load_acquire(theirs) : Packet{load_acquire(&theirs->low)};
+        return is_current(first) && (first != call_word() || seen.low == word());
+      });
+      agreed = came && first == call_word();
+      const u64 address = PEER_ATOMICS ? seen.high : load_relaxed(&theirs->high);
+      (array ? addresses.outputs : addresses.inputs)[peer] = (char*)address;
+    }
+    if (!count_block(!agreed)) return {};
+    // Step 0 says only that this block runs.
+    if (signals()) store_relaxed(flag_at(threadIdx.x), step_word(0));
+    bool mapped = true, whole = true;
+    FOR_EACH_RANK(r) {
+      char* last = (ARRAYS == 2 ? addresses.outputs : addresses.inputs)[r];
+      mapped &= addresses.inputs[r] && last;
+      whole &= aligned(addresses.inputs[r], last);
+    }
+    return {true, mapped, whole && aligned(own.input, own.output, args.alignment)};
+  }
+
+  // Meets the same block of every rank. The block's earlier accesses precede its first sync, so
+  // the release publishes them all; the acquire precedes the second, so all later ones see the
+  // peers'. A peer may already have posted the next step, but no later one.
+  bool barrier(u32 step, bool is_last = false) const {
+    return !__syncthreads_or(!meet(step, is_last));
+  }
+
+  // A kernel's only barrier, after which it does nothing. Its end stands for the second sync.
+  bool finish() const { return meet(1, true); }
+
+  // Polls until `ready`, and returns false if the deadline, a failure or the host comes first.
+  template <class Ready>
+  bool wait(Ready ready) const {
+    u64 began = 0;
+#pragma unroll 1
+    for (u32 polls = 1; !ready(); ++polls) {
+      relax();
+      if (polls % POLLS_PER_LOOK) continue;
+      const u64 now = nanoseconds();
+      if (!began) began = now;
+      const bool late = static_cast<i64>(now - began) > static_cast<i64>(args.timeout_ns);
+      if (late || load_relaxed(&args.own->counter) & FAILED) return false;
+      if (load_relaxed(&args.status->abort)) return false;
+    }
+    return true;
+  }
+
+  // The first thread to fail tells the host why, from the headers.
+  void fail() const {
+    if (atomicOr(&args.own->counter, FAILED) & FAILED) return;
+    u64 absent = 0, fault = DEADLINE;
+#pragma unroll 1
+    for (u32 peer = 0; peer < RANKS; ++peer) {
+      if (peer == args.me()) continue;
+      const u64 theirs = call_word_of(peer);
+      if (!is_current(theirs)) absent |= 1 << peer;
+      else if (theirs != call_word()) fault = MISMATCH;
+    }
+    // The output goes back to the user, so a peer that comes late must not learn where it is. After
+    // a mismatch no peer passes the handshake, and this would only make it wait.
+    FOR_EACH_RANK(r) if (fault == DEADLINE && r != args.me()) {
+      store_relaxed(&header(args.peers[r].workspace, 1, args.me())->low, 0);
+    }
+    args.status->report(fault, args.number, absent);
+  }
+
+  // Fails the call for one of its slices, and returns false.
+  bool refuse(u64 fault, Refused slice) const {
+    if (atomicOr(&args.own->counter, FAILED) & FAILED) return false;
+    args.status->refused = slice;
+    args.status->report(fault, args.number, 0);
+    return false;
+  }
+
+ private:
+  static constexpr u64 FAILED = 1ull << 63;
+  static constexpr u32 STEP_BITS = 22;
+  // A look at the host's word crosses PCIe, so only waits of about a millisecond take one.
+  static constexpr u32 POLLS_PER_LOOK = 2048;
+
+  u64 counter_;
+
+  // The grid's last warp, which has no data unless the grid is full.
+  bool checks_headers() const {
+    return CHECKED && thread_index() + WARP >= thread_count() && lane_id() < RANKS &&
+           lane_id() != args.me();
+  }
+
+  u64 call_word() const { return static_cast<u64>(args.fingerprint) << 32 | (u32)sequence(); }
+  bool is_current(u64 word) const { return (u32)word == (u32)sequence(); }
+
+  Packet* header(Workspace* workspace, u32 array, u32 sender) const {
+    return &workspace->headers[parity()][array][sender];
+  }
+
+  // Without PEER_ATOMICS, no access to a header is wider than 8 bytes. Its first word then releases
+  // its second. With them the caller has made the fence.
+  static void publish(Packet* to, Packet header) {
+    if (PEER_ATOMICS) return store_relaxed(to, header);
+    store_relaxed(&to->high, header.high);
+    store_release(&to->low, header.low);
+  }
+
+  u64 call_word_of(u32 peer) const {
+    const Packet* theirs = header(args.own, 0, peer);
+    return PEER_ATOMICS ? load_relaxed(theirs).low : load_relaxed(&theirs->low);
+  }
+
+  // In a barrier, thread r signals position r.
+  bool signals() const { return threadIdx.x < RANKS && threadIdx.x != args.me(); }
+  u64* flag_at(u32 peer) const { return &args.peers[peer].workspace->flags[blockIdx.x][args.me()]; }
+  const u64* flag_of(u32 peer) const { return &args.own->flags[blockIdx.x][peer]; }
+
+  bool meet(u32 step, bool is_last) const {
+    const u64 reached = step_word(step);
+    bool came = true;
+    __syncthreads();
+    if (is_last && threadIdx.x + WARP >= blockDim.x) admit_if_peers_run();
+    if (signals()) {
+      store_release(flag_at(threadIdx.x), reached);
+      const u64* flag = flag_of(threadIdx.x);
+      came = wait([&] { return load_acquire(flag) - reached < 2; });
+    }
+    return came;
+  }
+
+  // A whole warp calls this. It never waits: the end of the kernel admits the next one anyway.
+  void admit_if_peers_run() const {
+    const bool is_peer = lane_id() < RANKS && lane_id() != args.me();
+    const u64 step = is_peer ? load_relaxed(flag_of(lane_id())) - step_word(0) : 0;
+    if (__all_sync(~0u, step < 1 << STEP_BITS)) admit_next_kernel();
+  }
+};

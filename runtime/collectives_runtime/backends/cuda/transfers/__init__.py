@@ -1,0 +1,1 @@
+"""Sends and recvs between GPUs, through peer memory or NCCL."""

@@ -1,0 +1,1 @@
+"""A group on one rank: how it is made, and how its calls become plans."""

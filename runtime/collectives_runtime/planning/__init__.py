@@ -1,1 +1,0 @@
-"""How a call is to run, from facts that all ranks share."""
