@@ -548,7 +548,7 @@ def abandon(group: Group) -> None:
 
 def gpu_of(group: Group) -> int:
     """The number of this rank's GPU, in a group on the cuda back end."""
-    hooks = group._communicator.memory.device_hooks
+    hooks = group._communicator.memory.streams.device_hooks
     assert hooks
     return hooks.index_
 

@@ -28,11 +28,11 @@ from collectives_runtime.backends.cuda.kernels.thunks import KernelThunk, ListTh
 from collectives_runtime.bootstrap.threads import Cluster
 from collectives_runtime.execution.address_computation import AddressComputationThunk, pairings_of
 from collectives_runtime.execution.plan import Plan
-from collectives_runtime.execution.schedulers import OnStream
+from collectives_runtime.execution.schedulers import Scheduler
 from collectives_runtime.faults.health import Health
 from collectives_runtime.jit.cache import cached_file
 from collectives_runtime.memory.host import HostMemory
-from collectives_runtime.memory.interface import DeviceHooks
+from collectives_runtime.memory.streams import DeviceHooks, Streams
 from collectives_runtime.memory.windows import Region, Shift, Window
 from collectives_runtime.ops.buckets import buckets_of
 from collectives_runtime.ops.routes import FusedReduction
@@ -115,36 +115,36 @@ class EmulatedMemory(HostMemory):
     """Host memory that passes for GPU 0, on which stream 5 is current."""
 
     def __init__(self):
-        self.order, self.held, self.context, self.capture = SimpleNamespace(settled=5), [], 9, 0
+        self.context, self.streams = 9, Streams()
 
         @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.POINTER(ctypes.c_uint64))
         def get_context(context):
             context[0] = self.context
             return 0
 
-        @ctypes.CFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.POINTER(ctypes.c_int))
-        def is_capturing(stream, status):
-            status[0] = self.capture
-            return 0
-
-        self._callbacks = get_context, is_capturing
-        #: The bytes of room and the time at which `held` is let go.
-        self.batch = (ctypes.c_int64 * 2)(1 << 20, 1 << 62)
-        stream = SimpleNamespace(ptr=5)
-        self.device_hooks = DeviceHooks(
-            2, 0, DeviceArray, lambda device: stream, self.order,
-            self.held, ctypes.addressof(self.batch), self.held.clear, lambda stream: stream + 1,
-            self.context, *map(address_of, self._callbacks),
-        )  # fmt: skip
-
-    def background_checkpoint(self):
-        return self.checkpoint(None)
+        self._get_context, stream = get_context, SimpleNamespace(ptr=5)
+        self.streams.device_hooks = DeviceHooks(
+            2, 0, DeviceArray, lambda device: stream, self.context, address_of(get_context)
+        )
 
     def locate(self, operand, name, *, written=False):
         if type(operand) is Window and operand.shape != operand.extents:
             (start,), (size,), buffer = operand.starts, operand.shape, operand.buffer.host
             return Region(buffer[:size], (Shift(start.host, buffer.size - size, buffer.itemsize),))
         return super().locate(getattr(operand, "host", operand), name, written=written)
+
+
+class AtOnce(Scheduler):
+    """An emulated launch returns when its kernel has ended, so there is no order to keep."""
+
+    def __init__(self, thunk):
+        self._thunk, self.native, self.pairings = thunk, thunk.native, thunk.pairings
+        self.follows_device_offsets = thunk.inner.follows_device_offsets
+
+    def run(self, inputs, outputs):
+        self._thunk.launch(inputs, outputs, 0)
+
+    start = run
 
 
 class EmulatedGroup:
@@ -225,7 +225,7 @@ class EmulatedGroup:
     def on_stream(self, call, dimensions, thunk, rank, pairings=()):
         memory, health = self.memories[rank], self._healths[rank]
         staging = AddressComputationThunk(thunk, memory, pairings)
-        return Plan(call, dimensions, OnStream(staging, memory, health, None), memory, health)
+        return Plan(call, dimensions, AtOnce(staging), memory, health)
 
     def prepare(self, call, algorithm):
         """Compile, so that no rank's deadline runs meanwhile. Gives `run(rank, x, out=None)`, in
@@ -235,7 +235,7 @@ class EmulatedGroup:
         def run(rank, x, out=None, *, mapped=False):
             if out is None:
                 out = np.full(call.result(rank).shape, 77, x.dtype)
-            self.mapped[rank], self.memories[rank].capture = mapped, rank == 1
+            self.mapped[rank], self.memories[rank].context = mapped, 9 + (rank == 1)
             plans[rank](x if type(x) is Window else on_device(x), out=on_device(out))
             return out.copy()  # at once, as the next kernel on the stream would read it
 

@@ -37,5 +37,5 @@ class CollectivePlans:
         if communicator is None:
             return None
         if (communicator, call) not in self.plans:
-            self.plans[communicator, call] = communicator.plan(call)
+            self.plans[communicator, call] = communicator.plan_ahead(call)
         return self.plans[communicator, call]

@@ -61,7 +61,7 @@ class Executable:
             (*planned.schedule.slot_sizes, *(t.nbytes for t in self._parameter_types))
         )
         on_gpu = self._memory.xp is not np
-        with self._memory.scope(()):
+        with self._memory.streams.scope(()):
             if on_gpu:
                 fusion.precompile(x for x in planned.optimized.walk() if x.opcode == "fusion")
             self._loader = loader = Loader(communicator, planned)
@@ -93,17 +93,17 @@ class Executable:
         for communicator in self._communicators:
             communicator.health.check()
         memory, tensor = self._memory, next(filter(is_tensor, arguments), None)
-        with memory.scope(arguments):
-            # Every call uses the same scratch buffers, so calls on other streams must come first.
-            memory.before_launch()
-            arrays = [self._dense(x, number) for number, x in enumerate(arguments)]
+        arrays: list[Array] = []
+        # Every call uses the same scratch buffers, so calls on other streams must come first.
+        in_order = self._communicator.order.as_one_call((self, arguments, arrays), self._nbytes)
+        with memory.streams.scope(arguments), in_order:
+            arrays += [self._dense(x, number) for number, x in enumerate(arguments)]
             if tensor is None:
                 results = views = [memory.allocate(t.shape, t.dtype) for t in self._result_types]
             else:
                 results = [empty_tensor(tensor, t.shape, t.dtype) for t in self._result_types]
                 views = [memory.locate(x, "a result").view for x in results]
             self._run(arrays, views)
-            memory.hold((self, arguments, arrays), self._nbytes)
         return tuple(results)
 
     def _who(self) -> str:
@@ -125,7 +125,7 @@ class Executable:
             )
         if region.shifts or not memory.is_dense(array):
             array = memory.allocate(wanted.shape, wanted.dtype)
-            memory.copy(array, region)
+            memory.kernels.copy(array, region)
         return array
 
     def _warm_up(self) -> None:
@@ -137,7 +137,7 @@ class Executable:
                 for types in (self._parameter_types, self._result_types)
             )
             for array in arguments + results:
-                self._memory.zero(array)
+                self._memory.kernels.zero(array)
             self._loader.try_local_steps(arguments, results)
         xp.cuda.get_current_stream().synchronize()
         self._communicator.agree_on("compile", "loaded")

@@ -105,7 +105,7 @@ class GraphReplay:
         return pays and (self._in_step or self._misses >= MISSES_BEFORE_STAGING)
 
     def _run_staged(self, arguments: Sequence[Array], results: Sequence[Array]) -> None:
-        copy = self._communicator.memory.copy
+        copy = self._communicator.memory.kernels.copy
         if self._staged is None:
             allocate = self._communicator.memory.allocate
             self._staged = (

@@ -73,8 +73,6 @@ class Loader:
         try:
             self._run()
             self._messages.finish()
-            # Later calls must follow this stream, and not the one of a started collective.
-            self._memory.before_launch()
         finally:
             self._arrays.unbind()
         return self._launches[0]
@@ -171,7 +169,7 @@ class Loader:
         return lambda: plan(arrays(inputs), out=arrays(outputs))
 
     def _zeros(self, outputs: Sequence[Operand]) -> Action:
-        zero, table = self._memory.zero, self._arrays.table
+        zero, table = self._memory.kernels.zero, self._arrays.table
         clear = on_any_arrays(lambda *, out: zero(out), self._memory, overwrites_out=True)
         written = list(map(self._arrays.index, outputs))
         return lambda: [clear(out=table[index]) for index in written]
@@ -194,7 +192,7 @@ class Loader:
 
     def _copy(self, step: BufferCopy) -> Action:
         source, target = step
-        arrays, table, copy = self._arrays, self._arrays.table, self._memory.copy
+        arrays, table, copy = self._arrays, self._arrays.table, self._memory.kernels.copy
         if isinstance(source, Place) and isinstance(target, Place):
             if target.buffer.home is Home.HOST:
                 return functools.partial(np.copyto, arrays.on_host(target), arrays.on_host(source))

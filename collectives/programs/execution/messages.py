@@ -38,7 +38,7 @@ class Messages:
             if peer is None:
                 return
             copy = self._memory.allocate(message.shape, message.dtype)
-            self._memory.copy(copy, x)
+            self._memory.kernels.copy(copy, x)
             if plan is None:
                 self._to_self.append(copy)
                 return
@@ -73,14 +73,14 @@ class Messages:
         if ticket not in self._recvs:
             raise ArgumentError(f"%{name}: its operand is no pending recv; finish each recv once")
         if (pending := self._recvs.pop(ticket)) is None:
-            return self._memory.zero(out)
+            return self._memory.kernels.zero(out)
         array = pending.wait()
         if array is None or (array.shape, array.dtype) != (out.shape, out.dtype):
             raise ArgumentError(
                 f"%{name}: rank {self._communicator.position} has been sent no "
                 f"{ArrayType(out.dtype, out.shape)} by now; send one before the recv-done"
             )
-        return self._memory.copy(out, array)
+        return self._memory.kernels.copy(out, array)
 
     def finish(self) -> None:
         """At the end of a call."""

@@ -19,12 +19,14 @@ class Checked(Backend):
     """Another back end, under `cc.init(check=True)`."""
 
     def __init__(self, inner: Backend, bootstrap: Bootstrap) -> None:
-        self.name, self.algorithms, self.is_open = inner.name, inner.algorithms, inner.is_open
+        self.name, self.algorithms = inner.name, inner.algorithms
         self._inner, self._bootstrap = inner, bootstrap
 
-    def open(self) -> None:
-        self._inner.open()
-        self.is_open = self._inner.is_open
+    def needs_opening(self, call: Call) -> bool:
+        return self._inner.needs_opening(call)
+
+    def open(self, call: Call) -> None:
+        self._inner.open(call)
 
     def why_not(self, call: Call) -> str | None:
         return self._inner.why_not(call)
@@ -43,7 +45,6 @@ class Checked(Backend):
         return thunk and _CheckedThunk(compare_calls(self._bootstrap, call), thunk)
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:
-        """Their hosts compare them anyway."""
         return self._inner.prepare_transfers(calls, lanes)
 
     def allocate(self, nbytes: int) -> Array | None:
@@ -60,6 +61,8 @@ class Checked(Backend):
 
 
 class _CheckedThunk(Thunk):
+    meets_on_host = True
+
     def __init__(self, compare: Callable[[], object], inner: Thunk) -> None:
         self._compare, self._inner = compare, inner
         self.follows_device_offsets = inner.follows_device_offsets

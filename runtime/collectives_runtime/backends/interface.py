@@ -8,6 +8,7 @@ from typing import Any
 from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.execution.lanes import Lanes
+from collectives_runtime.execution.order import Order
 from collectives_runtime.execution.schedulers import Scheduler
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.foreign import Array
@@ -37,11 +38,14 @@ class Backend(ABC):
     algorithms: Collection[str]
     #: Arrays of a list that are smaller than this travel together.
     bucket_threshold = 1 << 20
-    #: If not, it has left `open` for the first call that chooses it.
-    is_open = True
 
-    def open(self) -> None:  # noqa: B027
-        """Collective, with all ranks idle. If it fails, it does on all, and `why_not` says why."""
+    def needs_opening(self, call: Call) -> bool:
+        """Whether `open` must come before `prepare`. Equal on all ranks, call by call."""
+        return False
+
+    def open(self, call: Call) -> None:  # noqa: B027
+        """Collective, as the first step of `call`, on which the ranks have yet to agree. If the
+        transport cannot be had, all ranks find that, and `why_not` then says why."""
 
     def why_not(self, call: Call) -> str | None:
         """Why it cannot run `call`. Pure, equal on all its ranks, and blind to counts."""
@@ -81,7 +85,7 @@ class Backend(ABC):
         """Collective. The memory itself lives for as long as the user holds an array on it."""
 
     def close(self) -> None:  # noqa: B027
-        """Collective, with all ranks idle."""
+        """Local, once this rank's calls have finished, and before it tells the others."""
 
     def abandon(self) -> None:  # noqa: B027
         """Let go of what no peer can touch any more. Local, and also follows `close`."""
@@ -100,8 +104,9 @@ class Unavailable(Backend):
         raise AssertionError(f"{self.name} was chosen although {self.reason}")
 
 
-#: Makes a group's back ends, the preferred ones first. Collective, as part of init or split.
-Connect = Callable[[WorldInfo, Bootstrap], list[Backend]]
+#: Makes a group's back ends, the preferred ones first. Local and cheap: each gets its
+#: resources in the first call that needs them.
+Connect = Callable[[WorldInfo, Bootstrap], tuple[Order, list[Backend]]]
 
 
 def compare_calls(bootstrap: Bootstrap, call: Call) -> Callable[[], object]:

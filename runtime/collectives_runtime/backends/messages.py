@@ -34,9 +34,9 @@ def library_form(dtype: np.dtype, op: str) -> tuple[np.dtype, str, bool]:
 def clear(routing: Routing, out: Array, memory: Memory) -> None:
     """A result that nothing reaches."""
     if routing.op and out.size:
-        memory.fill(out, identity(out.dtype, routing.op))
+        memory.kernels.fill(out, identity(out.dtype, routing.op))
     elif routing.clears:
-        memory.zero(out)
+        memory.kernels.zero(out)
 
 
 def move_locally(
@@ -49,7 +49,7 @@ def move_locally(
         if t.source == t.target:
             source, target = x[t.source_span], out[t.target_span]
             if memory.address(source) != memory.address(target):
-                memory.copy(target, source)
+                memory.kernels.copy(target, source)
 
 
 def moving(routing: Routing, me: int, exchange: Exchange, memory: Memory) -> Body:
@@ -113,8 +113,8 @@ class Folding:
         total = scratch[:length] if out is None else out[self._folded][chunk]
         if length:
             if me in self._sent:
-                memory.copy(parts[self._sources.index(me)], x[self._sent[me]][chunk])
-            memory.fold(parts.view(self._form), self._op, total.view(self._form))
+                memory.kernels.copy(parts[self._sources.index(me)], x[self._sent[me]][chunk])
+            memory.kernels.fold(parts.view(self._form), self._op, total.view(self._form))
         post(
             self._exchange,
             [(p, total) for p in self._readers],

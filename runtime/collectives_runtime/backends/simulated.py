@@ -8,6 +8,7 @@ from collectives_runtime.algorithms.catalog import ALGORITHMS, LaunchDimensions
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.bootstrap.threads import ThreadBootstrap
 from collectives_runtime.execution.lanes import Lanes
+from collectives_runtime.execution.order import Order
 from collectives_runtime.execution.schedulers import ByDirection, Scheduler
 from collectives_runtime.execution.thunks import Thunk, flat_array
 from collectives_runtime.memory.interface import Memory
@@ -24,10 +25,11 @@ from .messages import clear
 from .world_info import WorldInfo
 
 
-def connect(job: WorldInfo, bootstrap: Bootstrap) -> list[Backend]:
+def connect(job: WorldInfo, bootstrap: Bootstrap) -> tuple[Order, list[Backend]]:
     assert isinstance(bootstrap, ThreadBootstrap)
     is_alone = len(bootstrap.health.members) == 1
-    return [LocalBackend(job.memory) if is_alone else SimulatedBackend(bootstrap, job.memory)]
+    backend = LocalBackend(job.memory) if is_alone else SimulatedBackend(bootstrap, job.memory)
+    return Order(bootstrap), [backend]
 
 
 class SimulatedBackend(Backend):
@@ -45,7 +47,7 @@ class SimulatedBackend(Backend):
         def prepare(some: Sequence[Call]) -> Thunk | None:
             return _Transfer(some[0], self._bootstrap) if len(some) == 1 else None
 
-        return ByDirection(calls, prepare, self._memory, lanes, self._bootstrap.health)
+        return ByDirection(calls, prepare, self._memory, lanes)
 
 
 class _Transfer(Thunk):

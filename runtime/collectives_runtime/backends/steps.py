@@ -37,7 +37,7 @@ class MoveThenFold(Thunk):
         assert routing.op
         self._routing, self._memory, dtype = routing, memory, call.operand.dtype
         self._form, self._op = simplest_form(dtype, routing.op)
-        memory.load_fold(dtype, routing.op)
+        memory.kernels.load_fold(dtype, routing.op)
         incoming = routing.incoming(me)
         self._span = incoming[0].target_span if incoming else None
         self._chunks: list[tuple[slice, ArrayInfo, Thunk]] = []
@@ -56,7 +56,7 @@ class MoveThenFold(Thunk):
                 move.launch(inputs, [Region(parts)], stream)
                 if info.size:
                     total = out[self._span][chunk].view(self._form)
-                    memory.fold(parts.view(self._form), self._op, total)
+                    memory.kernels.fold(parts.view(self._form), self._op, total)
         if outputs and not self._span:
             clear(self._routing, out, memory)
 
@@ -83,7 +83,7 @@ class ReduceThenEpilogue(Thunk):
         plain = check_call(AllReduce.name, *call.operand, routing.size, op=routing.op)
         plain = replace(plain, step_of=call.fingerprint)
         self._reduce = prepare(plain, plain.spec.routing(plain, 0))
-        self._epilogue = memory.load_epilogue(routing.epilogue) if routing.piece else None
+        self._epilogue = memory.kernels.load_epilogue(routing.epilogue) if routing.piece else None
         self._fits_in_result = routing.epilogue.may_overwrite(0)
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:

@@ -1,6 +1,7 @@
 """Threads that meet as ranks would, and know at once when none of them can go on."""
 
 import threading
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -62,6 +63,7 @@ class Cluster:
         self._asleep: set[_Wait] = set()
         self._healths: dict[tuple[Key, int], Health] = {}
         self._departures: dict[Key, dict[int, int]] = {}
+        self._told: dict[Hashable, deque[Any]] = defaultdict(deque)
 
     def meet(
         self,
@@ -168,6 +170,13 @@ class Cluster:
             for theirs in self._members_of(health):
                 theirs.adopt(error)
                 self._wake(theirs.rank)
+
+    def tell(self, health: Health, rank: int, topic: Hashable, value: Any) -> None:
+        self._told[health.key, health.rank, rank, topic].append(value)
+
+    def heard(self, health: Health, rank: int, topic: Hashable) -> list[Any]:
+        values = self._told[health.key, rank, health.rank, topic]
+        return [values.popleft()] if values else []
 
     def leave(self, health: Health, finished: int) -> None:
         with self._lock:

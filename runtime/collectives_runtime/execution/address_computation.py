@@ -66,6 +66,7 @@ class AddressComputationThunk(Thunk):
         self.inner, self._memory, self._overwrites_out = inner, memory, overwrites_out
         self.pairings = pairings
         self._has_views = any(p.input_view or p.output_view for p in pairings)
+        self.blocks_host, self.meets_on_host = inner.blocks_host, inner.meets_on_host
         self.native = None if self._has_views else inner.native
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
@@ -102,7 +103,7 @@ class AddressComputationThunk(Thunk):
             def spare(like: Array, *, filled_from: Any = None) -> Array:
                 array = leases.enter_context(memory.scratch(like.shape, like.dtype))
                 if filled_from is not None:
-                    memory.copy(array, filled_from)
+                    memory.kernels.copy(array, filled_from)
                 return array
 
             inputs = [
@@ -123,7 +124,7 @@ class AddressComputationThunk(Thunk):
                     copies.append((target, result))
             self.inner.launch(inputs, targets, stream)
             for target, result in copies:
-                memory.copy(target, result)
+                memory.kernels.copy(target, result)
 
     def _fits(self, region: Region) -> bool:
         most_shifts = MAX_SHIFTS if self.inner.follows_device_offsets else 0
@@ -160,14 +161,13 @@ def on_any_arrays(
 
     def run(*inputs: Any, out: Any) -> None:
         operands = (*inputs, out)
-        with memory.scope(operands):
+        with memory.streams.scope(operands):
             sources = [memory.locate(x, "an input") for x in inputs]
             target = memory.locate(out, "out", written=True)
             mark_written(owner_of(out))
+            thunk.launch(sources, [target], memory.streams.current())
             # CuPy and PyTorch reuse memory in the stream's order, and other libraries at once.
-            needs_holding = any(is_foreign(owner_of(operand)) for operand in operands)
-            thunk.launch(sources, [target], memory.before_launch() if needs_holding else 0)
-            if needs_holding:
-                memory.hold((sources, target), target.view.nbytes)
+            if any(is_foreign(owner_of(operand)) for operand in operands):
+                memory.streams.checkpoint((sources, target), target.view.nbytes)
 
     return run

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from collectives_runtime.faults.health import Health
-from collectives_runtime.memory.interface import Request
+from collectives_runtime.memory.streams import Request
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
 
@@ -41,14 +41,14 @@ class DeferredResults(Scheduler):
         follows = self._reveal_earlier(inputs, outputs)
         hidden = list(map(_Hidden, [target.view for target in outputs], self._lanes_of(outputs)))
         for output in hidden if follows and self._links is None else ():  # for rows that are kept
-            self._lanes.submit(None, self._health, partial(np.copyto, output.copy, output.target))
+            self._lanes.submit(None, partial(np.copyto, output.copy, output.target))
         request = self._inner.start(inputs, [Region(output.copy) for output in hidden])
         return _DeferredResult(request, hidden, self._lanes, self._health)
 
     def _lanes_of(self, outputs: Regions) -> list[LaneKey]:
         if self._links is None:
             return [None] * len(outputs)
-        return [(self._health, link) for link in self._links]
+        return list(self._links)
 
     def _reveal_earlier(self, inputs: Regions, outputs: Regions) -> bool:
         """The calls of one lane run in order on real ranks, so one may use the memory that an
@@ -66,7 +66,7 @@ class DeferredResults(Scheduler):
                 if is_near and np.shares_memory(earlier.target, view):
                     follows = True
                     if not earlier.revealing:
-                        earlier.revealing = self._lanes.submit(lane, self._health, earlier.reveal)
+                        earlier.revealing = self._lanes.submit(lane, earlier.reveal)
         return follows
 
 
@@ -76,7 +76,7 @@ class _DeferredResult:
     ) -> None:
         self._inner, self.hidden, self._health = inner, hidden, health
         self._undelivered = lanes.undelivered
-        self._undelivered[self] = health
+        self._undelivered[self] = None
 
     def is_completed(self) -> bool:
         steps = [self._inner, *(output.revealing for output in self.hidden)]
@@ -87,7 +87,8 @@ class _DeferredResult:
         return True
 
     def wait(self) -> None:
-        is_due = self._undelivered.pop(self, None)
+        is_due = self in self._undelivered
+        self._undelivered.pop(self, None)
         self._inner.wait()
         for output in self.hidden if is_due else ():
             if output.revealing:

@@ -17,6 +17,7 @@ from collectives_runtime.memory.windows import Window
 from collectives_runtime.ops.calls import Call
 
 from .schedulers import Scheduler
+from .work import Work
 
 _SOURCES = Path(__file__).with_name("native")
 #: For the C code of back ends.
@@ -34,14 +35,11 @@ def dispatcher_for(
     memory: Memory,
     health: Health,
     activity: Activity,
-    otherwise: Callable[[Any, Any], Any],
-    *,
-    forks: bool = False,
+    otherwise: Callable[[Any, Any, bool], Any],
 ) -> Any:
     """None if it could not help. It records each call, and then launches it or returns
-    `otherwise(x, out)`. If it `forks`, it launches on a GPU's communication stream."""
-    thunk = scheduler.thunk
-    if thunk is None or thunk.native is None or memory.is_profiled:
+    `otherwise(x, out, is_async)`."""
+    if scheduler.native is None or memory.streams.is_profiled:
         return None
     inputs, results = call.inputs(health.position), call.results(health.position)
     native, sizes = native_dispatcher(), [info.size for info in (*inputs, *results)]
@@ -49,21 +47,21 @@ def dispatcher_for(
         return None
     if hasattr(sys.modules.get("torch"), "Tensor"):
         _introduce_torch(native, sys.modules["torch"])
-    offsets = dict(enumerate(pairing.in_place_offset for pairing in thunk.pairings))
+    offsets = dict(enumerate(pairing.in_place_offset for pairing in scheduler.pairings))
     return native.Dispatcher(
-        launcher=thunk.native,
-        follows_device_offsets=thunk.inner.follows_device_offsets,
+        launcher=scheduler.native,
+        follows_device_offsets=scheduler.follows_device_offsets,
         health=health,
         recorder=health.recorder.hooks(activity),
         otherwise=otherwise,
         window_type=Window,
-        device=memory.device_hooks,
+        device=memory.streams.device_hooks,
         inputs=tuple((*info, offsets.get(index)) for index, info in enumerate(inputs)),
         outputs=tuple((*info, None) for info in results),
         takes_lists=call.is_plural,
         gives_tuple=call.spec.has_several_results,
         needs_out=call.spec.needs_out or not inputs,
-        forks=forks,
+        work_type=Work,
         gate=ctypes.addressof(scheduler.gate) if scheduler.gate is not None else 0,
         owner=scheduler,
     )

@@ -1,7 +1,7 @@
-"""The threads in which a rank's non-blocking calls make progress.
+"""The threads in which a group's non-blocking calls make progress.
 
-A lane runs blocking calls one after another. All collectives share one, so they keep their order.
-Each direction to each peer has its own, so a pending send or recv holds up nothing else.
+A lane runs blocking calls one after another. The group's collectives share one, so they keep their
+order. Each direction to each peer has its own, so a pending send or recv holds up nothing else.
 """
 
 import ctypes
@@ -10,6 +10,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 from queue import SimpleQueue
+from typing import Protocol
 
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.bootstrap.turns import letting_others_run
@@ -17,19 +18,32 @@ from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults import clock
 from collectives_runtime.faults.fork import is_forked_child
 from collectives_runtime.faults.health import Health
-from collectives_runtime.memory.interface import Request
+from collectives_runtime.memory.streams import Request
 from collectives_runtime.ops.calls import Link
 
-#: A group's direction, or None for the collectives of all groups.
-LaneKey = tuple[Health, Link] | None
-_RECV_SECONDS_AT_EXIT = 2.0
+#: A direction, or None for the collectives.
+LaneKey = Link | None
+RECV_SECONDS_AT_EXIT = 2.0
+
+
+class NativeTransfers(Protocol):
+    """Sends and recvs that a back end keeps pending by itself, outside any lane."""
+
+    def finish(self) -> None:
+        """Wait for all of them."""
+
+    def finish_at_exit(self) -> None:
+        """Wait for the sends, which peers need."""
+
+    def leave(self) -> None:
+        """The group refuses calls by now. Drop those that have not begun."""
 
 
 class Task:
     """A `Request` for a function in a lane."""
 
     def __init__(self, lanes: "Lanes", health: Health) -> None:
-        self._lanes, self.health = lanes, health
+        self._lanes, self._health = lanes, health
         self.has_started = self.has_failed = False
         self.waiters = 0
         self.ended = threading.Event()
@@ -43,7 +57,7 @@ class Task:
     def wait(self) -> None:
         self._lanes.block_on(self)
         if self.has_failed:
-            self.health.check()
+            self._health.check()
 
 
 class _Lane(threading.Thread):
@@ -64,17 +78,18 @@ class _Lane(threading.Thread):
 
 
 class Lanes:
-    """One rank's, for all groups of a world."""
+    """One group's. Each is made by the first call that needs it."""
 
     def __init__(self, bootstrap: Bootstrap) -> None:
-        self._why_no_threads = bootstrap.why_no_threads
+        self._health, self._why_no_threads = bootstrap.health, bootstrap.why_no_threads
         self._count_threads = bootstrap.count_threads
         self._lanes: dict[LaneKey, _Lane] = {}
         self._lock = threading.Lock()
         #: How many tasks of each kind have not ended. The native dispatcher reads these.
         self.collectives, self.transfers = ctypes.c_int64(), ctypes.c_int64()
-        #: Calls whose last step is taken only when they are waited for, each with its group.
-        self.undelivered: dict[Request, Health] = {}
+        #: Calls whose last step is taken only when they are waited for, oldest first.
+        self.undelivered: dict[Request, None] = {}
+        self.native: list[NativeTransfers] = []
 
     def require_threads(self) -> None:
         if self._why_no_threads:
@@ -86,10 +101,10 @@ class Lanes:
     def is_idle(self, key: LaneKey) -> bool:
         return not (key in self._lanes and self._lanes[key].tasks)
 
-    def submit(self, key: LaneKey, health: Health, function: Callable[[], None]) -> Task:
+    def submit(self, key: LaneKey, function: Callable[[], None]) -> Task:
         """`function` is the rest of the call that this thread works on."""
-        task, pending = Task(self, health), self.transfers if key else self.collectives
-        number, forget = health.current, health.recorder.keep_current()
+        health, pending = self._health, self.transfers if key else self.collectives
+        task, number, forget = Task(self, health), health.current, health.recorder.keep_current()
 
         def run() -> None:
             task.has_started = True
@@ -121,7 +136,7 @@ class Lanes:
         if task.ended.is_set():
             return
         if is_forked_child():  # which has no lanes
-            task.health.check()
+            self._health.check()
         with self._lock:
             if not task.ended.is_set():
                 task.waiters += 1
@@ -130,49 +145,44 @@ class Lanes:
             task.ended.wait()
 
     def drain(self, key: LaneKey) -> None:
-        """Wait for all that is in one lane. A failure stays with its group."""
+        """Wait for all that is in one lane. A failure stays with the group."""
         for task in list(self._lanes[key].tasks) if key in self._lanes else ():
             self.block_on(task)
 
-    def finish(self, health: Health) -> None:
-        """Wait for all calls of one group."""
-        for task in self._tasks_of(health):
-            self.block_on(task)
-        for request in self._undelivered_of(health):
-            if not health.observed:
+    def finish(self) -> None:
+        """Wait for all calls."""
+        for key in list(self._lanes):
+            self.drain(key)
+        for transfers in self.native:
+            transfers.finish()
+        for request in list(self.undelivered):
+            if not self._health.observed:
                 request.wait()
 
-    def finish_at_exit(self, health: Health) -> None:
+    def finish_at_exit(self) -> None:
         """Peers need this rank's collectives and sends. Nobody will read what it receives."""
-        for key, lane in list(self._lanes.items()):
-            for task in [task for task in list(lane.tasks) if task.health is health]:
-                if key is None or key[1].is_send:
-                    self.block_on(task)
-        deadline = clock.now() + _RECV_SECONDS_AT_EXIT
-        for task in self._tasks_of(health):
+        for key in list(self._lanes):
+            if key is None or key.is_send:
+                self.drain(key)
+        for transfers in self.native:
+            transfers.finish_at_exit()
+        deadline = clock.now() + RECV_SECONDS_AT_EXIT
+        for task in self._tasks():
             task.ended.wait(max(deadline - clock.now(), 0))
 
-    def count_unfinished(self, health: Health) -> int:
-        """Of one group's collectives."""
-        tasks = list(self._lanes[None].tasks) if None in self._lanes else []
-        return sum(task.health is health for task in tasks)
-
-    def leave(self, health: Health) -> None:
-        """A group refuses calls by now. Wait until none of its tasks can touch an array."""
+    def leave(self) -> None:
+        """The group refuses calls by now. Wait until none of its tasks can touch an array."""
         if is_forked_child():
             return
-        for task in self._tasks_of(health):
+        for task in self._tasks():
             if task.has_started:
                 self.block_on(task)
-        for request in self._undelivered_of(health):
-            del self.undelivered[request]
+        for transfers in self.native:
+            transfers.leave()
+        self.undelivered.clear()
         with self._lock:
-            for key in [k for k in self._lanes if (k[0] is health if k else not health.key)]:
-                self._lanes.pop(key).functions.put(None)
+            while self._lanes:
+                self._lanes.popitem()[1].functions.put(None)
 
-    def _undelivered_of(self, health: Health) -> list[Request]:
-        return [request for request, theirs in self.undelivered.items() if theirs is health]
-
-    def _tasks_of(self, health: Health) -> list[Task]:
-        lanes = list(self._lanes.values())
-        return [task for lane in lanes for task in list(lane.tasks) if task.health is health]
+    def _tasks(self) -> list[Task]:
+        return [task for lane in list(self._lanes.values()) for task in list(lane.tasks)]

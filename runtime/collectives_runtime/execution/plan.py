@@ -1,27 +1,19 @@
 """A plan is a checked call with its scheduler. Eager calls and programs both run plans."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
 from collectives_runtime.algorithms.catalog import LaunchDimensions
-from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.callers import user_frame
-from collectives_runtime.faults.flight_recorder import CONTROL, Activity
+from collectives_runtime.faults.flight_recorder import CONTROL
 from collectives_runtime.faults.health import Health
-from collectives_runtime.memory.interface import Memory, Request
-from collectives_runtime.memory.tensors import mark_written
-from collectives_runtime.memory.windows import Region, owner_of
-from collectives_runtime.ops.calls import ArrayInfo, Call
+from collectives_runtime.memory.interface import Memory
+from collectives_runtime.ops.calls import Call
 
-from .address_computation import Spans
 from .dispatcher import dispatcher_for
-from .gradients import warn_of_cut_gradient
-from .schedulers import OnStream, Scheduler
-from .work import Work
+from .schedulers import Scheduler
+from .slow_path import SlowPath
 
 Invoke = Callable[[Any, Any, FrameType], Any]
 
@@ -32,8 +24,7 @@ def never(x: Any, out: Any, caller: FrameType) -> Any:
 
 
 class Plan:
-    """The native dispatcher launches on operands that are fit as they are. It hands the others to
-    the slow path.
+    """The native dispatcher launches what it can, and hands the rest to the slow path.
 
     `x` is a sequence in a call with several inputs, and both `x` and `out` are in a plural one.
     """
@@ -56,146 +47,36 @@ class Plan:
             call.links,
             call.fingerprint,
         )
-        road = SlowPath(call, inputs, results, scheduler, memory, health, activity)
-        dispatcher = dispatcher_for(call, scheduler, memory, health, activity, road.launch)
+        slow = SlowPath(call, inputs, results, scheduler, memory, health, activity)
+        dispatcher = dispatcher_for(call, scheduler, memory, health, activity, slow.launch)
 
         #: Takes `x`, `out` and the user's frame. Returns the result, which is `out` if that is
         #: given, or None on a rank that has none.
-        self.run: Invoke = dispatcher or road.run
+        self.run: Invoke = dispatcher or slow.run
         #: Like `run`, but returns a `Work`.
-        self.start: Callable[[Any, Any, FrameType], Work] = road.start
-        if dispatcher and isinstance(scheduler, OnStream):
-            start = partial(road.launch, waits=False)
-            forking = dispatcher_for(call, scheduler, memory, health, activity, start, forks=True)
-            self.start = partial(road.start_on_stream, forking, scheduler.started)
+        self.start: Invoke = (
+            dispatcher.start if dispatcher and scheduler.starts_natively else slow.start
+        )
         #: Like `run`, as a later step of the call that was recorded last.
-        self.resume = road.launch
+        self.resume = slow.launch
         #: Like `run`, for an `x` that may belong to another plan, and then gives NotImplemented.
         self.attempt: Invoke = dispatcher.attempt if dispatcher else never
 
     def __call__(self, x: Any, *, out: Any) -> Any:
         return self.run(x, out, user_frame())
 
+    def give_way(self, successor: "Callable[[], Plan | None]") -> None:
+        """Become `successor()` in the first call for which there is one."""
 
-@dataclass(frozen=True)
-class SlowPath:
-    """The full checks, for any operand."""
+        def checking(method: str) -> Invoke:
+            own = getattr(self, method)
 
-    call: Call
-    inputs: Sequence[ArrayInfo]
-    results: Sequence[ArrayInfo]
-    scheduler: Scheduler
-    memory: Memory
-    health: Health
-    activity: Activity
+            def invoke(x: Any, out: Any, caller: FrameType) -> Any:
+                if not (plan := successor()):
+                    return own(x, out, caller)
+                vars(self).update(vars(plan))
+                return getattr(plan, method)(x, out, caller)
 
-    def run(self, x: Any, out: Any, caller: FrameType) -> Any:
-        self._record(caller)
-        return self.launch(x, out)
+            return invoke
 
-    def start(self, x: Any, out: Any, caller: FrameType) -> Work:
-        self._record(caller)
-        return self.launch(x, out, waits=False)
-
-    def start_on_stream(
-        self, dispatcher: Any, started: Callable[[], Request], x: Any, out: Any, caller: FrameType
-    ) -> Work:
-        result = dispatcher(x, out, caller)
-        if type(result) is Work:  # from `launch`
-            return result
-        operands = (*x, *result) if self.call.is_plural else (x, out)
-        return Work(started(), result, partial(self.memory.scope, operands))
-
-    def launch(self, x: Any, out: Any, *, waits: bool = True) -> Any:
-        """A call that has just been recorded."""
-        memory, health, is_list = self.memory, self.health, self.call.is_plural
-        health.check()
-        xs = x if is_list or len(self.inputs) > 1 else (x,)
-        outs = out if is_list and is_sequence(out) else (out,)
-        scope, has_begun = partial(memory.scope, (*xs, *outs), self.activity.description), False
-        try:
-            with scope():
-                sources = self._locate(xs, "x", self.inputs)
-                warn_of_cut_gradient(self.call.spec.name, xs[: len(sources)], health)
-                result, targets = self._results(xs, out)
-                has_begun = True
-                if waits:
-                    self.scheduler.run(sources, targets)
-                    return result
-                return Work(self.scheduler.start(sources, targets), result, scope)
-        except BaseException as error:
-            if isinstance(error, ArgumentError) and not health.refusal:
-                health.recorder.retract()
-                raise refused(self.call.spec.name, health, error) from None
-            if has_begun:
-                health.interrupted(error)
-            else:
-                health.recorder.retract()
-            raise
-
-    def _record(self, caller: FrameType) -> None:
-        if self.health.refusal:
-            self.health.check()
-        self.health.recorder.record(self.activity, caller)
-
-    def _results(self, xs: Sequence[Any], out: Any) -> tuple[Any, list[Region]]:
-        """What the call returns, and where that lies."""
-        memory, is_list = self.memory, self.call.is_plural
-        if out is None and not self.call.spec.needs_out:
-            new = [memory.result_for(x, *info) for x, info in zip(xs, self.results, strict=False)]
-            regions = [memory.locate(array, "the result") for array in new]
-            if self.call.spec.has_several_results:
-                return tuple(new), regions
-            return new if is_list else next(iter(new), None), regions
-        if not is_list and not self.results:
-            return None, []
-        if is_list and not (is_sequence(out) and len(out) == len(self.results)):
-            raise ArgumentError(
-                f"out must be a list of {len(self.results)} arrays, one for each result"
-            )
-        outs = out if is_list else (out,)
-        regions = self._locate(outs, "out", self.results)
-        if is_list:
-            self._check_apart(regions)
-        for array in outs:
-            mark_written(owner_of(array))
-        return out, regions
-
-    def _locate(
-        self, operands: Sequence[Any], side: str, wanted: Sequence[ArrayInfo]
-    ) -> list[Region]:
-        regions = []
-        for index, info in enumerate(wanted):
-            name = self.call.spec.operand_name(self.call, side, index)
-            region = self.memory.locate(operands[index], name, written=side == "out")
-            found = ArrayInfo(region.view.shape, region.view.dtype)
-            if found != info:
-                order = "" if found.dtype.isnative else " in a foreign byte order"
-                raise ArgumentError(
-                    f"{name} is {found}{order}, but {self.call} over {self.call.group_size} ranks "
-                    f"needs {info}; pass that"
-                )
-            regions.append(region)
-        return regions
-
-    def _check_apart(self, regions: Sequence[Region]) -> None:
-        """Those with gaps may interleave, as a grid's columns do. They are written in turn."""
-        memory = self.memory
-        placed = {at: r for at, r in enumerate(regions) if r.view.size and not r.shifts}
-        starts = Counter((memory.address(view), view.strides) for view, _ in placed.values())
-        solid = {at: memory.bounds(r) for at, r in placed.items() if memory.is_dense(r.view)}
-        spans = Spans(solid.values())
-        for at, (view, _) in placed.items():
-            is_repeated = starts[memory.address(view), view.strides] > 1
-            if is_repeated or (at in solid and spans.meets(*solid[at]) > 1):
-                name = self.call.spec.operand_name(self.call, "out", at)
-                raise ArgumentError(f"{name} shares memory with another result; give each its own")
-
-
-def is_sequence(operand: Any) -> bool:
-    return isinstance(operand, list | tuple)
-
-
-def refused(name: str, health: Health, error: ArgumentError) -> ArgumentError:
-    """`error`, saying which call on which rank it is about."""
-    return ArgumentError(f"{name} on rank {health.rank}: {error}")
+        self.run, self.start = checking("run"), checking("start")

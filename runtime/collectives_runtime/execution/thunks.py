@@ -16,6 +16,8 @@ class Thunk(ABC):
     native: object = None
     #: Whether it only waits for other hosts, in a group on GPUs.
     blocks_host = False
+    #: Whether it meets the other hosts before it launches on a GPU.
+    meets_on_host = False
 
     @abstractmethod
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:

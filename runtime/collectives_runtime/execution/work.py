@@ -1,31 +1,27 @@
 """Handles on calls that go on after they have returned."""
 
-from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Any
 
-from collectives_runtime.memory.interface import Request
+from collectives_runtime.memory.streams import Request
 
 
 class Work:
     """A call made with `async_op=True`. Leave its arrays alone until `wait` has returned."""
 
-    def __init__(
-        self, request: Request, result: Any, scope: Callable[[], AbstractContextManager[Any]]
-    ) -> None:
-        self._request, self._result, self._scope = request, result, scope
+    __slots__ = ("__weakref__", "_request", "_result")
+
+    def __init__(self, request: Request, result: Any) -> None:
+        self._request, self._result = request, result
 
     def is_completed(self) -> bool:
         """Whether the call has finished or failed. It does not block, and `wait` tells which."""
-        with self._scope():
-            return self._request.is_completed()
+        return self._request.is_completed()
 
     def wait(self) -> Any:
         """Return what the blocking call would have, or raise its error.
 
         On a GPU it makes the current stream wait for the call."""
-        with self._scope():
-            self._request.wait()
+        self._request.wait()
         return self._result
 
 

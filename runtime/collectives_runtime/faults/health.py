@@ -6,9 +6,9 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Protocol
+from typing import Any, Protocol
 
 from collectives_runtime.errors import ArgumentError, CollectiveError
 from collectives_runtime.ops.calls import Link
@@ -70,6 +70,11 @@ class FaultChannel(Protocol):
     ) -> None:
         """Show the report, and fail the group on its other ranks."""
 
+    def tell(self, health: "Health", rank: int, topic: Hashable, value: Any) -> None: ...
+
+    def heard(self, health: "Health", rank: int, topic: Hashable) -> list[Any]:
+        """Take the oldest value that `rank` has told, if there is one."""
+
     def leave(self, health: "Health", finished: int) -> None:
         """Tell the group that this rank takes part in no collective after number `finished`."""
 
@@ -99,12 +104,12 @@ class Monitor(Protocol):
 
 
 class PendingCalls(Protocol):
-    """A rank's non-blocking calls, as far as its host works on them."""
+    """A group's non-blocking calls, as far as its host works on them."""
 
-    def finish_at_exit(self, health: "Health") -> None: ...
+    def finish_at_exit(self) -> None: ...
 
-    def leave(self, health: "Health") -> None:
-        """Stop those of a group that refuses calls."""
+    def leave(self) -> None:
+        """Stop them, once the group refuses calls."""
 
 
 class Health:
@@ -261,6 +266,25 @@ class Health:
         self.monitor, self.has_left = None, True
         self.mark_closed()
         self.channel.unregister(self)
+
+    def have_all_left(self) -> bool:
+        """After which no peer touches this rank's memory."""
+        return self.has_left and len(self.channel.departures(self)) == len(self.members) - 1
+
+    def tell(self, position: int, topic: Hashable, value: Any) -> None:
+        """Send one peer a small value, from any thread and without waiting."""
+        self.channel.tell(self, self.members[position], topic, value)
+
+    def hear(self, position: int, topic: Hashable) -> Any:
+        """Wait for the oldest value that one peer has told this rank about `topic`."""
+        heard = []
+
+        def has_come() -> bool:
+            heard.extend(self.channel.heard(self, self.members[position], topic))
+            return bool(heard)
+
+        self.wait(has_come, lambda: [position])
+        return heard[0]
 
     def release(self) -> None:
         while self.releases:

@@ -27,6 +27,9 @@ class Mailbox(Protocol):
     def post(self, ranks: Iterable[int], message: Any) -> None:
         """To those of `ranks` that are not this one."""
 
+    def expect(self) -> None:
+        """A message is due, so fetch it without delay."""
+
     def poll(self) -> Iterable[tuple[int, Any]]:
         """The senders and messages that have come, each sender's in the order sent."""
 

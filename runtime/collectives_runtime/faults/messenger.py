@@ -2,7 +2,8 @@
 
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -48,6 +49,10 @@ class Messenger:
         self._departures: dict[Key, dict[int, tuple[float, int]]] = {}
         self._leaders: dict[Topic, int] = {}
         self._answers: dict[Topic, dict[int, Any]] = {}
+        #: What threads that may not use the mailbox have to tell: a rank, and the message.
+        self._untold: deque[tuple[int, tuple[Any, ...]]] = deque()
+        #: By group, sender and topic.
+        self._told: dict[tuple[Key, int, Hashable], deque[Any]] = {}
 
     def register(self, health: Health) -> None:
         self.groups[health.key] = health
@@ -57,6 +62,9 @@ class Messenger:
 
     def listen(self) -> None:
         with self._lock:
+            while self._untold and self.mailbox.is_open:
+                rank, message = self._untold.popleft()
+                self.mailbox.post([rank], message)
             for sender, message in self.mailbox.poll():
                 self._handle(sender, *message)
 
@@ -74,6 +82,17 @@ class Messenger:
         say(f"{histories}\ncollectives: {type(error).__name__}: {error}")
         self.reported.add(str(error))
         self._send(health.members, "failure", health.key, error)
+
+    def tell(self, health: Health, rank: int, topic: Hashable, value: Any) -> None:
+        self._untold.append((rank, ("told", health.key, (topic, value))))
+        self.listen()
+
+    def heard(self, health: Health, rank: int, topic: Hashable) -> list[Any]:
+        self.mailbox.expect()
+        with self._lock:
+            self.listen()
+            values = self._told.get((health.key, rank, topic))
+            return [values.popleft()] if values else []
 
     def leave(self, health: Health, finished: int) -> None:
         self._send(health.members, "departure", health.key, finished)
@@ -156,6 +175,8 @@ class Messenger:
                 health.adopt(content)
             case "departure":
                 self._departures.setdefault(topic, {})[sender] = clock.now(), content
+            case "told":
+                self._told.setdefault((topic, sender, content[0]), deque()).append(content[1])
             case "ping":
                 self._send([sender], "pong", None, None)
             case "pong":

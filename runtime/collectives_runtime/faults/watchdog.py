@@ -71,7 +71,7 @@ class Watchdog(Messenger):
         """The process is ending, or its bootstrap is, with groups still open."""
         for health in self._healths():
             if health.pending and not health.is_closed:
-                health.pending.finish_at_exit(health)
+                health.pending.finish_at_exit()
                 if health.has_lost_a_call and not health.observed:
                     self._end_job(health, "is exiting with a failed call, and never saw")
         for health in self._healths():
@@ -84,7 +84,7 @@ class Watchdog(Messenger):
             health.leave()
             health.mark_closed()
             if health.pending:
-                health.pending.leave(health)
+                health.pending.leave()
         self.say_goodbye()
 
     def wait_for_others(self) -> None:
@@ -168,7 +168,7 @@ class Watchdog(Messenger):
         blocked_since = health.blocked_since
         if blocked_since is not None and clock.now() - blocked_since > health.timeout:
             health.fail(Fault(Cause.DEADLINE, health.recorder.current))
-        if health.releases and (health.failed_at is not None or self._have_all_left(health)):
+        if health.releases and (health.failed_at is not None or health.have_all_left()):
             health.release()
         if health.failed_at is None:
             return
@@ -179,9 +179,6 @@ class Watchdog(Messenger):
             self._end_job(
                 health, f"has held wrong results for {UNOBSERVED_SECONDS:g} s without seeing"
             )
-
-    def _have_all_left(self, health: Health) -> bool:
-        return health.has_left and len(self.departures(health)) == len(health.members) - 1
 
     def _end_job(self, health: Health, trouble: str) -> NoReturn:
         error = f"the {type(health.refusal).__name__} of {name_group(health.members)}"

@@ -15,7 +15,7 @@ from collectives_runtime.backends.interface import Backend, Connect, sharing
 from collectives_runtime.backends.world_info import WorldInfo
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.errors import ArgumentError, CollectiveError
-from collectives_runtime.execution.lanes import Lanes
+from collectives_runtime.execution.order import Order
 from collectives_runtime.execution.plan import Plan
 from collectives_runtime.execution.work import Work
 from collectives_runtime.faults.callers import user_frame
@@ -45,11 +45,9 @@ class Communicator:
         self.size = len(self.members)
         #: Gives every rank's value, as a step of a call on which the ranks have agreed.
         self.share = sharing(bootstrap)
-        self.backends: list[Backend] = []
-        self._lanes: Lanes = parent._lanes if parent else Lanes(bootstrap)
+        self.order, self.backends = Order(bootstrap), list[Backend]()
         #: Each drops graphs that hold the group's calls, when an array is freed or the group ends.
         self.before_teardown: list[Callable[[], None]] = []
-        health.pending = self._lanes
         self._connect, self._parent = connect, parent
         self._children: list[Communicator] = []
         self._subgroups_made: Counter[tuple[int, ...]] = Counter()
@@ -58,10 +56,9 @@ class Communicator:
         if parent:
             parent._children.append(self)
         try:
-            self.backends = connect(job, bootstrap)
-            self._planner = planner = Planner(
-                job, self.backends, self._lanes, health, self.agree_on
-            )
+            self.order, self.backends = connect(job, bootstrap)
+            health.pending = self.order.lanes
+            self._planner = planner = Planner(job, self.backends, self.order)
             if job.tuned and self.size > 1:
                 # One rank reads, so all agree even if their disks do not.
                 first = self.position == 0
@@ -97,6 +94,13 @@ class Communicator:
     def plan(self, call: Call) -> Plan:
         """Choose, compile and load."""
         return self._planner.plan(call)
+
+    def plan_ahead(self, call: Call) -> Plan:
+        """Collective. Also open the back end now, so that no run of the plan loads or connects."""
+        self.order.lanes.drain(None)
+        with self._in_step():
+            self._planner.open_for(call)
+        return self.plan(call)
 
     def barrier(self) -> None:
         self._block_on(self._barrier)
@@ -186,7 +190,7 @@ class Communicator:
 
     def finish_pending(self) -> None:
         """Wait for the non-blocking calls that nobody has waited for, as far as the host must."""
-        self._lanes.finish(self.health)
+        self.order.lanes.finish()
         for child in self._children:
             child.finish_pending()
 
@@ -217,10 +221,10 @@ class Communicator:
         """Leave without the others, whose next call in this group then fails."""
         for child in self._children[::-1]:
             child.abandon()
-        unfinished = self._lanes.count_unfinished(self.health)
+        unfinished = self.order.lanes.collectives.value
         self.health.mark_closed()
         self.health.leave(unfinished=unfinished)
-        self._lanes.leave(self.health)
+        self.order.lanes.leave()
         for backend in self.backends:
             backend.abandon()
         self._drop_graphs()
@@ -258,7 +262,7 @@ class Communicator:
         self._wait_for_device()
 
     def _wait_for_collectives(self) -> None:
-        self._lanes.drain(None)
+        self.order.lanes.drain(None)
         self._wait_for_device()
 
     def _wait_for_device(self) -> None:
@@ -282,7 +286,7 @@ class Communicator:
         for backend in self.backends:
             if (raw := backend.allocate(nbytes)) is not None:
                 return raw
-        with contextlib.suppress(MemoryError, OverflowError), self.memory.scope(()):
+        with contextlib.suppress(MemoryError, OverflowError), self.memory.streams.scope(()):
             raw = self.memory.allocate((nbytes,), np.dtype("uint8"))
         for rank, has_room in zip(self.members, self.share(raw is not None), strict=True):
             if not has_room:

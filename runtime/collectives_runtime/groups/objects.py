@@ -106,7 +106,7 @@ class Objects:
         self._communicator.plan(
             check_call(UNEVEN_ALL_TO_ALL, *info, self._size, algorithm, **options)
         )
-        with self._memory.scope((x, out)):
+        with self._memory.streams.scope((x, out)):
             self._memory.locate(x, "x")
             if out is not None:
                 room = info_of(self._memory.locate(out, "out", written=True).view, "out")
@@ -142,7 +142,7 @@ class Objects:
 
     def _run(self, gather: Callable[[Any], Any], data: bytes) -> bytes:
         memory = self._memory
-        with memory.scope(()):
+        with memory.streams.scope(()):
             gathered = memory.to_host(gather(memory.from_host(np.frombuffer(data, np.uint8))))
         self._communicator.health.check()
         return gathered.tobytes()

@@ -8,7 +8,8 @@ import numpy as np
 
 from collectives_runtime.arguments import as_ints
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.execution.plan import Invoke, Plan, is_sequence, never, refused
+from collectives_runtime.execution.plan import Invoke, Plan, never
+from collectives_runtime.execution.slow_path import is_sequence, refused
 from collectives_runtime.faults.health import Health
 from collectives_runtime.memory.foreign import borrow, inspect
 from collectives_runtime.memory.windows import info_of
@@ -139,7 +140,7 @@ class PlanCache:
             on_gpu = list(indices) if None in on_host else []
             for at, values in enumerate(on_host if on_gpu else ()):
                 if values is not None:
-                    with memory.scope((x, out, *indices)):
+                    with memory.streams.scope((x, out, *indices)):
                         on_gpu[at] = memory.from_host(np.array(values))
             plan = self._reused(RAGGED_ALL_TO_ALL, [x, out, *on_gpu], (algorithm, on_host), check)
         return plan, [x, *on_gpu] if on_gpu else x

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import chain, repeat
 
 from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.algorithms.choice import Transport, choose_algorithm
@@ -14,46 +13,71 @@ from collectives_runtime.backends.steps import MoveThenFold, RaggedInSteps, Redu
 from collectives_runtime.backends.world_info import WorldInfo
 from collectives_runtime.execution.address_computation import AddressComputationThunk, pairings_of
 from collectives_runtime.execution.deferred_results import DeferredResults
-from collectives_runtime.execution.lanes import Lanes
 from collectives_runtime.execution.lists import InParts, Packing, Part
+from collectives_runtime.execution.order import Order
 from collectives_runtime.execution.plan import Plan
-from collectives_runtime.execution.schedulers import Exchanging, InLane, OnStream, Scheduler
+from collectives_runtime.execution.schedulers import Exchanging, Scheduler
 from collectives_runtime.execution.thunks import Thunk
-from collectives_runtime.faults.health import Health
+from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.buckets import buckets_of
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import FusedReduction, Ragged, Routing
 from collectives_runtime.ops.specs import spec_of
 from collectives_runtime.ops.transfers import link_of
 
+_Prepared = tuple[Thunk, LaunchDimensions]
+
+
+class _Unopened(Exception):
+    """Planning has chosen a back end that this call must open first."""
+
+    def __init__(self, backend: Backend, dimensions: LaunchDimensions) -> None:
+        self.backend, self.dimensions = backend, dimensions
+
+
+class _Opening(Thunk):
+    """Stands for a collective's thunk until its back end is open."""
+
+    meets_on_host = True
+
+    def __init__(self, open_and_prepare: Callable[[], Thunk]) -> None:
+        self._open_and_prepare = open_and_prepare
+
+    def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
+        self._open_and_prepare().launch(inputs, outputs, stream)
+
 
 class Planner:
-    """One group's. It compiles and loads, and sends nothing unless a back end must be opened."""
+    """One group's. It compiles and loads, and sends nothing: a plan opens its back end when it is
+    first run, in the group's order and under that call's deadline."""
 
-    def __init__(
-        self,
-        job: WorldInfo,
-        backends: Sequence[Backend],
-        lanes: Lanes,
-        health: Health,
-        agree_on: Callable[[str, str], None],
-    ) -> None:
-        self._agree_on = agree_on
+    def __init__(self, job: WorldInfo, backends: Sequence[Backend], order: Order) -> None:
         self._job, self._memory, self._backends = job, job.memory, backends
-        self._lanes, self._health, self._me = lanes, health, health.position
+        self._order, self._lanes, health = order, order.lanes, order.health
+        self._health, self._me = health, health.position
         self._topology = job.topology_for(health.members)
         self.profile: Profile | None = None
-        #: Counts play no part in the choice, so each kind of uneven call needs only one.
-        self._uneven: dict[tuple[object, str], tuple[Backend, LaunchDimensions]] = {}
 
     def plan(self, call: Call) -> Plan:
         self._health.check()
-        scheduler, dimensions = (
-            self._collective(call) if call.links is None else self._transfers(call)
-        )
-        if self._job.backend == "simulated":
-            scheduler = DeferredResults(scheduler, call, self._lanes, self._health)
-        return Plan(call, dimensions, scheduler, self._memory, self._health)
+        if call.links is not None:
+            return self._plan_of(call, *self._transfers(call))
+        try:
+            return self._collective(call, *self._prepare(call))
+        except _Unopened as choice:
+            backend, opening = choice.backend, _Opening(partial(self.open_for, call))
+            plan = self._collective(call, opening, choice.dimensions)
+        plan.give_way(lambda: None if backend.needs_opening(call) else self.plan(call))
+        return plan
+
+    def open_for(self, call: Call) -> Thunk:
+        """Collective. Open the back ends that a collective needs, and give its thunk."""
+        while True:
+            try:
+                return self._prepare(call)[0]
+            except _Unopened as choice:
+                backend = choice.backend
+            backend.open(call)
 
     def check_choice(self, choice: Choice) -> None:
         """Raise ArgumentError if a profile's choice could never run in this group."""
@@ -61,21 +85,26 @@ class Planner:
         traffic = Traffic(spec_of(choice.collective), 0, 1, len(self._health.members))
         choose_algorithm(traffic, choice.algorithm, transports, self._topology)
 
-    def _collective(self, call: Call) -> tuple[Scheduler, LaunchDimensions]:
+    def _plan_of(self, call: Call, scheduler: Scheduler, dimensions: LaunchDimensions) -> Plan:
+        if self._job.backend == "simulated":
+            scheduler = DeferredResults(scheduler, call, self._lanes, self._health)
+        return Plan(call, dimensions, scheduler, self._memory, self._health)
+
+    def _routings(self, call: Call) -> list[tuple[Call, Routing]]:
         items = (call,) if call.items is None else call.items
-        routings = [item.spec.routing(item, self._me) for item in items]
-        if call.items is None:
-            thunk, dimensions = self._thunk(call, *routings)
-        else:
-            thunk, dimensions = self._in_parts(call, routings)
-        by_item = map(pairings_of, items, routings, repeat(self._me))
-        pairings = list(chain.from_iterable(by_item))
-        clears = all(routing.clears for routing in routings)
+        return [(item, item.spec.routing(item, self._me)) for item in items]
+
+    def _prepare(self, call: Call) -> _Prepared:
+        routings = self._routings(call)
+        return self._thunk(*routings[0]) if call.items is None else self._in_parts(call, routings)
+
+    def _collective(self, call: Call, thunk: Thunk, dimensions: LaunchDimensions) -> Plan:
+        routings = self._routings(call)
+        pairings = [pairing for item in routings for pairing in pairings_of(*item, self._me)]
+        clears = all(routing.clears for _, routing in routings)
         staging = AddressComputationThunk(thunk, self._memory, pairings, overwrites_out=clears)
-        if thunk.blocks_host or not self._memory.is_device:
-            return InLane(staging, self._lanes, self._health), dimensions
-        after = self._lanes if self._job.check else None
-        return OnStream(staging, self._memory, self._health, after), dimensions
+        scheduler = self._order.schedule(staging, dimensions)
+        return self._plan_of(call, scheduler, dimensions)
 
     def _transfers(self, call: Call) -> tuple[Scheduler, LaunchDimensions]:
         backend, dimensions = self._choose(call, call.spec.routing(call, self._me))
@@ -85,10 +114,10 @@ class Planner:
         inner = backend.prepare_transfers(with_peers, self._lanes) if with_peers else None
         return Exchanging(inner, call.items, self._me, self._memory), dimensions
 
-    def _in_parts(self, call: Call, routings: Sequence[Routing]) -> tuple[Thunk, LaunchDimensions]:
+    def _in_parts(self, call: Call, routings: Sequence[tuple[Call, Routing]]) -> _Prepared:
         """The dimensions are those of the first part."""
         small, parts = [], []
-        for index, (item, routing) in enumerate(zip(call.items or (), routings, strict=True)):
+        for index, (item, routing) in enumerate(routings):
             if item.operand.nbytes < self._choose(item, routing)[0].bucket_threshold:
                 small.append(index)
             else:
@@ -96,15 +125,18 @@ class Planner:
                 parts.append((Part((index,), thunk), dimensions))
         for bucket in buckets_of(call, small):
             routing = call.spec.routing(bucket.call, self._me)
-            backend, dimensions = self._choose(bucket.call, routing)
+            backend, dimensions = self._choose_open(bucket.call, routing)
             thunk = backend.prepare_bucket(bucket, routing, dimensions) or Packing(
-                self._fitted(backend, dimensions, bucket.call, routing), bucket, self._memory
+                self._fitted(backend, dimensions, bucket.call, routing),
+                bucket,
+                self._memory,
+                self._order.pack_natively,
             )
             parts.append((Part(bucket.indices, thunk), dimensions))
         return InParts([part for part, _ in parts]), parts[0][1]
 
-    def _thunk(self, call: Call, routing: Routing) -> tuple[Thunk, LaunchDimensions]:
-        backend, dimensions = self._choose(call, routing)
+    def _thunk(self, call: Call, routing: Routing) -> _Prepared:
+        backend, dimensions = self._choose_open(call, routing)
         return self._fitted(backend, dimensions, call, routing), dimensions
 
     def _fitted(
@@ -121,20 +153,15 @@ class Planner:
             return RaggedInSteps(call, routing, prepare, self._memory, self._health)
         return MoveThenFold(call, routing, prepare, self._memory, self._me)
 
+    def _choose_open(self, call: Call, routing: Routing) -> tuple[Backend, LaunchDimensions]:
+        backend, dimensions = self._choose(call, routing)
+        if backend.needs_opening(call):
+            raise _Unopened(backend, dimensions)
+        return backend, dimensions
+
     def _choose(self, call: Call, routing: Routing) -> tuple[Backend, LaunchDimensions]:
-        key = call.spec, str(call.algorithm)
-        if key in self._uneven:
-            return self._uneven[key]
         transports = [Transport(b.name, b.algorithms, b.why_not(call)) for b in self._backends]
         name, dimensions = choose_algorithm(
             Traffic.of(call, routing), call.algorithm, transports, self._topology, self.profile
         )
-        backend = next(backend for backend in self._backends if backend.name == name)
-        if not backend.is_open:
-            self._memory.refuse_capture()
-            self._agree_on("connect", name)
-            backend.open()
-            return self._choose(call, routing)
-        if call.spec.is_uneven:
-            self._uneven[key] = backend, dimensions
-        return backend, dimensions
+        return next(backend for backend in self._backends if backend.name == name), dimensions

@@ -14,21 +14,34 @@ from collectives_runtime.ops.epilogues import Epilogue, run_with_numpy
 from collectives_runtime.ops.numerics import reduce_in_order
 
 from .foreign import Array
-from .interface import Memory, OnArrays, as_bytes
+from .interface import Memory, as_bytes
+from .local_kernels import LocalKernels, OnArrays
+from .streams import Streams
 from .windows import Region, region_of
 
 
-class HostMemory(Memory):
-    xp = np
+class HostKernels(LocalKernels):
+    def copy(self, target: Any, source: Any) -> None:
+        region_of(target, "the target").view[...] = region_of(source, "the source").view
+
+    def zero(self, array: Array) -> None:
+        as_bytes(array).fill(0)
+
+    def fill(self, array: Array, value: np.ndarray) -> None:
+        array[...] = value
+
+    def fold(self, parts: Array, op: str, out: Array) -> None:
+        out[...] = reduce_in_order(parts, op)
+
+    def load_epilogue(self, epilogue: Epilogue) -> OnArrays:
+        return partial(run_with_numpy, epilogue)
+
+    def divide(self, array: Array, divisor: int) -> None:
+        with np.errstate(all="ignore"):
+            array /= divisor
 
     def constant(self, values: np.ndarray) -> AbstractContextManager[Array]:
         return contextlib.nullcontext(values)
-
-    def from_host(self, values: np.ndarray) -> Array:
-        return values
-
-    def to_host(self, array: Array) -> np.ndarray:
-        return array
 
     def pack(
         self, bucket: Bucket, members: Sequence[Array], packed: Array, *, unpacks: bool = False
@@ -38,6 +51,16 @@ class HostMemory(Memory):
         for member, start, length in zip(members, bucket.starts, bucket.lengths, strict=True):
             sides = table[:, start : start + length], as_bytes(member).reshape(rows, length)
             np.copyto(*sides[:: -1 if unpacks else 1])
+
+
+class HostMemory(Memory):
+    xp, streams, kernels = np, Streams(), HostKernels()
+
+    def from_host(self, values: np.ndarray) -> Array:
+        return values
+
+    def to_host(self, array: Array) -> np.ndarray:
+        return array
 
     def view_as(self, raw: Array, shape: tuple[int, ...], dtype: np.dtype) -> Array:
         return np.ndarray(shape, dtype, raw)
@@ -50,22 +73,6 @@ class HostMemory(Memory):
 
     def scratch(self, shape: tuple[int, ...], dtype: np.dtype) -> AbstractContextManager[Array]:
         return contextlib.nullcontext(np.empty(shape, dtype))
-
-    def copy(self, target: Any, source: Any) -> None:
-        region_of(target, "the target").view[...] = region_of(source, "the source").view
-
-    def zero(self, array: Array) -> None:
-        as_bytes(array).fill(0)
-
-    def fold(self, parts: Array, op: str, out: Array) -> None:
-        out[...] = reduce_in_order(parts, op)
-
-    def load_epilogue(self, epilogue: Epilogue) -> OnArrays:
-        return partial(run_with_numpy, epilogue)
-
-    def divide(self, array: Array, divisor: int) -> None:
-        with np.errstate(all="ignore"):
-            array /= divisor
 
     def _check_resident(self, region: Region, name: str) -> None:
         if type(region.view) is not np.ndarray:

@@ -105,6 +105,6 @@ def test_counts_that_change_neither_replan_nor_grow_a_cache(world):
             x = upload(world, np.ones(step + world.rank, np.float32))
             assert world.all_gather(x, counts=[step, step + 1]).shape == (2 * step + 1,)
             world.all_to_all(x, send_counts=[step, world.rank])
-        return len(world._plans), len(world._communicator._planner._uneven), len(world.counters())
+        return len(world._plans), len(world.counters())
 
     assert sizes_after([1]) == sizes_after(range(2, 30))

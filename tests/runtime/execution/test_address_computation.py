@@ -13,10 +13,11 @@ from collectives_runtime.ops.specs import check_call
 class CountingMemory(HostMemory):
     def __init__(self):
         self.copies = self.allocations = 0
+        self.kernels = self
 
     def copy(self, target, source):
         self.copies += 1
-        super().copy(target, source)
+        HostMemory.kernels.copy(target, source)
 
     def scratch(self, shape, dtype):
         self.allocations += 1

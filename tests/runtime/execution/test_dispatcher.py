@@ -1,7 +1,6 @@
 """Which operands the native dispatcher takes, and that it leaves all others to the slow path."""
 
 import contextlib
-import ctypes
 import itertools
 import sys
 from unittest import mock
@@ -10,11 +9,9 @@ import numpy as np
 import pytest
 
 import collectives as cc
-from collectives_runtime.backends.cuda.kernels.compiler import native_launchers
 from collectives_runtime.execution.plan import SlowPath
-from collectives_runtime.execution.thunks import FunctionThunk
 from collectives_runtime.ops.specs import check_call
-from tests.support.emulator import EmulatedGroup, address_of, on_device
+from tests.support.emulator import EmulatedGroup, on_device
 from tests.support.trials import download, upload
 
 
@@ -101,21 +98,12 @@ def lonely():
     return group, plan, group.launches[0][0]
 
 
-def test_a_launch_gets_the_stream_and_number_and_holds_its_arrays(lonely):
-    (group, plan, launch), x = lonely, on_device(np.ones(4, np.float32))
+def test_a_launch_gets_the_stream_and_number(lonely):
+    (_, plan, launch), x = lonely, on_device(np.ones(4, np.float32))
     result = plan(x, out=None)
     (arguments,) = launch.arguments
     assert (launch.from_python, launch.config[2], arguments.number) == (0, 5, 1)
     assert (arguments.input, arguments.output) == (x.data.ptr, result.data.ptr)
-    assert group.memories[0].held == [x]
-
-
-@pytest.mark.parametrize("limits", [(32, 1 << 62), (1 << 20, 0)], ids=["full", "old"])
-def test_a_batch_of_held_arrays_is_sealed(lonely, limits):
-    (group, plan, launch), x = lonely, on_device(np.ones(4, np.float32))
-    group.memories[0].batch[:] = limits
-    plan(x, out=x)
-    assert (launch.from_python, group.memories[0].held) == (0, [])
 
 
 @pytest.mark.ranks(2)
@@ -132,14 +120,12 @@ def test_both_roads_leave_the_same_record(world):
 
 
 @pytest.mark.parametrize(
-    "reason", ["stream", "context", "capture", "fault", "device", "overlap", "strides", "alignment"]
+    "reason", ["context", "fault", "device", "overlap", "strides", "alignment"]
 )
 def test_a_launch_that_needs_more_than_a_launch_is_declined(lonely, reason):
     group, plan, launch = lonely
     memory, buffer = group.memories[0], np.ones(16, np.float32)
-    memory.order.settled += reason == "stream"
     memory.context += reason == "context"
-    memory.capture += reason == "capture"
     group.statuses[0].fault += reason == "fault"
     outs = {
         "overlap": buffer[1:5],
@@ -172,13 +158,6 @@ def test_lists_and_transfers_are_dispatched(world, kind):
     assert [total[-1:].tolist() for total in totals] == [[4]] * 4
 
 
-def test_a_non_blocking_call_goes_to_the_communication_stream_and_holds_its_result(lonely):
-    (group, plan, launch), x = lonely, on_device(np.ones(4, np.float32))
-    group.memories[0].order.settled = None
-    result = plan.start(x, None, sys._getframe()).wait()
-    assert (launch.from_python, launch.config[2], group.memories[0].held) == (0, 6, [x, result])
-
-
 @pytest.mark.ranks(2)
 def test_a_repeated_call_is_not_taken_for_one_that_differs(world):
     def total(values, dtype="float32", **options):
@@ -196,32 +175,3 @@ def test_a_repeated_call_is_not_taken_for_one_that_differs(world):
         assert [total([1, 2]) for _ in range(3)] == [[2, 4]] * 3
         assert differing() == wanted
         assert world.recent_calls(1)[0].number == before + 4
-
-
-@pytest.mark.parametrize("fails", [False, True])
-def test_nccl_gets_its_arguments_between_two_marks(lonely, fails):
-    (group, plan, _), seen, fault = lonely, [], ctypes.c_int64()
-
-    @ctypes.CFUNCTYPE(
-        ctypes.c_int, ctypes.c_uint64, ctypes.c_uint64, ctypes.c_uint32, ctypes.c_uint
-    )
-    def write_word(stream, word, value, flags):
-        seen.append(value)
-        return 0
-
-    def explain(error):
-        raise LookupError(repr(error))
-
-    thunk = FunctionThunk(None)
-    thunk.native = native_launchers().for_nccl(
-        fault=ctypes.addressof(fault),
-        function=lambda *arguments: seen.append(arguments) or 1 / (not fails),
-        options=(7, 8),
-        explain=explain,
-        write_word=address_of(write_word),
-        word=0,
-    )
-    x, out = (on_device(np.ones(4, np.float32)) for _ in range(2))
-    with pytest.raises(LookupError, match="ZeroDivision") if fails else contextlib.nullcontext():
-        group.on_stream(plan.call, plan.dimensions, thunk, 0)(x, out=out)
-    assert seen == [3, (x.data.ptr, out.data.ptr, 7, 8, 5), 2][: 3 - fails]

@@ -32,7 +32,7 @@ def connect(
     """`open_library(bootstrap)` is collective."""
     memory, health = job.memory, bootstrap.health
     assert isinstance(memory, DeviceMemory)
-    with memory.scope(()):
+    with memory.streams.scope(()):
         health.monitor = monitor = DeviceMonitor(memory, health)
         memory.load_local_kernels()
         memory.synchronize()

@@ -11,7 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from collectives_runtime.backends.messages import Message
-from collectives_runtime.memory.interface import Request
+from collectives_runtime.memory.streams import Request
 
 #: The most that a rank hands to a library for one peer at a time. It bounds our buffers.
 MESSAGE_BYTES = 4 << 20

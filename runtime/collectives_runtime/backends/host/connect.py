@@ -7,6 +7,7 @@ from collectives_runtime.backends.local import LocalBackend
 from collectives_runtime.backends.world_info import WorldInfo
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.execution.dispatcher import native_dispatcher
+from collectives_runtime.execution.order import Order
 from collectives_runtime.ops.calls import Call
 
 from .carrier import HostLibrary
@@ -18,10 +19,10 @@ from .shared_memory import SharedMemoryBackend
 
 def connect(
     open_library: Callable[..., HostLibrary], job: WorldInfo, bootstrap: Bootstrap
-) -> list[Backend]:
+) -> tuple[Order, list[Backend]]:
     """`open_library(bootstrap)` is collective."""
     if len(bootstrap.health.members) == 1:
-        return [LocalBackend(job.memory)]
+        return Order(bootstrap), [LocalBackend(job.memory)]
     native_dispatcher()  # now, so that no call waits for the compiler
     library, shared = open_library(bootstrap), _share_memory(job, bootstrap)
 
@@ -30,7 +31,10 @@ def connect(
             return shared.comparing(call)
         return compare_calls(bootstrap, call)
 
-    return [shared, LibraryBackend(library, bootstrap.health, job.memory, comparing)]
+    return Order(bootstrap), [
+        shared,
+        LibraryBackend(library, bootstrap.health, job.memory, comparing),
+    ]
 
 
 def require_shared_memory(job: WorldInfo, bootstrap: Bootstrap) -> None:

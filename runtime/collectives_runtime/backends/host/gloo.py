@@ -23,7 +23,7 @@ from collectives_runtime.faults.fork import never_destroy_in_child
 from collectives_runtime.faults.health import Health
 from collectives_runtime.faults.messenger import ANSWER_SECONDS
 from collectives_runtime.faults.wording import headline
-from collectives_runtime.memory.interface import Request
+from collectives_runtime.memory.streams import Request
 
 from .carrier import Tag
 

@@ -39,7 +39,7 @@ class LibraryBackend(Backend):
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:
         prepare = partial(LibraryTransfers, library=self._library, health=self._health)
-        return ByDirection(calls, prepare, self._memory, lanes, self._health)
+        return ByDirection(calls, prepare, self._memory, lanes)
 
     def close(self) -> None:
         self._library.close()
@@ -73,7 +73,7 @@ class LibraryBackend(Backend):
             self._library.reduce(x[span], total, op, routing.root).wait()
             if out is not None:
                 if divides:
-                    self._memory.divide(total, routing.size)
+                    self._memory.kernels.divide(total, routing.size)
                 out.view(form)[span] = total
 
     def _all_gather(self, size: int, x: np.ndarray, out: np.ndarray) -> None:

@@ -8,7 +8,8 @@ import numpy as np
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.faults.diagnosis import Cause
 from collectives_runtime.faults.health import Health
-from collectives_runtime.memory.interface import Request, as_bytes
+from collectives_runtime.memory.interface import as_bytes
+from collectives_runtime.memory.streams import Request
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call, Link
 from collectives_runtime.ops.transfers import link_of

@@ -8,7 +8,7 @@ from mpi4py import MPI
 
 from collectives_runtime.backends.messages import Message
 from collectives_runtime.bootstrap.mpi.bootstrap import FIRST_DATA_TAG, MpiBootstrap, MpiRequests
-from collectives_runtime.memory.interface import Request
+from collectives_runtime.memory.streams import Request
 
 _INTEGER_OPS = {"sum": MPI.SUM, "prod": MPI.PROD, "and": MPI.BAND, "or": MPI.BOR, "xor": MPI.BXOR}
 _SIGNED_OPS = {"min": MPI.MIN, "max": MPI.MAX}

@@ -84,7 +84,7 @@ class SharedMemoryBackend(Backend):
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:
         assert self._links
-        return ByDirection(calls, self._links.prepare, HostMemory(), lanes, self._bootstrap.health)
+        return ByDirection(calls, self._links.prepare, HostMemory(), lanes)
 
     def comparing(self, call: Call) -> Callable[[], object]:
         """A meeting that only compares, where a peer in any other call of the group sees it."""

@@ -41,6 +41,9 @@ class MpiMailbox:
                 with contextlib.suppress(MPI.Exception):
                     self._sending.append(self._comm.isend(message, rank))
 
+    def expect(self) -> None:
+        """Each poll asks MPI itself."""
+
     def poll(self) -> Iterator[tuple[int, Any]]:
         if not self.is_open:
             return

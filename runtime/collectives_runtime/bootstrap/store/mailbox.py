@@ -29,6 +29,9 @@ class StoreMailbox:
     def post(self, ranks: Iterable[int], message: Any) -> None:
         self._connection.send(ranks, _TOPIC, message)
 
+    def expect(self) -> None:
+        self._connection.expect()
+
     def poll(self) -> Iterator[tuple[int, Any]]:
         while senders := self._connection.senders(_TOPIC):
             for sender in senders:

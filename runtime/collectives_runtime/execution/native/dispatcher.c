@@ -1,5 +1,5 @@
 // One call on operands that need no staging: read them, test their overlap, allocate the result,
-// and hand them to the back end's launcher. Anything else goes to the slow path in plans.py,
+// and hand them to the back end's launcher. Anything else goes to the slow path in slow_path.py,
 // which either stages it or says what is wrong with it. So no error message lives here.
 #define IMPORTS_NUMPY
 #include "lists.h"
@@ -23,7 +23,7 @@ typedef struct {
   PyObject_HEAD
   vectorcallfunc call;
   struct launcher *launcher;
-  PyObject *health, *otherwise;
+  PyObject *health, *otherwise, *work_type;
   struct recorder recorder;
   struct device device;
   bool is_on_device;
@@ -33,8 +33,6 @@ typedef struct {
   // Whether new results come as a tuple, and not as a list.
   int gives_tuple;
   int needs_out;
-  // Whether it launches on the communication stream.
-  int forks;
   // NULL, or a count of non-blocking calls that this one may have to follow.
   const int64_t *gate;
   // The constructor's arguments, from which all of the above borrow.
@@ -50,10 +48,10 @@ static bool read_side(Dispatcher *self, const struct side *side, PyObject *given
   return true;
 }
 
-static bool has_tensor(const struct operand *operands, int count) {
-  for (int k = 0; k < count; k++)
-    if (operands[k].tensor) return true;
-  return false;
+static int count_tensors(const struct operand *operands, int count) {
+  int tensors = 0;
+  for (int k = 0; k < count; k++) tensors += !!operands[k].tensor;
+  return tensors;
 }
 
 static bool mark_written(const struct operand *targets, int count) {
@@ -84,15 +82,16 @@ static PyObject *new_results(Dispatcher *self, const struct operand *sources,
 
 // Returns a new reference to `out` or to a new result, or NULL if the operands are not fit.
 static PyObject *prepare(Dispatcher *self, PyObject *out, const struct operand *sources,
-                         struct operand *targets, void **stream) {
+                         struct operand *targets, struct launch *call) {
   int inputs = self->inputs.count, given = out == Py_None ? 0 : self->outputs.count;
   if (self->gate && *self->gate) return NULL;
   if (out == Py_None ? self->needs_out
                      : !(read_side(self, &self->outputs, out, targets) &&
                          can_write(sources, self->inputs.expected, inputs, targets, given)))
     return NULL;
-  bool of_torch = has_tensor(sources, inputs) || has_tensor(targets, given);
-  if (self->is_on_device && !find_stream(&self->device, of_torch, self->forks, stream)) return NULL;
+  int tensors = count_tensors(sources, inputs) + count_tensors(targets, given);
+  call->of_torch = tensors, call->are_all_tensors = tensors == inputs + given;
+  if (self->is_on_device && !find_stream(&self->device, tensors, &call->stream)) return NULL;
   if (out == Py_None) return new_results(self, sources, targets);
   return mark_written(targets, given) ? Py_NewRef(out) : NULL;
 }
@@ -109,22 +108,21 @@ static PyObject *decline(void) {
 }
 
 // `x` has been read. Returns NotImplemented, having done nothing, for a call that the slow path
-// must take.
+// must take. With a `request` to fill in, it only starts the call.
 static PyObject *launch(Dispatcher *self, PyObject *x, PyObject *out, struct operand *sources,
-                        struct operand *targets, int64_t number) {
-  void *stream = NULL;
-  PyObject *result = prepare(self, out, sources, targets, &stream);
-  if (result && self->forks && !fork_stream(&self->device, &stream)) Py_CLEAR(result);
-  if (!result) return decline();
-  enum launch_outcome outcome =
-      self->launcher->launch(self->launcher, sources, targets, stream, number);
-  // A new result needs no holding if it comes from the pool of the stream that writes it.
-  PyObject *written = self->forks ? as_tuple(result) : Py_NewRef(out);
-  int64_t bytes = self->inputs.bytes + (written == Py_None ? 0 : self->outputs.bytes);
-  bool is_done = outcome == LAUNCHED && written &&
-                 (!self->is_on_device || hold(&self->device, x, written, bytes));
-  Py_XDECREF(written);
-  if (is_done) return result;
+                        struct operand *targets, int64_t number, PyObject **request) {
+  bool is_async = request;
+  struct launch call = {sources, targets, self->inputs.count, self->outputs.count, number,
+                        .is_async = is_async};
+  PyObject *result = prepare(self, out, sources, targets, &call);
+  PyObject *written = !result ? NULL : is_async ? as_tuple(result) : Py_NewRef(out);
+  if (!written) return Py_XDECREF(result), decline();
+  call.owners[0] = x, call.owners[1] = written, call.owners[2] = Py_None;
+  call.owned_bytes = self->inputs.bytes + (written == Py_None ? 0 : self->outputs.bytes);
+  enum launch_outcome outcome = self->launcher->launch(self->launcher, &call);
+  Py_DECREF(written);
+  if (request) *request = call.request;
+  if (outcome == LAUNCHED) return result;
   Py_DECREF(result);
   if (outcome == DECLINED) Py_RETURN_NOTIMPLEMENTED;
   if (!PyErr_Occurred() && is_same(PyObject_CallMethodNoArgs(self->health, names.check), Py_None))
@@ -143,19 +141,21 @@ static PyObject *interrupted(Dispatcher *self) {
 }
 
 // A call's arguments, with `x` and `out` as `launch` takes them.
-struct request {
+struct given_call {
   PyObject *const *given;
   PyObject *x, *out;
   struct operand *sources, *targets;
 };
 
-// Unless it `is_meant`, a call whose `x` does not fit is not recorded, and gives NotImplemented.
-static PyObject *serve(Dispatcher *self, struct request call, bool is_meant) {
+// An ATTEMPT whose `x` does not fit is not recorded, and gives NotImplemented.
+enum mode { RUN, START, ATTEMPT };
+
+static PyObject *serve(Dispatcher *self, struct given_call call, enum mode mode) {
   bool fits = call.sources && call.x && call.out &&
               read_side(self, &self->inputs, call.x, call.sources);
   if (!fits) {
     PyObject *declined = decline();
-    if (!declined || !is_meant) return declined;
+    if (!declined || mode == ATTEMPT) return declined;
     Py_DECREF(declined);
   }
   if (!is_same(PyObject_GetAttr(self->health, names.refusal), Py_None) &&
@@ -164,20 +164,26 @@ static PyObject *serve(Dispatcher *self, struct request call, bool is_meant) {
   int64_t number = record(&self->recorder, (PyFrameObject *)call.given[2]);
   if (!number) return interrupted(self);
   if (fits) {
-    PyObject *result = launch(self, call.x, call.out, call.sources, call.targets, number);
+    PyObject *request = NULL;
+    PyObject *result = launch(self, call.x, call.out, call.sources, call.targets, number,
+                              mode == START ? &request : NULL);
+    if (result == call.out && self->takes_lists) Py_SETREF(result, Py_NewRef(call.given[1]));
+    if (result && request)
+      Py_SETREF(result, PyObject_CallFunctionObjArgs(self->work_type, request, result, NULL));
+    Py_XDECREF(request);
     if (result != Py_NotImplemented) return result ? result : interrupted(self);
     Py_DECREF(result);
   }
-  return PyObject_Vectorcall(self->otherwise, call.given, 2, NULL);
+  PyObject *arguments[] = {call.given[0], call.given[1], mode == START ? Py_True : Py_False};
+  return PyObject_Vectorcall(self->otherwise, arguments, 3, NULL);
 }
 
-static PyObject *serve_lists(Dispatcher *self, PyObject *const *given, bool is_meant) {
+static PyObject *serve_lists(Dispatcher *self, PyObject *const *given, enum mode mode) {
   int inputs = self->inputs.count, count = inputs + self->outputs.count;
   struct operand *operands = count <= MOST_ARRAYS ? PyMem_New(struct operand, count) : NULL;
-  struct request call = {given, as_tuple(given[0]), as_tuple(given[1]), operands,
+  struct given_call call = {given, as_tuple(given[0]), as_tuple(given[1]), operands,
                          operands ? operands + inputs : NULL};
-  PyObject *result = serve(self, call, is_meant);
-  if (result && result == call.out) Py_SETREF(result, Py_NewRef(given[1]));
+  PyObject *result = serve(self, call, mode);
   PyMem_Free(operands);
   Py_XDECREF(call.x);
   Py_XDECREF(call.out);
@@ -185,23 +191,28 @@ static PyObject *serve_lists(Dispatcher *self, PyObject *const *given, bool is_m
 }
 
 static PyObject *serve_any(Dispatcher *self, PyObject *const *given, Py_ssize_t count,
-                           bool is_meant) {
+                           enum mode mode) {
   if (count != 3 || !PyFrame_Check(given[2]))
     return PyErr_Format(PyExc_TypeError, "a dispatcher takes x, out and the caller's frame");
-  if (self->takes_lists) return serve_lists(self, given, is_meant);
+  if (self->takes_lists) return serve_lists(self, given, mode);
   struct operand source, target;
   source.address = target.address = NULL, source.shift_count = target.shift_count = 0;
+  source.copy_count = target.copy_count = 0;
   PyObject *out = self->outputs.count ? given[1] : Py_None;
-  return serve(self, (struct request){given, given[0], out, &source, &target}, is_meant);
+  return serve(self, (struct given_call){given, given[0], out, &source, &target}, mode);
 }
 
 static PyObject *dispatch(Dispatcher *self, PyObject *const *given, size_t count,
                           PyObject *keywords) {
-  return serve_any(self, given, keywords ? 0 : PyVectorcall_NARGS(count), true);
+  return serve_any(self, given, keywords ? 0 : PyVectorcall_NARGS(count), RUN);
 }
 
 static PyObject *attempt(Dispatcher *self, PyObject *const *given, Py_ssize_t count) {
-  return serve_any(self, given, count, false);
+  return serve_any(self, given, count, ATTEMPT);
+}
+
+static PyObject *start(Dispatcher *self, PyObject *const *given, Py_ssize_t count) {
+  return serve_any(self, given, count, START);
 }
 
 // `arrays` holds a shape, a type, and None or an in-place offset, for each.
@@ -228,18 +239,18 @@ static bool parse_side(PyObject *arrays, struct expectation common, struct side 
 static PyObject *dispatcher_new(PyTypeObject *type, PyObject *positional, PyObject *keywords) {
   static char *parameters[] = {
       "launcher", "follows_device_offsets", "health", "recorder", "otherwise", "window_type",
-      "device", "inputs", "outputs", "takes_lists", "gives_tuple", "needs_out", "forks", "gate",
-      "owner", NULL};
+      "device", "inputs", "outputs", "takes_lists", "gives_tuple", "needs_out", "work_type",
+      "gate", "owner", NULL};
   Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
   if (!self) return NULL;
   PyObject *recorder, *hooks, *inputs, *outputs, *owner;
   struct expectation read = {0};
   int follows_device_offsets;
   if (!PyArg_ParseTupleAndKeywords(
-          positional, keywords, "$O&pOOOO!OO!O!ppppO&O", parameters, as_launcher, &self->launcher,
+          positional, keywords, "$O&pOOOO!OO!O!pppOO&O", parameters, as_launcher, &self->launcher,
           &follows_device_offsets, &self->health, &recorder, &self->otherwise, &PyType_Type,
           &read.window_type, &hooks, &PyTuple_Type, &inputs, &PyTuple_Type, &outputs,
-          &self->takes_lists, &self->gives_tuple, &self->needs_out, &self->forks, as_address,
+          &self->takes_lists, &self->gives_tuple, &self->needs_out, &self->work_type, as_address,
           &self->gate, &owner)) {
     Py_DECREF(self);
     return NULL;
@@ -280,6 +291,7 @@ static PyTypeObject DispatcherType = {
     .tp_call = PyVectorcall_Call,
     .tp_new = dispatcher_new,
     .tp_methods = (PyMethodDef[]){{"attempt", (PyCFunction)(void *)attempt, METH_FASTCALL, NULL},
+                                  {"start", (PyCFunction)(void *)start, METH_FASTCALL, NULL},
                                   {0}},
     .tp_traverse = (traverseproc)dispatcher_traverse,
     .tp_dealloc = (destructor)dispatcher_dealloc,

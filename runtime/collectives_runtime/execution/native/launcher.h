@@ -2,6 +2,7 @@
 #pragma once
 
 #include <Python.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -16,6 +17,23 @@ struct shift {
   uint64_t width, sign_bit;
 };
 
+// As in abi.py.
+enum { MAX_COPY_DIMENSIONS = 8, MAX_COPY_SHIFTS = 16 };
+
+// A copy between strided arrays, laid out as copy.cu reads it.
+struct copy {
+  char *source, *target;
+  // Of units, whose bytes are a power of two up to 16 that divides every address and stride.
+  int64_t count;
+  uint32_t unit;
+  uint32_t dimensions, shift_count;
+  struct {
+    int64_t extent, target_stride, source_stride;
+  } innermost_first[MAX_COPY_DIMENSIONS];
+  // Of the source, and of the target.
+  struct shift shifts[MAX_COPY_SHIFTS][2];
+};
+
 // One run of bytes, displaced by the sum of its shifts. The address is NULL where there is none.
 struct operand {
   char *address;
@@ -27,6 +45,40 @@ struct operand {
   PyObject *whole_shape;
   int shift_count;
   struct shift shifts[MAX_SHIFTS];
+  // On a GPU, where the bytes only stand for an array with gaps: the copies that fill an input's
+  // or spread an output's. The launcher that chooses the stream makes them there.
+  const struct copy *copies;
+  int copy_count;
+};
+
+// What goes to one position in an uneven call, and what comes from it. In bytes.
+struct slice {
+  int64_t send_start, send_bytes, recv_start, recv_bytes;
+};
+
+// One call, on operands that are apart or in place.
+struct launch {
+  // A side that has no array still has one operand.
+  const struct operand *x, *out;
+  int x_count, out_count;
+  // In the flight recorder.
+  int64_t number;
+  // By position, in place of the counts with which the launcher was made; or NULL.
+  const struct slice *slices;
+
+  // The current stream, and whether it is PyTorch's.
+  void *stream;
+  bool of_torch;
+
+  // What owns the operands' memory: borrowed, and each may be None. A new result is left out of a
+  // blocking call, because it comes from the pool of the stream that writes it.
+  PyObject *owners[3];
+  int64_t owned_bytes;
+  bool are_all_tensors;
+
+  // Set only for a launcher whose scheduler `starts_natively`. It then gives a new `request`.
+  bool is_async;
+  PyObject *request;
 };
 
 enum launch_outcome {
@@ -37,12 +89,9 @@ enum launch_outcome {
   FAILED,
 };
 
-// The first member of a back end's own struct. `launch` is called with the GIL held, on operands
-// that are apart or in place, with the call's number in the flight recorder. In a call on lists,
-// `x` and `out` are arrays.
+// The first member of a back end's own struct. `launch` is called with the GIL held.
 struct launcher {
-  enum launch_outcome (*launch)(struct launcher *self, const struct operand *x,
-                                const struct operand *out, void *stream, int64_t number);
+  enum launch_outcome (*launch)(struct launcher *self, struct launch *call);
 };
 
 // For PyArg_Parse's "O&": an int into any kind of pointer.

@@ -8,25 +8,24 @@ struct parts_launcher {
   PyObject *parts;
 };
 
-static enum launch_outcome launch_part(PyObject *part, const struct operand *x,
-                                       const struct operand *out, void *stream, int64_t number) {
+static enum launch_outcome launch_part(PyObject *part, struct launch call) {
   PyObject *indices = PyTuple_GET_ITEM(part, 0);
   int count = PyTuple_GET_SIZE(indices);
   struct operand sources[count], targets[count];
   for (int k = 0; k < count; k++) {
     long index = PyLong_AsLong(PyTuple_GET_ITEM(indices, k));
-    sources[k] = x[index], targets[k] = out[index];
+    sources[k] = call.x[index], targets[k] = call.out[index];
   }
   struct launcher *launcher;
   if (!as_launcher(PyTuple_GET_ITEM(part, 1), &launcher)) return FAILED;
-  return launcher->launch(launcher, sources, targets, stream, number);
+  call.x = sources, call.out = targets, call.x_count = call.out_count = count;
+  return launcher->launch(launcher, &call);
 }
 
-static enum launch_outcome launch_parts(struct launcher *launcher, const struct operand *x,
-                                        const struct operand *out, void *stream, int64_t number) {
+static enum launch_outcome launch_parts(struct launcher *launcher, struct launch *call) {
   PyObject *parts = ((struct parts_launcher *)launcher)->parts;
   for (int k = 0; k < PyTuple_GET_SIZE(parts); k++) {
-    enum launch_outcome outcome = launch_part(PyTuple_GET_ITEM(parts, k), x, out, stream, number);
+    enum launch_outcome outcome = launch_part(PyTuple_GET_ITEM(parts, k), *call);
     if (outcome != LAUNCHED) return k ? FAILED : outcome;
   }
   return LAUNCHED;
@@ -60,16 +59,17 @@ static void copy_members(const struct packing_launcher *self, const struct opera
   }
 }
 
-static enum launch_outcome launch_packed(struct launcher *launcher, const struct operand *x,
-                                         const struct operand *out, void *stream, int64_t number) {
+static enum launch_outcome launch_packed(struct launcher *launcher, struct launch *call) {
   struct packing_launcher *self = (struct packing_launcher *)launcher;
   char *packed = PyMem_Malloc((self->input_rows + self->output_rows) * self->row_bytes);
   if (!packed) return DECLINED;
   struct operand source = {.address = packed};
   struct operand target = {.address = packed + self->input_rows * self->row_bytes};
-  copy_members(self, x, source.address, self->input_rows, false);
-  enum launch_outcome outcome = self->inner->launch(self->inner, &source, &target, stream, number);
-  if (outcome == LAUNCHED) copy_members(self, out, target.address, self->output_rows, true);
+  struct launch inner = *call;
+  inner.x = &source, inner.out = &target, inner.x_count = inner.out_count = 1;
+  copy_members(self, call->x, source.address, self->input_rows, false);
+  enum launch_outcome outcome = self->inner->launch(self->inner, &inner);
+  if (outcome == LAUNCHED) copy_members(self, call->out, target.address, self->output_rows, true);
   PyMem_Free(packed);
   return outcome;
 }

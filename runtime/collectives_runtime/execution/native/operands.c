@@ -199,7 +199,8 @@ static bool read_window(PyObject *window, const struct expectation *expected,
 
 bool read_operand(PyObject *object, const struct expectation *expected, struct operand *operand) {
   bool is_window = Py_TYPE(object) == expected->window_type;
-  operand->shift_count = 0, operand->whole_shape = is_window ? NULL : expected->shape;
+  operand->shift_count = operand->copy_count = 0;
+  operand->whole_shape = is_window ? NULL : expected->shape;
   if (is_window ? !read_window(object, expected, operand)
                 : !read_buffer(object, expected->shape, expected, operand))
     return false;
@@ -246,7 +247,7 @@ static PyObject *new_tensor(struct expectation *expected, const struct operand *
 PyObject *new_result(struct expectation *expected, const struct operand *x,
                      struct operand *operand) {
   PyObject *shape = expected->shape, *dtype = (PyObject *)expected->dtype, *result;
-  operand->address = NULL, operand->shift_count = 0;
+  operand->address = NULL, operand->shift_count = operand->copy_count = 0;
   if (x->tensor) {
     result = new_tensor(expected, x, &operand->address);
   } else if (expected->device) {

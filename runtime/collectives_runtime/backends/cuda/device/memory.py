@@ -27,7 +27,8 @@ from collectives_runtime.backends.cuda.kernels.launches import local_grid
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.health import backoff
 from collectives_runtime.memory.foreign import Array
-from collectives_runtime.memory.interface import DeviceHooks, Memory, OnArrays, Request
+from collectives_runtime.memory.interface import DeviceHooks, Memory, OnArrays
+from collectives_runtime.memory.streams import Request
 from collectives_runtime.memory.tensors import is_tensor
 from collectives_runtime.memory.windows import Region, owner_of, region_of
 from collectives_runtime.ops.buckets import Bucket

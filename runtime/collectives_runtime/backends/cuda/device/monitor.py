@@ -34,7 +34,7 @@ class DeviceMonitor:
         self.status = abi.Status.from_address(self.address)
 
         self._counts = cupy.ndarray((2,), "uint64")
-        memory.zero(self._counts)
+        memory.kernels.zero(self._counts)
         self._number = ctypes.c_int64()
         pointers = map(ctypes.c_uint64, (self.address, self._counts.data.ptr))
         self._mark = driver.Launcher(
@@ -140,7 +140,7 @@ class DeviceMonitor:
 
     def is_idle(self) -> bool:
         memory = self._memory
-        with memory.scope(()):
+        with memory.streams.scope(()):
             if not memory.order.is_idle(memory.stream()):
                 return False
             # Graphs may be running on streams that we have never seen. This cannot be interrupted,

@@ -41,7 +41,7 @@ class KernelBackend(Backend):
 
     def open(self) -> None:
         try:
-            with self._memory.scope(()):
+            with self._memory.streams.scope(()):
                 self.peer_memory, self.is_open = self._map_peers(), True
         except MappingFailed as error:
             self.obstacle = str(error)
@@ -82,18 +82,18 @@ class KernelBackend(Backend):
     def allocate(self, nbytes: int) -> Array | None:
         if not self.is_open:
             return None
-        with self._memory.scope(()):
+        with self._memory.streams.scope(()):
             own = self.peer_memory.allocate(nbytes)
             return cupy.ndarray((nbytes,), np.uint8, cupy.cuda.MemoryPointer(own, 0))
 
     def release(self, raw: Array) -> None:
         if self.is_open:
-            with self._memory.scope(()):
+            with self._memory.streams.scope(()):
                 self.peer_memory.remove(raw.data.ptr)
 
     def close(self) -> None:
         if self.is_open:
-            with self._memory.scope(()):
+            with self._memory.streams.scope(()):
                 self.peer_memory.close()
 
     def _launches(

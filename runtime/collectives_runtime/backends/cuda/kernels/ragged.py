@@ -75,7 +75,7 @@ class RaggedThunk(Thunk):
         with ExitStack() as leases:
             columns: Any = [region.view for region in inputs[1:]]
             if self._values is not None:
-                columns = leases.enter_context(self._memory.constant(self._values))
+                columns = leases.enter_context(self._memory.kernels.constant(self._values))
             self._table.columns[:] = list(map(address, columns))
             self._launch.launch(stream)
 

@@ -60,8 +60,10 @@ static void pack_shifts(struct kernel_launcher *self, const struct operand *x,
   }
 }
 
-static enum launch_outcome launch_kernel(struct launcher *launcher, const struct operand *x,
-                                         const struct operand *out, void *stream, int64_t number) {
+static enum launch_outcome launch_kernel(struct launcher *launcher, struct launch *call) {
+  const struct operand *x = call->x, *out = call->out;
+  void *stream = call->stream;
+  int64_t number = call->number;
   struct kernel_launcher *self = (struct kernel_launcher *)launcher;
   if (*self->fault) return DECLINED;
   if (self->translation != Py_None &&
@@ -90,20 +92,25 @@ static void note_members(const struct list_launcher *self, const struct operand 
   for (int k = 0; k < self->output_count; k++) self->outputs[k] = out[k].address;
 }
 
-static enum launch_outcome launch_list(struct launcher *launcher, const struct operand *x,
-                                       const struct operand *out, void *stream, int64_t number) {
+static enum launch_outcome launch_list(struct launcher *launcher, struct launch *call) {
+  const struct operand *x = call->x, *out = call->out;
+  void *stream = call->stream;
+  int64_t number = call->number;
   struct list_launcher *self = (struct list_launcher *)launcher;
   note_members(self, x, out);
-  return self->inner->launch(self->inner, x, out, stream, number);
+  return self->inner->launch(self->inner, call);
 }
 
-static enum launch_outcome launch_packed(struct launcher *launcher, const struct operand *x,
-                                         const struct operand *out, void *stream, int64_t number) {
+static enum launch_outcome launch_packed(struct launcher *launcher, struct launch *call) {
+  const struct operand *x = call->x, *out = call->out;
+  void *stream = call->stream;
+  int64_t number = call->number;
   struct list_launcher *self = (struct list_launcher *)launcher;
   note_members(self, x, out);
   if (!start(&self->pack, stream)) return DECLINED;
-  enum launch_outcome outcome =
-      self->inner->launch(self->inner, &self->x, &self->out, stream, number);
+  struct launch inner = *call;
+  inner.x = &self->x, inner.out = &self->out, inner.x_count = inner.out_count = 1;
+  enum launch_outcome outcome = self->inner->launch(self->inner, &inner);
   return outcome != LAUNCHED || start(&self->unpack, stream) ? outcome : FAILED;
 }
 
@@ -147,8 +154,10 @@ static bool issue(struct nccl_launcher *self, void *x, void *out, void *stream) 
   return false;
 }
 
-static enum launch_outcome launch_nccl(struct launcher *launcher, const struct operand *x,
-                                       const struct operand *out, void *stream, int64_t number) {
+static enum launch_outcome launch_nccl(struct launcher *launcher, struct launch *call) {
+  const struct operand *x = call->x, *out = call->out;
+  void *stream = call->stream;
+  int64_t number = call->number;
   struct nccl_launcher *self = (struct nccl_launcher *)launcher;
   if (*self->fault || mark(self, stream, number, true)) return DECLINED;
   if (!issue(self, x->address, out->address, stream)) return FAILED;

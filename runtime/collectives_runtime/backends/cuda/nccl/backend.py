@@ -71,7 +71,7 @@ class NcclBackend(Backend):
             body = self._dividing(self._on_arrays(issue), form, routing.size)
         else:
             body = Folding(routing, dtype, self._health.position, self._nccl.exchange, memory)
-        memory.load_fold(dtype, routing.op)
+        memory.kernels.load_fold(dtype, routing.op)
         return _NcclThunk(self._explaining(body), self._monitor)
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:
@@ -119,7 +119,7 @@ class NcclBackend(Backend):
         def body(x: Array, out: Array) -> None:
             summing(x, out)
             if out is not None:
-                self._memory.divide(out.view(form), divisor)
+                self._memory.kernels.divide(out.view(form), divisor)
 
         return body
 

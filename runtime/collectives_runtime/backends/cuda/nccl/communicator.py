@@ -93,7 +93,7 @@ class NcclLibrary:
         """NCCL loads its kernels in the first call, blocking the host. That must happen now, while
         no kernel of this group can be waiting for the rank."""
         with self._memory.scratch((1,), np.dtype("float32")) as word:
-            self._memory.zero(word)
+            self._memory.kernels.zero(word)
             stream, at = self._memory.stream(), word.data.ptr
             self._comm.allReduce(at, at, 1, nccl.NCCL_FLOAT32, nccl.NCCL_SUM, stream.ptr)
             stream.synchronize()

@@ -15,7 +15,7 @@ from collectives_runtime.execution.lanes import Lanes
 from collectives_runtime.execution.schedulers import ByDirection, Regions, Scheduler
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.host import HostMemory
-from collectives_runtime.memory.interface import Request
+from collectives_runtime.memory.streams import Request
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import ArrayInfo, Call
 from collectives_runtime.ops.routes import Routing
@@ -70,7 +70,7 @@ class PeerBackend(Backend):
         return scheduler
 
     def close(self) -> None:
-        with self._memory.scope(()):
+        with self._memory.streams.scope(()):
             self._blocks.close()
 
 

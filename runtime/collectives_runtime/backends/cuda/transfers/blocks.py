@@ -94,7 +94,7 @@ class Blocks:
         last, address = blocks[index]
         ticket = last._replace(use=(last.use + 1) % (1 << 32))
         blocks[index] = ticket, address
-        self._memory.copy(self._memory.array_at(address, source.view), source)
+        self._memory.kernels.copy(self._memory.array_at(address, source.view), source)
         self._write(self._health.position, ticket, _FILLED, source)
         return ticket
 
@@ -115,7 +115,7 @@ class Blocks:
                 argument.value = value
             self._await.launch(self._memory.stream().ptr)
         address = self._mapped[sender, ticket.handle] + ticket.offset
-        self._memory.copy(target, self._memory.array_at(address, target.view))
+        self._memory.kernels.copy(target, self._memory.array_at(address, target.view))
         self._write(sender, ticket, _DRAINED, target)
 
     def close(self) -> None:

@@ -14,7 +14,7 @@ from collectives_runtime.errors import ArgumentError
 from collectives_runtime.execution.lanes import Lanes
 from collectives_runtime.execution.schedulers import Regions, Scheduler
 from collectives_runtime.faults.health import Health
-from collectives_runtime.memory.interface import Request
+from collectives_runtime.memory.streams import Request
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.transfers import link_of
 
@@ -115,11 +115,11 @@ class Delivery:
         self._on_hosts.wait()
         health.check()
         try:
-            with memory.scope(()), using_stream(self._stream), health.serving(self._number):
+            with memory.streams.scope(()), using_stream(self._stream), health.serving(self._number):
                 self._scheduler.deliver_earlier(self._outputs, before=self)
                 del self._undelivered[self]
                 self._deliver()
-                self._done = memory.checkpoint((self._outputs, self._deliver))
+                self._done = memory.streams.checkpoint((self._outputs, self._deliver))
         except BaseException as error:
             health.interrupted(error)
             raise

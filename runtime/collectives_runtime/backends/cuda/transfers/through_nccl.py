@@ -20,7 +20,7 @@ from collectives_runtime.backends.host.library_transfers import Conversation
 from collectives_runtime.execution.schedulers import Regions
 from collectives_runtime.execution.work import AllOf
 from collectives_runtime.faults import clock
-from collectives_runtime.memory.interface import Request
+from collectives_runtime.memory.streams import Request
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call, Link
 from collectives_runtime.ops.transfers import link_of
@@ -53,9 +53,9 @@ class _Pinned:
         self._is_filled.value = not link.is_send
         self._array = memory.array_at(self._buffer.ptr + _HEADER_BYTES, region.view)
         if link.is_send:
-            memory.copy(self._array, region)
+            memory.kernels.copy(self._array, region)
             driver.write_word(memory.stream().ptr, self._buffer.ptr, 1)
-            memory.checkpoint(self)
+            memory.streams.checkpoint(self)
 
     def carry(self, talk: Conversation) -> Iterator[Request]:
         yield _Until(lambda: bool(self._is_filled.value))
@@ -64,8 +64,8 @@ class _Pinned:
 
     def deliver(self) -> None:
         if not self._link.is_send:
-            self._memory.copy(self._region, self._array)
-            self._memory.checkpoint(self)
+            self._memory.kernels.copy(self._region, self._array)
+            self._memory.streams.checkpoint(self)
 
 
 @dataclass

@@ -135,11 +135,10 @@ static PyTypeObject ChannelType = {
     .tp_methods = channel_methods,
 };
 
-static enum launch_outcome launch(struct launcher *launcher, const struct operand *x,
-                                  const struct operand *out, void *Py_UNUSED(stream),
-                                  int64_t Py_UNUSED(number)) {
+static enum launch_outcome launch(struct launcher *launcher, struct launch *call) {
   Collective *self = (Collective *)((char *)launcher - offsetof(Collective, launcher));
-  return run_on_channel(self->channel, &self->call, x->address, out->address) ? LAUNCHED : FAILED;
+  bool is_done = run_on_channel(self->channel, &self->call, call->x->address, call->out->address);
+  return is_done ? LAUNCHED : FAILED;
 }
 
 static PyObject *collective_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {

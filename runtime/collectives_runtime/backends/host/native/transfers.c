@@ -51,9 +51,8 @@ static bool run_claimed(Transfers *self) {
   return is_over && (batch->differing_peer < 0 || fail(self, batch->differing_peer));
 }
 
-static enum launch_outcome launch(struct launcher *launcher, const struct operand *x,
-                                  const struct operand *out, void *Py_UNUSED(stream),
-                                  int64_t Py_UNUSED(number)) {
+static enum launch_outcome launch(struct launcher *launcher, struct launch *call) {
+  const struct operand *x = call->x, *out = call->out;
   Transfers *self = (Transfers *)((char *)launcher - offsetof(Transfers, launcher));
   struct batch *batch = &self->batch;
   if (!claim(self)) return FAILED;

@@ -117,7 +117,7 @@ def test_the_pack_kernel_lays_out_a_bucket_as_the_host_does():
     inputs, call = list_problem("reduce_scatter")
     (bucket,), members = buckets_of(call, range(5)), [arrays[0] for arrays in inputs]
     got, wanted = np.zeros((2, *bucket.call.operand.shape), np.float32)
-    HostMemory().pack(bucket, members, wanted)
+    HostMemory.kernels.pack(bucket, members, wanted)
     table = abi.List.of(bucket)
     table.inputs[:5] = [member.ctypes.data for member in members]
     rest = ctypes.c_uint64(got.ctypes.data), ctypes.c_uint32(got.nbytes), ctypes.c_uint32(0)
