@@ -94,32 +94,37 @@ def map_segment(
         return results
 
     segment: Segment = []
+    together(lambda: _require(nbytes * len(members)))  # before any rank takes its part
     with contextlib.ExitStack() as files:
-        offers = together(lambda: files.enter_context(_offered(nbytes, len(members))))
-        together(lambda: segment.extend(_map_all(offers, position, nbytes)))
+        offers = together(lambda: files.enter_context(exported(nbytes))[1])
+        together(lambda: segment.extend(map_offer(offer, nbytes) for offer in offers))
     return segment
 
 
 @contextlib.contextmanager
-def _offered(nbytes: int, ranks: int) -> Iterator[Offer]:
-    # Reserving more than there is would bring the kernel's out-of-memory killer, not an error.
-    available = available_bytes()
-    if nbytes * ranks > available:
-        raise OSError(f"only {available} bytes are available")
+def exported(nbytes: int) -> Iterator[tuple[SharedMapping, Offer]]:
+    """New zeros, which peers can map until the block ends. Raises OSError."""
+    _require(nbytes)
     name = f"collectives-{secrets.token_hex(8)}"
     with open(os.memfd_create(name), "r+b", buffering=0) as file:
         os.fchmod(file.fileno(), 0o600)
-        yield Offer(f"/proc/{os.getpid()}/fd/{file.fileno()}", name)
+        # Taking the pages now puts them near this core, and turns SIGBUS into an error.
+        os.posix_fallocate(file.fileno(), 0, nbytes)
+        path = f"/proc/{os.getpid()}/fd/{file.fileno()}"
+        yield SharedMapping(file.fileno(), nbytes), Offer(path, name)
 
 
-def _map_all(offers: list[Offer], position: int, nbytes: int) -> Segment:
-    segment = []
-    for owner, (path, name) in enumerate(offers):
-        if name not in os.readlink(path):
-            raise OSError("the ranks do not see each other's processes")
-        with open(path, "r+b", buffering=0) as file:
-            if owner == position:
-                # Taking the pages now puts them near this core, and turns SIGBUS into an error.
-                os.posix_fallocate(file.fileno(), 0, nbytes)
-            segment.append(SharedMapping(file.fileno(), nbytes))
-    return segment
+def map_offer(offer: Offer, nbytes: int) -> SharedMapping:
+    """What a peer has exported. Raises OSError."""
+    if offer.name not in os.readlink(offer.path):
+        raise OSError("the ranks do not see each other's processes")
+    with open(offer.path, "r+b", buffering=0) as file:
+        if offer.name not in os.readlink(f"/proc/self/fd/{file.fileno()}"):
+            raise OSError("the peer has withdrawn its offer")
+        return SharedMapping(file.fileno(), nbytes)
+
+
+def _require(nbytes: int) -> None:
+    # Reserving more than there is would bring the kernel's out-of-memory killer, not an error.
+    if nbytes > (available := available_bytes()):
+        raise OSError(f"only {available} bytes are available")
