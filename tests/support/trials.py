@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 import collectives as cc
-from collectives_runtime.algorithms.catalog import kernels_for, shakes_hands
+from collectives_runtime.algorithms.catalog import kernels_for
 from collectives_runtime.algorithms.launch_dimensions import kernel_obstacle
 from collectives_runtime.bootstrap.launchers import is_torchrun
 from collectives_runtime.ops.specs import COLLECTIVES
@@ -64,7 +64,7 @@ def algorithms(group, kind):
     if kernel_obstacle(group.members, group.topology):
         return ("nccl",)
     kernels = kernels_for(COLLECTIVES[kind])
-    return (*(k for k in kernels if group.topology.peer_atomics or shakes_hands(k)), "nccl")
+    return (*(k.name for k in kernels if group.topology.peer_atomics or k.shakes_hands), "nccl")
 
 
 def uneven_algorithms(group):

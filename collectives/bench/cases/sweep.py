@@ -6,7 +6,7 @@ from dataclasses import replace
 from collectives.bench.cases.experiment import Candidate, Experiment
 from collectives.bench.harness.timing import FEWEST_CALLS, GRAPH_CALLS, RoundSchedule
 from collectives.bench.workloads.workload import Problem
-from collectives_runtime.algorithms.catalog import MAX_THREADS, PACKET, kernels_for
+from collectives_runtime.algorithms.catalog import CATALOG, MAX_THREADS, PACKET, kernels_for
 from collectives_runtime.algorithms.launch_dimensions import Traffic, resident_blocks
 from collectives_runtime.arguments import ceil_div
 
@@ -19,7 +19,7 @@ _ROUND_US = 1000
 def grids(kernel: str, problem: Problem, most_blocks: int) -> list[str]:
     """List grids from an eighth to twice the threads that the data can occupy."""
     traffic = Traffic(problem.spec, problem.input_count, problem.dtype.itemsize, problem.ranks)
-    packets = ceil_div(traffic.piece_bytes(kernel), PACKET)
+    packets = ceil_div(traffic.piece_bytes(CATALOG[kernel]), PACKET)
     useful = min(packets, most_blocks * MAX_THREADS)
     powers = (1 << power for power in range(most_blocks.bit_length()))
     block_counts = sorted({*powers, most_blocks, max(1, most_blocks // 2)})
@@ -53,7 +53,8 @@ def sweep_candidate(
         return {c.algorithm: round(t.time_us, 3) for c, t in zip(admitted, timings, strict=True)}
 
     # A kernel's bare name runs it on its computed grid.
-    swept = times(kernels_for(problem.spec), replace(schedule, rounds=3, calls=FEWEST_CALLS))
+    kernels = [kernel.name for kernel in kernels_for(problem.spec)]
+    swept = times(kernels, replace(schedule, rounds=3, calls=FEWEST_CALLS))
     if not swept:
         return replace(Candidate.of_library(arrays, "sweep", method), refusal=refusals[0])
     best = min(swept.values())

@@ -35,7 +35,8 @@ def can_capture(plan: Plan) -> bool:
     if plan.call.spec is not RAGGED_ALL_TO_ALL:
         return True
     routing = RAGGED_ALL_TO_ALL.routing(plan.call, 0)
-    return plan.dimensions.algorithm == "ragged" and fits_ragged_kernel(routing)
+    kernel = plan.dimensions.kernel
+    return kernel is not None and kernel.is_ragged and fits_ragged_kernel(routing)
 
 
 @functools.cache

@@ -9,7 +9,18 @@ from collectives_runtime.ops.calls import Call, OpSpec
 from collectives_runtime.ops.routes import FusedReduction, Routing
 from collectives_runtime.ops.specs import AllReduce
 
-from .catalog import MAX_THREADS, PACKET, WARP, LaunchDimensions, kernels_for, shakes_hands
+from .catalog import (
+    MAX_THREADS,
+    ONE_SHOT,
+    PACKET,
+    RAGGED,
+    TWO_SHOT,
+    TWO_SHOT_PUSH,
+    WARP,
+    Kernel,
+    LaunchDimensions,
+    kernels_for,
+)
 from .rows import MAX_FUSED_PACKETS, MAX_FUSED_THREADS, MAX_TEAM, RowShape
 from .topology import Topology
 
@@ -59,9 +70,9 @@ class Traffic(NamedTuple):
         """Bytes in or out of the busiest rank, if every piece goes straight to its readers."""
         return self.nbytes * (self.group_size if self.spec.fans_out else 1)
 
-    def piece_bytes(self, kernel: str) -> int:
+    def piece_bytes(self, kernel: Kernel) -> int:
         """The most that `kernel` hands from one rank to one peer, which its grid strides over."""
-        if kernel.startswith("two-shot"):  # each rank's slice starts on a cache line, and a row
+        if kernel.slices:  # each rank's slice starts on a cache line, and a row
             unit = max(CACHE_LINE, self.rows.team * PACKET if self.rows else 0)
             return ceil_div(self.nbytes, self.group_size * unit) * unit
         return ceil_div(self.nbytes, self.group_size) if self.spec.splits else self.nbytes
@@ -77,10 +88,10 @@ def kernel_dimensions(
 ) -> LaunchDimensions | None:
     """None where the rule that was `asked` for leaves the call to NCCL."""
     found = _by_rule(traffic, asked, topology)
-    if not found or topology.peer_atomics or shakes_hands(found.algorithm):
+    if not found or topology.peer_atomics or (found.kernel and found.kernel.shakes_hands):
         return found
-    stand_in = kernels_for(traffic.spec)[-1]  # which gives the same bits
-    return replace(found, algorithm=stand_in) if shakes_hands(stand_in) else None
+    stand_ins = [k for k in kernels_for(traffic.spec) if k.shakes_hands]  # with the same bits
+    return replace(found, algorithm=stand_ins[0].name) if stand_ins else None
 
 
 def _by_rule(
@@ -90,22 +101,20 @@ def _by_rule(
     if asked.algorithm == "xla":
         return _xla_rule(traffic, resident)
     if asked.algorithm == "fixed-8x512":
-        asked = LaunchDimensions(_best_kernel(traffic, topology), 8, 512)
+        asked = replace(asked, blocks=8, threads=512)
     elif asked.algorithm == "auto":
         too_large = traffic.busiest_link > XLA_TWO_SHOT_LIMIT
         if topology.link == "pcie" or (topology.link == "nvlink" and too_large):
             return None
-        asked = LaunchDimensions(_best_kernel(traffic, topology))
-    if traffic.spec.is_uneven:
-        asked = replace(asked, algorithm="ragged")
+    kernel = RAGGED if traffic.spec.is_uneven else asked.kernel or _best_kernel(traffic, topology)
     if asked.blocks is None:
-        return _grid(asked.algorithm, traffic, topology)
+        return _grid(kernel, traffic, topology)
     if asked.blocks > resident:
         raise ArgumentError(
-            f"{asked.blocks} blocks of {asked.algorithm!r} would deadlock: only {resident} of "
+            f"{asked.blocks} blocks of {kernel.name!r} would deadlock: only {resident} of "
             "each rank fit on the GPU together; ask for fewer"
         )
-    return asked
+    return replace(asked, algorithm=kernel.name)
 
 
 def resident_blocks(topology: Topology) -> int:
@@ -128,14 +137,14 @@ def kernel_obstacle(group: tuple[int, ...], topology: Topology) -> str | None:
     return None
 
 
-def _best_kernel(traffic: Traffic, topology: Topology) -> str:
+def _best_kernel(traffic: Traffic, topology: Topology) -> Kernel:
     spec, nbytes, size = traffic.spec, traffic.nbytes, traffic.group_size
     kernels = kernels_for(spec)
     smallest, largest = kernels[0], kernels[-1]
     if topology.link != "shared":
         return smallest if traffic.busiest_link <= XLA_ONE_SHOT_LIMIT else largest
     # Measured with all ranks on one H100, where pushes win while all of them fit well in its L2.
-    if largest == "pull":
+    if not spec.has_one_total:
         per_rank = nbytes * size if spec.joins and not spec.splits else nbytes
         return smallest if per_rank * size <= 6 * MiB else largest
     pushed = nbytes * size * (size - 1)
@@ -144,27 +153,26 @@ def _best_kernel(traffic: Traffic, topology: Topology) -> str:
         if pushed <= (6 if traffic.rows.team > XLA_THREADS and size > 2 else 3) * MiB:
             return smallest
         fits = nbytes <= 2 * MiB * size and nbytes * size <= 32 * MiB
-        return "two-shot-push" if fits else largest
+        return TWO_SHOT_PUSH if fits else largest
     if pushed <= 3 * MiB:
         return smallest
-    return "two-shot-push" if nbytes <= 3 * MiB and nbytes * size <= 10 * MiB else largest
+    return TWO_SHOT_PUSH if nbytes <= 3 * MiB and nbytes * size <= 10 * MiB else largest
 
 
-def _grid(kernel: str, traffic: Traffic, topology: Topology) -> LaunchDimensions:
+def _grid(kernel: Kernel, traffic: Traffic, topology: Topology) -> LaunchDimensions:
     """One packet a thread where the budget allows, spread over many multiprocessors."""
     budget, most_threads = resident_blocks(topology), MAX_THREADS
     if topology.link != "shared" or topology.ranks_per_gpu == 1:
         budget, most_threads = min(budget, UNSHARED_BLOCKS), XLA_THREADS
-    if traffic.spec.is_uneven:
-        return LaunchDimensions(kernel, budget, most_threads)
+    if kernel.is_ragged:
+        return LaunchDimensions(kernel.name, budget, most_threads)
     packets = ceil_div(traffic.piece_bytes(kernel), PACKET)
-    fewest = 128 if kernel == "two-shot-push" else 256
-    threads = max(fewest, _even_threads(packets, budget, most_threads))
+    threads = max(kernel.fewest_threads, _even_threads(packets, budget, most_threads))
     if traffic.rows:
         threads = _threads_for_rows(traffic, traffic.rows.team, threads, budget)
     # In a push, one warp compares the ranks' calls. With no data of its own it delays nothing.
-    wanted = packets if shakes_hands(kernel) else packets + WARP
-    return LaunchDimensions(kernel, min(budget, ceil_div(wanted, threads) or 1), threads)
+    wanted = packets if kernel.shakes_hands else packets + WARP
+    return LaunchDimensions(kernel.name, min(budget, ceil_div(wanted, threads) or 1), threads)
 
 
 def _even_threads(packets: int, blocks: int, most: int) -> int:
@@ -198,4 +206,4 @@ def _xla_rule(traffic: Traffic, resident: int) -> LaunchDimensions | None:
     wanted = WARP * max(1, ceil_div(elements, 4 * WARP))
     threads = min(XLA_THREADS, 1 << (wanted - 1).bit_length())
     blocks = min(32, resident, ceil_div(wanted, threads))
-    return LaunchDimensions("one-shot" if one_shot else "two-shot", blocks, threads)
+    return LaunchDimensions((ONE_SHOT if one_shot else TWO_SHOT).name, blocks, threads)

@@ -29,7 +29,8 @@ class Choice:
     def __post_init__(self) -> None:
         spec = spec_of(self.collective)
         object.__setattr__(self, "max_bytes", as_int(self.max_bytes, "max_bytes", minimum=0))
-        if parse_algorithm(self.algorithm, spec).algorithm == "unchecked":
+        kernel = parse_algorithm(self.algorithm, spec).kernel
+        if kernel and not kernel.is_checked:
             raise ValueError("a profile cannot switch the mismatch check off")
 
 

@@ -90,12 +90,13 @@ def test_random_plans_are_resident_and_equal_on_all_ranks():
         collective = rng.choice(list(COLLECTIVES))
         count, dtype = int(2 ** rng.uniform(0, 34)) - 1, rng.choice(["int8", "bfloat16", "float64"])
         options = {"topology": topology, "collective": collective}
-        options["algorithm"] = rng.choice(["auto", "xla", *kernels_for(COLLECTIVES[collective])])
+        serving = kernels_for(COLLECTIVES[collective])
+        options["algorithm"] = rng.choice(["auto", "xla", *(kernel.name for kernel in serving)])
 
         (plan,) = {cc.launch_dimensions(count, dtype, [group], rank=r, **options) for r in group}
         if plan.algorithm != "nccl":
             kernels += 1
-            assert plan.algorithm in kernels_for(COLLECTIVES[collective])
+            assert plan.kernel in serving
             assert plan.threads in range(32, 1025, 32)
             assert 0 < plan.blocks * crowd <= topology.multiprocessors
             assert plan.blocks <= 32 or crowd > 1

@@ -1,15 +1,15 @@
 """From a call and its launch dimensions to a kernel and its arguments. This needs no GPU."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from collectives_runtime.algorithms.catalog import (
+    CATALOG,
     MAX_THREADS,
     PACKET,
+    Kernel,
     LaunchDimensions,
-    shakes_hands,
 )
 from collectives_runtime.algorithms.launch_dimensions import CACHE_LINE, MiB, Traffic
 from collectives_runtime.algorithms.rows import RowShape
@@ -26,10 +26,6 @@ from .compiler import KernelVariant
 MAX_SPAN = 1024 * MiB
 #: What the ranks of a GPU stage at a time, together. More would push it out of the L2 cache.
 _STAGED_BYTES_PER_GPU = 24 * MiB
-#: From so much input on one GPU, a call gains if its results pass through the L2 cache, and then if
-#: its input does too. Pushes keep their slots there. All ranks find the same, as flagged.cuh needs.
-_STREAMED_BYTES = {"one-shot": 2 * MiB, "two-shot-push": 6 * MiB, "two-shot": 20 * MiB}
-_STREAMED_INPUT_BYTES = {"two-shot-push": 12 * MiB, "two-shot": 32 * MiB}
 _LOCAL_THREADS, _MOST_LOCAL_BLOCKS = 256, 1 << 16
 
 
@@ -87,26 +83,26 @@ def local_grid(work: int, team: int = 1) -> tuple[int, int]:
 def variant_for(
     call: Call, routing: Routing, dimensions: LaunchDimensions, peers: Peers
 ) -> KernelVariant:
-    algorithm = dimensions.algorithm
-    gains_by_position = isinstance(routing, FusedReduction) or not shakes_hands(algorithm)
+    kernel = CATALOG[dimensions.algorithm]
+    gains_by_position = isinstance(routing, FusedReduction) or not kernel.shakes_hands
     position = peers.position if gains_by_position else -1
     atomics = peers.topology.peer_atomics
     if not isinstance(routing, Reduction):
-        name = "move_pull" if shakes_hands(algorithm) else "move_push"
-        return KernelVariant(name, call.group_size, position=position, peer_atomics=atomics)
-    name = {"pull": "two-shot", "unchecked": "one-shot"}.get(algorithm, algorithm)
+        source = kernel.moving_source
+        return KernelVariant(source, call.group_size, position=position, peer_atomics=atomics)
+    # All ranks find the same, as flagged.cuh needs.
     on_gpu = call.operand.nbytes * peers.topology.ranks_per_gpu
     variant = KernelVariant.reducing(
-        name.replace("-", "_"),
+        kernel.reducing_source,
         call.operand.dtype,
         routing.op,
         ranks=call.group_size,
         position=position,
         scatter=routing.scatters,
         # Without data, only the headers keep a rank from running two calls ahead.
-        checked=algorithm != "unchecked" or not routing.piece,
-        streams=on_gpu >= _STREAMED_BYTES[name],
-        streams_input=on_gpu >= _STREAMED_INPUT_BYTES.get(name, math.inf),
+        checked=kernel.is_checked or not routing.piece,
+        streams=on_gpu >= kernel.streams_from,
+        streams_input=on_gpu >= kernel.streams_input_from,
         peer_atomics=atomics,
     )
     if not isinstance(routing, FusedReduction):
@@ -117,7 +113,7 @@ def variant_for(
         epilogue=routing.epilogue,
         spans_blocks=RowShape.of(routing.epilogue).spans_blocks(threads),
         # In two-shot a thread holds a packet of a row from every rank.
-        most_threads=half if threads <= half and name != "one-shot" else MAX_THREADS,
+        most_threads=half if threads <= half and kernel.slices else MAX_THREADS,
     )
 
 
@@ -126,13 +122,13 @@ def arguments_for(
 ) -> list[abi.Arguments]:
     """For each launch, everything but the arrays. There are several if the pieces are too long."""
     size, itemsize = call.group_size, call.operand.dtype.itemsize
-    traffic, stride = Traffic.of(call, routing), PACKET
-    piece_bytes = traffic.piece_bytes(dimensions.algorithm)
+    kernel, traffic, stride = CATALOG[dimensions.algorithm], Traffic.of(call, routing), PACKET
+    piece_bytes = traffic.piece_bytes(kernel)
     if traffic.rows and routing.op:
         routing = Reduction(size, traffic.num_elements, routing.op)  # of the padded rows
         stride = traffic.rows.stride(dimensions.threads or 1)
-    outgoing, incoming = _transfers(routing, piece_bytes // itemsize, dimensions, peers.position)
-    if shakes_hands(dimensions.algorithm):
+    outgoing, incoming = _transfers(routing, piece_bytes // itemsize, kernel, peers.position)
+    if kernel.shakes_hands:
         room = MAX_SPAN
     elif routing.op:
         room, stride = exchange_room(size), max(stride, abi.CHUNK_BYTES)
@@ -140,7 +136,7 @@ def arguments_for(
         room = mailbox_room(size)
     room -= room % stride
 
-    rows = 1 if dimensions.algorithm == "pull" and _each_sends_one_piece(routing) else size
+    rows = 1 if kernel.shakes_hands and _each_sends_one_piece(routing) else size
     staged_peer = next((t.target for t in outgoing if t.target != t.source), peers.position)
 
     launches = []
@@ -175,12 +171,12 @@ def arguments_for(
 
 
 def _transfers(
-    routing: Routing, length: int, dimensions: LaunchDimensions, me: int
+    routing: Routing, length: int, kernel: Kernel, me: int
 ) -> tuple[list[Transfer], list[Transfer]]:
     """This rank's outgoing and incoming pieces, of at most `length`."""
     if not isinstance(routing, Reduction):
         return routing.outgoing(me), routing.incoming(me)
-    is_sliced = routing.scatters or dimensions.algorithm.startswith("two-shot")
+    is_sliced = routing.scatters or kernel.slices
     slices = routing.slices(length) if is_sliced else [slice(0, length)] * routing.size
     outgoing, incoming = [], []
     for peer, span in enumerate(slices):

@@ -3,10 +3,12 @@
 import ctypes
 import threading
 import time
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from collectives_runtime.algorithms.catalog import CATALOG, TWO_SHOT, TWO_SHOT_PUSH
 from collectives_runtime.backends.cuda.device.copies import copy_arguments
 from collectives_runtime.backends.cuda.kernels import abi, launches
 from collectives_runtime.backends.cuda.kernels.compiler import KernelVariant
@@ -75,7 +77,7 @@ def test_all_reduce_gives_the_reference_bits(algorithm, size, dtype, op):
 
 def test_the_two_shot_for_long_calls_gives_the_reference_bits(monkeypatch):
     """It takes turns with the one for short calls, an odd number of times each."""
-    monkeypatch.setitem(launches._STREAMED_INPUT_BYTES, "two-shot", 10_000)
+    monkeypatch.setitem(CATALOG, "two-shot", replace(TWO_SHOT, streams_input_from=10_000))
     counts = 9001, 700, 6000, 1500, 9001
     assert wrong_all_reduces(EmulatedGroup(3), "two-shot", counts=counts, rounds=3) == 0
 
@@ -87,7 +89,7 @@ def test_the_handshake_needs_no_peer_atomics():
 @pytest.mark.parametrize("size", [2, 3])
 def test_pushed_reductions_share_their_slots_in_any_order(size, monkeypatch):
     """One exchange, two, or one and a post, each on more or fewer chunks than the last."""
-    monkeypatch.setitem(launches._STREAMED_BYTES, "two-shot-push", 10_000)
+    monkeypatch.setitem(CATALOG, "two-shot-push", replace(TWO_SHOT_PUSH, streams_from=10_000))
     group, rng = EmulatedGroup(size, by_position=size == 2), np.random.default_rng(size)
     kinds = [("one-shot", 1, 2500), ("two-shot-push", 1, 2500), ("two-shot-push", 2500, 6000)]
     for algorithm, *counts in (kinds[kind] for kind in rng.integers(3, size=40)):
