@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from collectives.programs.communication import call_of, groups_of
 from collectives.programs.ir import Instruction
+from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.execution.plan import Plan
 from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.ops.calls import Call
@@ -28,6 +29,12 @@ class CollectivePlans:
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
         self.plans: dict[tuple[Communicator, Call], Plan] = {}
+        self._by_collective: dict[Instruction, Plan] = {}
+
+    def parts_of(self, together: Sequence[Instruction]) -> Sequence[LaunchDimensions]:
+        """Of the plan that was loaded, if this rank takes part."""
+        plan = self._by_collective.get(together[0])
+        return plan.parts if plan else ()
 
     def plan(self, together: Sequence[Instruction]) -> Plan | None:
         """Collective, because it splits groups. None on a rank that a broadcast leaves out."""
@@ -38,4 +45,5 @@ class CollectivePlans:
             return None
         if (communicator, call) not in self.plans:
             self.plans[communicator, call] = communicator.plan_ahead(call)
-        return self.plans[communicator, call]
+        self._by_collective[together[0]] = plan = self.plans[communicator, call]
+        return plan

@@ -77,8 +77,8 @@ class Executable:
         return getattr(self._run, "replays", 0)
 
     def explain(self) -> str:
-        """The plan, as `collectives explain` prints it."""
-        return render(explain(self._planned))
+        """As `collectives explain` prints it, with the algorithms that this rank loaded."""
+        return render(explain(self._planned, self._loader.parts_of))
 
     def __repr__(self) -> str:
         return f"<Executable of {self.program!r} on {self._planned.target.backend}>"
@@ -149,7 +149,8 @@ class Executable:
             return
         # One subgroup may need NCCL where another has our kernels.
         plans = self._loader.plans.values()
-        own = all(map(can_capture, plans)), any(p.dimensions.algorithm == "nccl" for p in plans)
+        algorithms = {part.algorithm for plan in plans for part in plan.parts}
+        own = all(map(can_capture, plans)), "nccl" in algorithms
         captures, uses_nccl = zip(*self._communicator.share(own), strict=True)
         if not all(captures):
             return

@@ -57,7 +57,7 @@ class Loader:
         self._ids = ids_of(communicator.position, *planned.ranks)
         self._arrays = Arrays(self._memory, planned.schedule.slot_sizes)
         self._collectives, self._messages = CollectivePlans(communicator), Messages(communicator)
-        self.plans = self._collectives.plans
+        self.plans, self.parts_of = self._collectives.plans, self._collectives.parts_of
         #: Without threads, a started collective on the host runs at once.
         self._overlaps = self._memory.is_device or not communicator.bootstrap.why_no_threads
         self._works: dict[Instruction, Work] = {}

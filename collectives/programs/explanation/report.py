@@ -1,7 +1,8 @@
 """A planned program as JSON-ready data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
+from functools import partial
 from itertools import zip_longest
 from typing import Any
 
@@ -34,22 +35,24 @@ from collectives.programs.lowering.schedule import (
 from collectives.programs.passes.narrowing import Decision
 from collectives.programs.passes.trip_counts import trip_count
 from collectives.programs.planning import Planned
-from collectives_runtime.algorithms.choice import dimensions_of
-from collectives_runtime.backends.interface import Backend
-from collectives_runtime.ops.buckets import buckets_of
-from collectives_runtime.ops.calls import Call
+from collectives_runtime.algorithms.catalog import LaunchDimensions
+from collectives_runtime.algorithms.choice import parts_on_gpus
 
 Entry = dict[str, Any]
+#: How each part of one call runs, given the collectives that share it. Empty if that is unknown.
+PartsOf = Callable[[Sequence[Instruction]], Sequence[LaunchDimensions]]
 
 
-def explain(planned: Planned) -> Entry:
+def explain(planned: Planned, loaded: PartsOf | None = None) -> Entry:
+    """Without plans that a rank has `loaded`, it tells what the planner would choose."""
+    parts_of = loaded or partial(_predicted, planned)
     ranks = planned.ranks.total
     return {
         "format": 1,
         "program": planned.program.name,
         "ranks": ranks,
         "backend": planned.target.backend,
-        "thunks": list(_thunks(planned, planned.schedule.steps, 0)),
+        "thunks": list(_thunks(planned.schedule.steps, ranks, parts_of, 0)),
         "rewrites": list(map(_decision, planned.decisions)),
         "bytes_received": {
             "before": total_received(planned.program.entry, ranks).tolist(),
@@ -57,6 +60,14 @@ def explain(planned: Planned) -> Entry:
         },
         "scratch_bytes": sum(planned.schedule.slot_sizes),
     }
+
+
+def _predicted(planned: Planned, together: Sequence[Instruction]) -> Sequence[LaunchDimensions]:
+    """For the largest group. On the host, the choice depends on what the ranks find there."""
+    if planned.target.backend != "cuda":
+        return ()
+    largest = max(groups_of(together[0], planned.ranks.total), key=len)
+    return parts_on_gpus(call_of(together, largest), largest, planned.target.topology)
 
 
 def _decision(decision: Decision) -> Entry:
@@ -80,16 +91,17 @@ def _window(role: str, window: DynamicSlice) -> Entry:
     return {"role": role, **sides, "offsets": _source_of(window.starts)}
 
 
-def _thunks(planned: Planned, steps: Sequence[Step], depth: int) -> Iterator[Entry]:
+def _thunks(steps: Sequence[Step], ranks: int, parts_of: PartsOf, depth: int) -> Iterator[Entry]:
     for step in steps:
-        for nesting, entry in enumerate(_entries(planned, step)):
+        for nesting, entry in enumerate(_entries(step, ranks, parts_of)):
             yield {**entry, "depth": depth + nesting}
         for number, inner in enumerate(inner_steps(step)):
             part = ("condition", "body")[number] if isinstance(step, Loop) else f"branch {number}"
-            yield from ({"part": part, **entry} for entry in _thunks(planned, inner, depth + 1))
+            for entry in _thunks(inner, ranks, parts_of, depth + 1):
+                yield {"part": part, **entry}
 
 
-def _entries(planned: Planned, step: Step) -> list[Entry]:
+def _entries(step: Step, ranks: int, parts_of: PartsOf) -> list[Entry]:
     """A step's thunk, and then the one that it wraps, if any."""
     if isinstance(step, BufferCopy):
         kind = "dynamic-slice" if isinstance(step.source, DynamicSlice) else "copy"
@@ -101,7 +113,7 @@ def _entries(planned: Planned, step: Step) -> list[Entry]:
         return [{"kind": kind, "result": str(step.target.type)}]
     if isinstance(step, Wait):
         return [{"kind": "async-done", "name": step.started.instruction.name}]
-    x, ranks = step.instruction, planned.ranks.total
+    x = step.instruction
     results = [t for y in (step.together if isinstance(step, Collective) else [x]) for t in y.types]
     entry: Entry = {"kind": x.opcode, "name": x.name, "result": ", ".join(map(str, results))}
     match step:
@@ -118,7 +130,11 @@ def _entries(planned: Planned, step: Step) -> list[Entry]:
         case Collective():
             received = zip(*(bytes_received(y, ranks) for y in step.together), strict=True)
             entry |= options_of(x) | {"bytes_received": list(map(sum, received))}
-            entry |= {"async": step.is_async} | _launch_of(planned, step.together)
+            entry |= {"async": step.is_async}
+            if "groups" in x.attributes:
+                entry["replica_groups"] = groups_of(x, ranks)
+            if launches := list(map(asdict, parts_of(step.together))):
+                entry |= launches[0] | {"launches": launches}
             if epilogue := x.attributes.get("epilogue"):
                 entry["ops"] = [value.opcode for value in epilogue.values if value.operands]
         case Launch() if x.opcode == "fusion":
@@ -128,22 +144,3 @@ def _entries(planned: Planned, step: Step) -> list[Entry]:
     windows = [_window(role, side) for role, side in sides if isinstance(side, DynamicSlice)]
     wrapper = {"kind": "address-computation", "name": x.name, "windows": windows}
     return [wrapper, entry] if windows else [entry]
-
-
-def _launch_of(planned: Planned, together: Sequence[Instruction]) -> Entry:
-    x = together[0]
-    groups = groups_of(x, planned.ranks.total)
-    entry: Entry = {"replica_groups": groups} if "groups" in x.attributes else {}
-    largest = max(groups, key=len)
-    call = _first_part(call_of(together, largest))
-    if planned.target.backend == "cuda" and x.opcode != "ragged-all-to-all":
-        entry |= asdict(dimensions_of(call, largest, planned.target.topology))
-    return entry
-
-
-def _first_part(call: Call) -> Call:
-    """A list is recorded with the launch of its first large array, or else of its first bucket."""
-    if call.items is None:
-        return call
-    large = [item for item in call.items if item.operand.nbytes >= Backend.bucket_threshold]
-    return large[0] if large else buckets_of(call, range(len(call.items)))[0].call

@@ -24,6 +24,11 @@ def _per_rank(received: Sequence[int]) -> str:
     return f"{low:,}" if low == high else f"{low:,} to {high:,}"
 
 
+def _launch(launch: Entry) -> str:
+    grid = f" {launch['blocks']} blocks x {launch['threads']} threads" if launch["blocks"] else ""
+    return launch["algorithm"] + grid
+
+
 def _details(thunk: Entry) -> Iterator[str]:
     for window in thunk.get("windows", ()):
         yield (
@@ -37,9 +42,8 @@ def _details(thunk: Entry) -> Iterator[str]:
     for key, label in (("replica_groups", "groups"), ("pairs", "pairs")):
         if key in thunk:
             yield f"{label} {_groups(thunk[key])}"
-    if "algorithm" in thunk:
-        grid = f" {thunk['blocks']} blocks x {thunk['threads']} threads" if thunk["blocks"] else ""
-        yield thunk["algorithm"] + grid
+    if "launches" in thunk:
+        yield _listed(map(_launch, thunk["launches"]), ", then ")
     if "bytes_received" in thunk and thunk["kind"] != "ragged-all-to-all":
         yield f"receives {_per_rank(thunk['bytes_received'])} bytes"
     if "ops" in thunk:

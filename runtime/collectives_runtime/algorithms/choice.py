@@ -1,14 +1,17 @@
 """The one place where a call's algorithm is chosen."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from collectives_runtime.arguments import as_int
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.ops.buckets import BUCKET_THRESHOLD, Bucket, buckets_of
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.fused import FusedAllReduce
 from collectives_runtime.ops.numerics import as_dtype, check_reducible
 from collectives_runtime.ops.replica_groups import format_groups, parse_groups
+from collectives_runtime.ops.routes import Routing
 from collectives_runtime.ops.specs import AllGatherSlice, AllReduce, spec_of
 
 from .catalog import (
@@ -34,6 +37,49 @@ class Transport(NamedTuple):
     algorithms: Collection[str]
     #: Why it cannot run this call.
     obstacle: str | None = None
+    bucket_threshold: int = BUCKET_THRESHOLD
+
+
+class ChosenPart(NamedTuple):
+    """How a whole call runs, or of a list one large array or one bucket."""
+
+    call: Call
+    routing: Routing
+    transport: Transport
+    dimensions: LaunchDimensions
+    #: Of its arrays in the list.
+    indices: tuple[int, ...] = ()
+    bucket: Bucket | None = None
+
+
+def choose_parts(
+    call: Call,
+    position: int,
+    transports_for: Callable[[Call], Sequence[Transport]],
+    topology: Topology,
+    profile: Profile | None = None,
+) -> list[ChosenPart]:
+    """In the order in which they run. Only a collective on a list has several."""
+
+    def choose(part: Call) -> ChosenPart:
+        routing, transports = part.spec.routing(part, position), transports_for(part)
+        traffic = Traffic.of(part, routing)
+        return ChosenPart(
+            part, routing, *choose_algorithm(traffic, part.algorithm, transports, topology, profile)
+        )
+
+    if call.items is None or call.links is not None:
+        return [choose(call)]
+    small, parts = [], []
+    for index, item in enumerate(call.items):
+        alone = choose(item)
+        if item.operand.nbytes < alone.transport.bucket_threshold:
+            small.append(index)
+        else:
+            step = replace(item, step_of=call.fingerprint)
+            parts.append(alone._replace(call=step, indices=(index,)))
+    buckets = buckets_of(call, small)
+    return parts + [choose(b.call)._replace(indices=b.indices, bucket=b) for b in buckets]
 
 
 def choose_algorithm(
@@ -42,7 +88,7 @@ def choose_algorithm(
     transports: Sequence[Transport],
     topology: Topology,
     profile: Profile | None = None,
-) -> tuple[str, LaunchDimensions]:
+) -> tuple[Transport, LaunchDimensions]:
     """The first of `transports` that answers to `algorithm` and takes the call, and how it runs."""
     asked = parse_algorithm(algorithm, traffic.spec)
     if algorithm == "auto" and profile and not traffic.spec.is_uneven:
@@ -50,13 +96,13 @@ def choose_algorithm(
         if any(not t.obstacle for t in answering(tuned_choice.algorithm, transports)):
             asked = tuned_choice
     candidates = answering(asked.algorithm, transports)
-    for name, _, obstacle in candidates:
-        if obstacle:
+    for transport in candidates:
+        if transport.obstacle:
             continue
-        if name != KERNELS:
-            return name, LaunchDimensions(name)
+        if transport.name != KERNELS:
+            return transport, LaunchDimensions(transport.name)
         if dimensions := kernel_dimensions(traffic, asked, topology):
-            return name, dimensions
+            return transport, dimensions
     obstacle = candidates[0].obstacle or "the GPUs have no native atomics on each other's memory"
     raise ArgumentError(f"algorithm {algorithm!r} cannot run: {obstacle}; use 'auto'")
 
@@ -115,10 +161,10 @@ def launch_dimensions(
     return choose_algorithm(traffic, algorithm, _on_gpus(group, topology), topology, profile)[1]
 
 
-def dimensions_of(call: Call, group: tuple[int, ...], topology: Topology) -> LaunchDimensions:
-    """How a call that is no list would run on the GPUs of `group`."""
-    traffic = Traffic.of(call, call.spec.routing(call, 0))
-    return choose_algorithm(traffic, call.algorithm, _on_gpus(group, topology), topology)[1]
+def parts_on_gpus(call: Call, group: tuple[int, ...], topology: Topology) -> list[LaunchDimensions]:
+    """How each part of a collective would run on the GPUs of `group`, untuned."""
+    parts = choose_parts(call, 0, lambda _: _on_gpus(group, topology), topology)
+    return [part.dimensions for part in parts]
 
 
 def _on_gpus(group: tuple[int, ...], topology: Topology) -> list[Transport]:

@@ -12,7 +12,7 @@ from collectives_runtime.execution.order import Order
 from collectives_runtime.execution.schedulers import Scheduler
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.foreign import Array
-from collectives_runtime.ops.buckets import Bucket
+from collectives_runtime.ops.buckets import BUCKET_THRESHOLD, Bucket
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import FusedReduction, Ragged, Routing
 
@@ -37,7 +37,7 @@ class Backend(ABC):
     #: The values of `algorithm=` that it answers to.
     algorithms: Collection[str]
     #: Arrays of a list that are smaller than this travel together.
-    bucket_threshold = 1 << 20
+    bucket_threshold = BUCKET_THRESHOLD
 
     def needs_opening(self, call: Call) -> bool:
         """Whether `open` must come before `prepare`. Equal on all ranks, call by call."""

@@ -1,6 +1,6 @@
 """A plan is a checked call with its scheduler. Eager calls and programs both run plans."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import Any
 
@@ -36,8 +36,11 @@ class Plan:
         scheduler: Scheduler,
         memory: Memory,
         health: Health,
+        later_parts: Sequence[LaunchDimensions] = (),
     ) -> None:
         self.call, self.dimensions = call, dimensions
+        #: A list has one for each large array and each bucket, and is recorded with the first.
+        self.parts = dimensions, *later_parts
         inputs, results = call.inputs(health.position), call.results(health.position)
         activity = health.recorder.activity(
             call.spec.name,

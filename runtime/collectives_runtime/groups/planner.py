@@ -1,11 +1,15 @@
 """From a checked call to its plan: choose a back end, and fit the call to what that one takes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 
 from collectives_runtime.algorithms.catalog import LaunchDimensions
-from collectives_runtime.algorithms.choice import Transport, choose_algorithm
+from collectives_runtime.algorithms.choice import (
+    ChosenPart,
+    Transport,
+    choose_algorithm,
+    choose_parts,
+)
 from collectives_runtime.algorithms.launch_dimensions import Traffic
 from collectives_runtime.algorithms.profiles import Choice, Profile
 from collectives_runtime.backends.interface import Backend
@@ -19,13 +23,10 @@ from collectives_runtime.execution.plan import Plan
 from collectives_runtime.execution.schedulers import Exchanging, Scheduler
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.windows import Region
-from collectives_runtime.ops.buckets import buckets_of
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import FusedReduction, Ragged, Routing
 from collectives_runtime.ops.specs import spec_of
 from collectives_runtime.ops.transfers import link_of
-
-_Prepared = tuple[Thunk, LaunchDimensions]
 
 
 class _Unopened(Exception):
@@ -66,7 +67,7 @@ class Planner:
             return self._collective(call, *self._prepare(call))
         except _Unopened as choice:
             backend, opening = choice.backend, _Opening(partial(self.open_for, call))
-            plan = self._collective(call, opening, choice.dimensions)
+            plan = self._collective(call, opening, [choice.dimensions])
         plan.give_way(lambda: None if backend.needs_opening(call) else self.plan(call))
         return plan
 
@@ -85,59 +86,45 @@ class Planner:
         traffic = Traffic(spec_of(choice.collective), 0, 1, len(self._health.members))
         choose_algorithm(traffic, choice.algorithm, transports, self._topology)
 
-    def _plan_of(self, call: Call, scheduler: Scheduler, dimensions: LaunchDimensions) -> Plan:
+    def _plan_of(self, call: Call, scheduler: Scheduler, *parts: LaunchDimensions) -> Plan:
         if self._job.backend == "simulated":
             scheduler = DeferredResults(scheduler, call, self._lanes, self._health)
-        return Plan(call, dimensions, scheduler, self._memory, self._health)
+        return Plan(call, parts[0], scheduler, self._memory, self._health, parts[1:])
 
     def _routings(self, call: Call) -> list[tuple[Call, Routing]]:
         items = (call,) if call.items is None else call.items
         return [(item, item.spec.routing(item, self._me)) for item in items]
 
-    def _prepare(self, call: Call) -> _Prepared:
-        routings = self._routings(call)
-        return self._thunk(*routings[0]) if call.items is None else self._in_parts(call, routings)
+    def _prepare(self, call: Call) -> tuple[Thunk, list[LaunchDimensions]]:
+        chosen = self._choose(call)
+        parts = [Part(part.indices, self._thunk(backend, part)) for backend, part in chosen]
+        thunk = parts[0].thunk if call.items is None else InParts(parts)
+        return thunk, [part.dimensions for _, part in chosen]
 
-    def _collective(self, call: Call, thunk: Thunk, dimensions: LaunchDimensions) -> Plan:
+    def _collective(self, call: Call, thunk: Thunk, parts: Sequence[LaunchDimensions]) -> Plan:
         routings = self._routings(call)
         pairings = [pairing for item in routings for pairing in pairings_of(*item, self._me)]
         clears = all(routing.clears for _, routing in routings)
         staging = AddressComputationThunk(thunk, self._memory, pairings, overwrites_out=clears)
-        scheduler = self._order.schedule(staging, dimensions)
-        return self._plan_of(call, scheduler, dimensions)
+        scheduler = self._order.schedule(staging, parts[0])
+        return self._plan_of(call, scheduler, *parts)
 
     def _transfers(self, call: Call) -> tuple[Scheduler, LaunchDimensions]:
-        backend, dimensions = self._choose(call, call.spec.routing(call, self._me))
+        ((backend, part),) = self._choose(call)
         if call.items is None:
-            return backend.prepare_transfers([call], self._lanes), dimensions
+            return backend.prepare_transfers([call], self._lanes), part.dimensions
         with_peers = [item for item in call.items if link_of(item).peer != self._me]
         inner = backend.prepare_transfers(with_peers, self._lanes) if with_peers else None
-        return Exchanging(inner, call.items, self._me, self._memory), dimensions
+        return Exchanging(inner, call.items, self._me, self._memory), part.dimensions
 
-    def _in_parts(self, call: Call, routings: Sequence[tuple[Call, Routing]]) -> _Prepared:
-        """The dimensions are those of the first part."""
-        small, parts = [], []
-        for index, (item, routing) in enumerate(routings):
-            if item.operand.nbytes < self._choose(item, routing)[0].bucket_threshold:
-                small.append(index)
-            else:
-                thunk, dimensions = self._thunk(replace(item, step_of=call.fingerprint), routing)
-                parts.append((Part((index,), thunk), dimensions))
-        for bucket in buckets_of(call, small):
-            routing = call.spec.routing(bucket.call, self._me)
-            backend, dimensions = self._choose_open(bucket.call, routing)
-            thunk = backend.prepare_bucket(bucket, routing, dimensions) or Packing(
-                self._fitted(backend, dimensions, bucket.call, routing),
-                bucket,
-                self._memory,
-                self._order.pack_natively,
-            )
-            parts.append((Part(bucket.indices, thunk), dimensions))
-        return InParts([part for part, _ in parts]), parts[0][1]
-
-    def _thunk(self, call: Call, routing: Routing) -> _Prepared:
-        backend, dimensions = self._choose_open(call, routing)
-        return self._fitted(backend, dimensions, call, routing), dimensions
+    def _thunk(self, backend: Backend, part: ChosenPart) -> Thunk:
+        if backend.needs_opening(part.call):
+            raise _Unopened(backend, part.dimensions)
+        fitted = partial(self._fitted, backend, part.dimensions, part.call, part.routing)
+        if part.bucket is None:
+            return fitted()
+        in_place = backend.prepare_bucket(part.bucket, part.routing, part.dimensions)
+        return in_place or Packing(fitted(), part.bucket, self._memory, self._order.pack_natively)
 
     def _fitted(
         self, backend: Backend, dimensions: LaunchDimensions, call: Call, routing: Routing
@@ -153,15 +140,13 @@ class Planner:
             return RaggedInSteps(call, routing, prepare, self._memory, self._health)
         return MoveThenFold(call, routing, prepare, self._memory, self._me)
 
-    def _choose_open(self, call: Call, routing: Routing) -> tuple[Backend, LaunchDimensions]:
-        backend, dimensions = self._choose(call, routing)
-        if backend.needs_opening(call):
-            raise _Unopened(backend, dimensions)
-        return backend, dimensions
+    def _choose(self, call: Call) -> list[tuple[Backend, ChosenPart]]:
+        parts = choose_parts(call, self._me, self._transports, self._topology, self.profile)
+        by_name = {backend.name: backend for backend in self._backends}
+        return [(by_name[part.transport.name], part) for part in parts]
 
-    def _choose(self, call: Call, routing: Routing) -> tuple[Backend, LaunchDimensions]:
-        transports = [Transport(b.name, b.algorithms, b.why_not(call)) for b in self._backends]
-        name, dimensions = choose_algorithm(
-            Traffic.of(call, routing), call.algorithm, transports, self._topology, self.profile
-        )
-        return next(backend for backend in self._backends if backend.name == name), dimensions
+    def _transports(self, call: Call) -> list[Transport]:
+        return [
+            Transport(b.name, b.algorithms, b.why_not(call), b.bucket_threshold)
+            for b in self._backends
+        ]

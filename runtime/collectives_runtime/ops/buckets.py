@@ -10,6 +10,8 @@ from collectives_runtime.arguments import ceil_div
 
 from .calls import ArrayInfo, Call
 
+#: Arrays of a list that are smaller travel together, unless their back end says otherwise.
+BUCKET_THRESHOLD = 1 << 20
 #: Their addresses must fit in a kernel's arguments.
 MAX_BUCKET_ARRAYS = 128
 _MAX_BUCKET_BYTES = 16 << 20

@@ -12,7 +12,7 @@ from collectives_runtime.algorithms.choice import (
     KERNELS,
     Transport,
     choose_algorithm,
-    dimensions_of,
+    parts_on_gpus,
 )
 from collectives_runtime.algorithms.launch_dimensions import Traffic, resident_blocks
 from collectives_runtime.algorithms.profiles import Choice, Profile
@@ -27,6 +27,11 @@ def call_on(rows, width, size, dtype="bfloat16", algorithm="auto"):
 
 def traffic_of(call):
     return Traffic.of(call, call.spec.routing(call, 0))
+
+
+def dimensions_of(call, group, topology):
+    (dimensions,) = parts_on_gpus(call, group, topology)
+    return dimensions
 
 
 def shared(size):
