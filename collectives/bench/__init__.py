@@ -1,1 +1,1 @@
-"""Benchmarks: read cases from YAML or HLO, time them beside peers, and keep the results."""
+"""Benchmarks: read cases from YAML or HLO, time them beside contenders, and keep the results."""

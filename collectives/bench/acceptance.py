@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from collectives.bench.cases.interface import Benchmark
+from collectives.bench.case import Benchmark
 from collectives.bench.results.labels import counted, implementation_label, size_label
 from collectives.bench.results.schema import Row
 from collectives.bench.sizes import format_size

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from collectives.bench.acceptance import FAIL, judge, with_floor
-from collectives.bench.cases.interface import Benchmark, StepCase
+from collectives.bench.case import Benchmark, StepCase
 from collectives.bench.config.files import INPUT_SUFFIXES
 from collectives.bench.errors import ConfigError
 from collectives.bench.harness.job import Job, open_job

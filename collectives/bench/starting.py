@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from collectives.bench.cases.interface import Benchmark, StepCase
+from collectives.bench.case import Benchmark, StepCase
 from collectives.bench.errors import ConfigError
 from collectives.launch import launch
 from collectives_runtime.backends.cuda.device.discovery import visible_gpus

@@ -7,12 +7,12 @@ from itertools import groupby
 
 import numpy as np
 
-from collectives.bench.cases.collective_case import CollectiveCase
-from collectives.bench.cases.interface import Benchmark
+from collectives.bench.calls.case import CollectiveCase
+from collectives.bench.case import Benchmark
+from collectives.bench.contenders.library import CHECKED_MPI
 from collectives.bench.errors import ConfigError
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.timing import RoundSchedule
-from collectives.bench.implementations.library import CHECKED_MPI
 from collectives.bench.results.schema import REWRITTEN, Results, Row
 from collectives.bench.runner import Output, run_benchmarks
 from collectives.bench.sizes import format_size

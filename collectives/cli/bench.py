@@ -80,13 +80,15 @@ def bench(
         int | None, _override("--iters", metavar="N", help="Timed calls in each round.", min=1)
     ] = None,
 ) -> None:
-    """Time collectives beside their peers, and check every result.
+    """Time collectives beside their contenders, and check every result.
 
     Runs under mpirun, or starts ranks itself. A wrong result gives a non-zero exit.
     """
     from collectives.bench import starting
-    from collectives.bench.config.benchmark_file import BACKENDS, Overrides, parse_dtype
+    from collectives.bench.calls.config import parse_dtype
+    from collectives.bench.config.benchmark_file import BACKENDS
     from collectives.bench.config.files import DEFAULT_FILE, read_files
+    from collectives.bench.config.overrides import Overrides
     from collectives.bench.config.yaml_file import choice
     from collectives.bench.runner import Output, run_as_rank, run_benchmarks
     from collectives.bench.sizes import parse_size

@@ -30,7 +30,7 @@ def counterparts(logged: Sequence[Row], others: Sequence[Row]) -> list[Row | Non
         unused = index.get((*_call(row), row.bytes), [])
         found.append(nearest := _nearest(row, unused))
         if nearest:
-            # Only its own repeats stay, or a repeat in the log would pair with a peer's row.
+            # Only its own repeats stay, or a repeat in the log would pair with another's row.
             unused[:] = [
                 other
                 for other in unused

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from collectives.bench.cases.interface import Benchmark
-from collectives.bench.config.benchmark_file import Overrides, read_benchmarks
+from collectives.bench.case import Benchmark
+from collectives.bench.config.benchmark_file import read_benchmarks
+from collectives.bench.config.overrides import Overrides
 from collectives.bench.errors import ConfigError
 
 DEFAULT_FILE = Path(__file__).with_name("default.yaml")
@@ -23,7 +24,7 @@ def read_files(
     benchmarks = []
     for path in paths:
         if path.suffix.lower() in _HLO_SUFFIXES:
-            from collectives.bench.config.hlo_dump import read_dump
+            from collectives.bench.dumps.config import read_dump
 
             benchmarks.append(read_dump(path, overrides, ranks=ranks, scale=scale))
         else:

@@ -4,7 +4,7 @@ import re
 
 import yaml
 
-from collectives.bench.cases.interface import Floor
+from collectives.bench.case import Floor
 from collectives.bench.config.yaml_file import YamlSection
 from collectives.bench.sizes import format_size, parse_size
 

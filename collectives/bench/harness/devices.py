@@ -11,7 +11,7 @@ import numpy as np
 from collectives.bench.sizes import parse_size
 from collectives_runtime.memory.available import available_bytes
 
-Call = Callable[[], object]
+Action = Callable[[], object]
 
 # Each step needs the last, so one warp is busy for as long as we like, and touches no memory.
 _BUSY_SOURCE = """
@@ -39,13 +39,13 @@ class Device(Protocol):
 
     def upload(self, target: Any, source: np.ndarray) -> None: ...
 
-    def capture(self, calls: Sequence[Call]) -> Call:
+    def capture(self, calls: Sequence[Action]) -> Action:
         """Return one call that runs all of `calls`: a graph, where there are graphs."""
 
-    def seconds(self, call: Call) -> float:
+    def seconds(self, call: Action) -> float:
         """Time the device's work on `call`, apart from any that was queued before it."""
 
-    def busy_work(self, steps: int) -> Call:
+    def busy_work(self, steps: int) -> Action:
         """Return arithmetic that holds one core or SM, and neither the GIL nor the memory bus."""
 
 
@@ -71,15 +71,15 @@ class HostDevice:
     def upload(self, target: Any, source: np.ndarray) -> None:
         np.copyto(target, source)
 
-    def capture(self, calls: Sequence[Call]) -> Call:
+    def capture(self, calls: Sequence[Action]) -> Action:
         return lambda: [call() for call in calls]
 
-    def seconds(self, call: Call) -> float:
+    def seconds(self, call: Action) -> float:
         start = time.perf_counter()
         call()
         return time.perf_counter() - start
 
-    def busy_work(self, steps: int) -> Call:
+    def busy_work(self, steps: int) -> Action:
         return partial(np.add.reduce, np.broadcast_to(1.0, steps))
 
 
@@ -109,7 +109,7 @@ class CudaDevice:
         target.set(source)
         self._stream.synchronize()  # The copy may still be reading `source`.
 
-    def capture(self, calls: Sequence[Call]) -> Call:
+    def capture(self, calls: Sequence[Action]) -> Action:
         self._stream.begin_capture()
         try:
             for call in calls:
@@ -119,14 +119,14 @@ class CudaDevice:
         graph.upload(self._stream)
         return lambda: graph.launch(self._stream)
 
-    def seconds(self, call: Call) -> float:
+    def seconds(self, call: Action) -> float:
         self._start.record(self._stream)
         call()
         self._end.record(self._stream)
         self._end.synchronize()
         return self.xp.cuda.get_elapsed_time(self._start, self._end) / 1e3
 
-    def busy_work(self, steps: int) -> Call:
+    def busy_work(self, steps: int) -> Action:
         kernel, sink = self._busy_kernel
         return partial(kernel, (1,), (_BUSY_THREADS,), (np.int64(steps), sink))
 

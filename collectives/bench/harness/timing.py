@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from collectives.bench.harness.cores import core_wait_seconds
-from collectives.bench.harness.devices import Call
+from collectives.bench.harness.devices import Action
 from collectives.bench.harness.job import Job
 from collectives.bench.results.schema import REWRITTEN
 
@@ -93,13 +93,13 @@ class Subject:
     `rewrite` writes the input of the set with that index.
     """
 
-    calls: Sequence[Call]
-    reset: Call = lambda: None
+    calls: Sequence[Action]
+    reset: Action = lambda: None
     lifetime: int | None = None
     idle: bool = False
     rewrite: Callable[[int], None] = lambda index: None
 
-    def batch(self, start: int, count: int) -> list[Call]:
+    def batch(self, start: int, count: int) -> list[Action]:
         return [self.calls[index % len(self.calls)] for index in range(start, start + count)]
 
 

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from collectives.bench.harness.devices import Call
+from collectives.bench.harness.devices import Action
 from collectives.bench.harness.job import Job
 from collectives.bench.norms.operands import EPS, NormOperands
 from collectives_runtime.algorithms.catalog import MAX_THREADS, PACKET, WARP
@@ -20,9 +20,9 @@ _WRITING_THREADS = 256
 
 
 class LocalKernels(Protocol):
-    def write_doubled(self, half: Any, x: Any) -> Call: ...
+    def write_doubled(self, half: Any, x: Any) -> Action: ...
 
-    def add_rms_norm(self, reduced: Any, operands: NormOperands) -> Call:
+    def add_rms_norm(self, reduced: Any, operands: NormOperands) -> Action:
         """Return what takes the all-reduce's result to `normed` and `summed`."""
 
 
@@ -39,10 +39,10 @@ def compile_local_kernels(dtype: np.dtype, architecture: int) -> Path:
 
 
 class _NumpyKernels:
-    def write_doubled(self, half: Any, x: Any) -> Call:
+    def write_doubled(self, half: Any, x: Any) -> Action:
         return partial(np.add, half, half, out=x)
 
-    def add_rms_norm(self, reduced: Any, operands: NormOperands) -> Call:
+    def add_rms_norm(self, reduced: Any, operands: NormOperands) -> Action:
         weight = operands.weight.astype(np.float32)
 
         def call() -> None:
@@ -63,13 +63,13 @@ class _CudaKernels:
         self._write = driver.load_function(cubin, "write_doubled")
         self._norm = driver.load_function(cubin, "add_rms_norm")
 
-    def write_doubled(self, half: Any, x: Any) -> Call:
+    def write_doubled(self, half: Any, x: Any) -> Action:
         packets = x.nbytes // PACKET
         grid = ceil_div(packets, _WRITING_THREADS), _WRITING_THREADS
         arguments = *_addresses(half, x), ctypes.c_uint64(packets)
         return partial(self._launcher(self._write, *grid, *arguments).launch, self._stream)
 
-    def add_rms_norm(self, reduced: Any, operands: NormOperands) -> Call:
+    def add_rms_norm(self, reduced: Any, operands: NormOperands) -> Action:
         _, residual, weight, normed, summed = operands
         packets = weight.nbytes // PACKET
         threads = WARP * ceil_div(packets, _HELD_PACKETS * WARP)

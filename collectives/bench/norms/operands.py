@@ -69,8 +69,9 @@ class NormData:
         self._summed = summed = 2 * sum(halves) + residual
         mean_square = np.mean(summed**2, axis=-1, keepdims=True)
         self._normed = summed / np.sqrt(mean_square + EPS) * weight.astype(np.float64)
-        #: Half of the input that gives these results, and half of one that does not.
-        self.half, self.other_half = (self._tiled(s * halves[job.world.rank]) for s in (1, -1))
+        self._right_half, self._decoy = (self._tiled(s * halves[job.world.rank]) for s in (1, -1))
+        #: Half of the input that was loaded last.
+        self.half = self._empty()
         self._residual, self._poison = self._tiled(residual), self._tiled(np.array([np.nan]))
         self._weight = job.device.xp.empty(problem.width, problem.dtype)
         tile(job.device, as_bytes(self._weight), weight)
@@ -88,9 +89,12 @@ class NormData:
         for memory in memories if is_mapped else ():
             world.free(memory)
 
-    def poison(self, operands: NormOperands) -> None:
+    def load(self, operands: NormOperands, *, is_decoy: bool) -> None:
+        """Set `half`, and poison the results. A decoy is an input that gives other results."""
+        copy = self._job.device.xp.copyto
+        copy(as_bytes(self.half), as_bytes(self._decoy if is_decoy else self._right_half))
         for result in (operands.normed, operands.summed):
-            self._job.device.xp.copyto(as_bytes(result), as_bytes(self._poison))
+            copy(as_bytes(result), as_bytes(self._poison))
 
     def count_wrong(self, operands: NormOperands) -> int:
         """`summed` must be exact, and `normed` within a unit in its last place."""

@@ -8,7 +8,7 @@ from pathlib import PurePath
 
 import numpy as np
 
-from collectives.bench.config.benchmark_file import parse_algorithm_name, parse_dtype
+from collectives.bench.calls.config import parse_algorithm_name, parse_dtype
 from collectives.bench.config.yaml_file import choice, integer
 from collectives.bench.harness.process_groups import TORCH_BACKENDS
 from collectives.bench.nccl_tests import OPS, PROGRAMS, TYPES

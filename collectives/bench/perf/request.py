@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from collectives.bench.cases.collective_case import CollectiveCase
+from collectives.bench.calls.case import CollectiveCase
 from collectives.bench.config.floors import parse_bandwidth
 from collectives.bench.harness.timing import RoundSchedule
 from collectives.bench.nccl_tests import BLOCKING

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from collectives.bench.cases.collective_case import CollectiveCase
+from collectives.bench.calls.case import CollectiveCase
 from collectives.bench.errors import ConfigError, OutOfMemory
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.machine import describe_run

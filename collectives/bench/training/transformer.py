@@ -52,6 +52,7 @@ class Training:
         self._parameters = list(self._model.parameters())
         self._optimizer = torch.optim.SGD(self._parameters, _LEARNING_RATE)
         self._batches = [_tokens(shape, rank).to(device) for rank in ranks]
+        self.steps = 0
 
     @property
     def gradient_bytes(self) -> int:
@@ -62,6 +63,7 @@ class Training:
         for batch in self._batches:
             (self._model(batch) / len(self._batches)).backward()
         self._optimizer.step()
+        self.steps += 1
 
     def count_wrong(self, reference: "Training") -> int:
         """Count the elements of the last step's gradients that differ from the reference's."""

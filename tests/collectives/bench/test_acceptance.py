@@ -5,7 +5,8 @@ from dataclasses import replace
 import pytest
 
 from collectives.bench.acceptance import judge, with_floor
-from collectives.bench.config.benchmark_file import Overrides, read_benchmarks
+from collectives.bench.config.benchmark_file import read_benchmarks
+from collectives.bench.config.overrides import Overrides
 from collectives.bench.errors import ConfigError
 from collectives.bench.results.display import Display
 from collectives.bench.results.schema import Row, load_results

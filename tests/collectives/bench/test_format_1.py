@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from collectives.bench.config.benchmark_file import Overrides, read_benchmarks
+from collectives.bench.config.benchmark_file import read_benchmarks
+from collectives.bench.config.overrides import Overrides
 from collectives.bench.harness.timing import RoundSchedule
 from collectives.bench.results.schema import load_results, save_csv
-from collectives_runtime.planning.profiles import load_profile
+from collectives_runtime.algorithms.profiles import load_profile
 from tests.support.cli import invoke
 
 KEPT = Path(__file__).with_name("format_1")

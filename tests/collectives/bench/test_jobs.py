@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from collectives.bench.implementations.library import METHODS
+from collectives.bench.contenders.library import METHODS
 from collectives.bench.results.schema import load_results
 from collectives_runtime.ops.specs import COLLECTIVES
 from tests.support.jobs import run_cli, run_job
@@ -20,7 +20,7 @@ sizes: 1000
 algorithm: [auto, mpi]
 cases:
   - {{name: plain, algorithm: [auto, mpi, checked-mpi, sweep], baseline: mpi, root: 1}}
-  - {{name: GPU peers, collective: all_reduce, algorithm: [torch, bare-nccl]}}
+  - {{name: GPU contenders, collective: all_reduce, algorithm: [torch, bare-nccl]}}
   - {{name: mapped, arrays: group.empty, in_place: true, sizes: 300K}}
   - {{name: unequal, replica_groups: [[1], [2, 0]]}}
   - {{name: idle, replica_groups: [[2, 1]]}}
@@ -118,20 +118,26 @@ def test_every_collective_is_measured_and_right(everything, case):
 def test_rows_follow_nccl_tests_and_say_what_ran(everything):
     results = everything[1]
     rows = {(row.collective, row.algorithm): row for row in results.rows if row.case == "plain"}
-    ours, peer = rows["all_reduce", "auto"], rows["all_reduce", "mpi"]
+    ours, theirs = rows["all_reduce", "auto"], rows["all_reduce", "mpi"]
     assert ours.algbw == pytest.approx(1000 / ours.time_us / 1e3)
     assert ours.busbw == pytest.approx(ours.algbw * 4 / 3)
-    assert ours.speedups == {"mpi": pytest.approx(peer.time_us / ours.time_us)}
+    assert ours.speedups == {"mpi": pytest.approx(theirs.time_us / ours.time_us)}
     assert 0 < ours.latency_us <= ours.tail_us
-    assert (peer.ran, rows["all_reduce", "checked-mpi"].ran) == ("mpi4py", "mpi")
+    assert (theirs.ran, rows["all_reduce", "checked-mpi"].ran) == ("mpi4py", "mpi")
     assert (rows["all_gather", "auto"].bytes, rows["broadcast", "auto"].root) == (960, 1)
     assert (results.complete, results.run["ranks"], results.run["shared_gpu"]) == (True, 3, False)
 
 
-def test_a_new_result_is_compared_with_the_peer_s_new_result(everything):
-    ours, peer = (r for r in everything[1].rows if (r.case, r.collective) == ("new", "all_reduce"))
-    assert (ours.method, peer.method, peer.algorithm) == ("new-result", "new-result", "mpi")
-    assert ours.speedups == {"mpi": pytest.approx(peer.time_us / ours.time_us)}
+def test_a_new_result_is_compared_with_the_contender_s_new_result(everything):
+    ours, theirs = (
+        r for r in everything[1].rows if (r.case, r.collective) == ("new", "all_reduce")
+    )
+    assert (ours.method, theirs.method, theirs.algorithm) == (
+        "new-result",
+        "new-result",
+        "mpi",
+    )
+    assert ours.speedups == {"mpi": pytest.approx(theirs.time_us / ours.time_us)}
 
 
 def test_host_time_gives_no_bandwidth(everything):
@@ -183,8 +189,8 @@ def test_an_idle_rank_is_not_timed(everything):
 @pytest.mark.parametrize(
     "line",
     [
-        "GPU peers: torch: PyTorch's symmetric memory needs GPUs",
-        "GPU peers: bare-nccl: NCCL needs GPUs",
+        "GPU contenders: torch: PyTorch's symmetric memory needs GPUs",
+        "GPU contenders: bare-nccl: NCCL needs GPUs",
         "new: auto, new-result: a new result is never in place",
         "plain: sweep: grids exist only on GPUs",
         "cold: all_reduce: graph timing needs the cuda back end",
@@ -282,7 +288,7 @@ def test_tune_saves_a_profile_that_later_jobs_follow(small, tmp_path):
 
 
 @pytest.mark.gpu
-def test_graphs_sweeps_and_peers_on_a_gpu(tmp_path):
+def test_graphs_sweeps_and_contenders_on_a_gpu(tmp_path):
     (tmp_path / "gpu.yaml").write_text(
         "backend: cuda\ncollective: all_reduce\nsizes: 16K\nrounds: 1\ncalls: 2\n"
         "algorithm: [auto, sweep, nccl, mpi]\ntiming: [eager, graph]\nrotate: true\n"
@@ -300,7 +306,7 @@ def test_tensors_new_results_and_bare_nccl_on_a_gpu(tmp_path):
     (tmp_path / "gpu.yaml").write_text(
         "backend: cuda\nsizes: 1K\nrounds: 1\ncalls: 2\narrays: [ordinary, tensor]\n"
         "collective: all_reduce\nmethod: [direct, new-result]\ncases:\n"
-        "  - name: peers\n    algorithm: [bare-nccl, mpi]\n    timing: host\n"
+        "  - name: others\n    algorithm: [bare-nccl, mpi]\n    timing: host\n"
         "    collective: [all_reduce, reduce, reduce_scatter, all_gather, broadcast]\n"
         "  - {name: torch, algorithm: torch}\n"
         "  - {name: ours, method: [new-result, device-window, copy-and-call]}\n"
@@ -308,4 +314,4 @@ def test_tensors_new_results_and_bare_nccl_on_a_gpu(tmp_path):
     )
     run_cli("bench", tmp_path / "gpu.yaml", "-n", 2, "--json", tmp_path / "r.json").check()
     rows = load_results(tmp_path / "r.json").rows
-    assert Counter(row.case for row in rows) == {"peers": 40, "torch": 6, "ours": 6, "graph": 4}
+    assert Counter(row.case for row in rows) == {"others": 40, "torch": 6, "ours": 6, "graph": 4}

@@ -3,8 +3,8 @@ import re
 import numpy as np
 import pytest
 
-from collectives.bench.config.benchmark_file import Overrides
 from collectives.bench.config.files import DEFAULT_FILE, read_files
+from collectives.bench.config.overrides import Overrides
 from collectives.bench.errors import ConfigError
 from collectives.bench.starting import common_backend, default_ranks
 from collectives_runtime.errors import ArgumentError

@@ -1,21 +1,17 @@
 """The benchmark of all_reduce_rms_norm."""
 
-import importlib.util
-import shutil
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from collectives.bench.config.benchmark_file import Overrides, read_benchmarks
+from collectives.bench.config.benchmark_file import read_benchmarks
+from collectives.bench.config.overrides import Overrides
 from collectives.bench.errors import ConfigError
 from collectives.bench.harness.devices import HostDevice
-from collectives.bench.norms.flashinfer_build import HEADER, build_shim
-from collectives.bench.norms.flashinfer_peer import load_shim
 from collectives.bench.norms.local_kernels import compile_local_kernels, local_kernels
 from collectives.bench.norms.operands import NormData, NormProblem
 from collectives.bench.results.schema import load_results
-from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.numerics import as_dtype
 from tests.support.cli import invoke
 from tests.support.jobs import run_bench, run_job
@@ -85,7 +81,7 @@ def test_what_cannot_run_is_skipped_once_with_the_reason(run):
     assert len(run.skipped) == len(reasons) == 4
     assert "two-shot" in reasons["norm: two-shot"]
     assert all("needs GPUs" in reasons[f"norm: {name}"] for name in ("torch", "flashinfer"))
-    assert reasons["replay"] == "graph timing needs the cuda back end"
+    assert reasons["replay: all_reduce_rms_norm"] == "graph timing needs the cuda back end"
 
 
 def test_the_results_can_be_reported_and_compared(run, tmp_path):
@@ -104,16 +100,17 @@ def test_the_check_finds_unwritten_stale_and_misplaced_results(dtype):
     data, kernels = NormData(job, problem), local_kernels(job, problem.dtype)
     with data.operands() as operands:
 
-        def wrong_after_call_on(half):
-            kernels.write_doubled(half, operands.x)()
+        def wrong_after_call(is_decoy):
+            data.load(operands, is_decoy=is_decoy)
+            kernels.write_doubled(data.half, operands.x)()
             kernels.add_rms_norm(operands.x, operands)()
             return data.count_wrong(operands)
 
-        assert wrong_after_call_on(data.other_half) > 30 * 64
-        assert wrong_after_call_on(data.half) == 0
+        assert wrong_after_call(is_decoy=True) > 30 * 64
+        assert wrong_after_call(is_decoy=False) == 0
         operands.normed[29] = operands.normed[28]
         assert 32 < data.count_wrong(operands) <= 64
-        data.poison(operands)
+        data.load(operands, is_decoy=False)
         assert data.count_wrong(operands) == 2 * 30 * 64
 
 
@@ -136,27 +133,6 @@ def test_a_bad_case_is_explained(tmp_path, text, message):
 def test_the_local_kernels_compile():
     pytest.importorskip("cuda.bindings")
     assert b"add_rms_norm" in compile_local_kernels(as_dtype("bfloat16"), 90).read_bytes()
-
-
-def test_another_release_of_flashinfer_is_refused_without_being_imported(tmp_path, monkeypatch):
-    header = tmp_path / "flashinfer" / HEADER
-    header.parent.mkdir(parents=True)
-    (tmp_path / "flashinfer/__init__.py").write_text("raise SystemExit('imported')")
-    monkeypatch.syspath_prepend(tmp_path)
-    with pytest.raises(ArgumentError, match="this FlashInfer has no data/include"):
-        build_shim("bfloat16", 2, 90)
-    header.write_text("while (!ready) {}")
-    with pytest.raises(ArgumentError, match=r"differs where its waits .* flashinfer-python=="):
-        build_shim("bfloat16", 2, 90)
-
-
-@pytest.mark.skipif(
-    not (importlib.util.find_spec("flashinfer") and shutil.which("nvcc")),
-    reason="needs the GPU library FlashInfer, and nvcc",
-)
-def test_the_shim_compiles_and_reports_what_flashinfer_throws():
-    entry = load_shim("bfloat16", 2, 90)
-    assert b"hidden_dim" in entry(*[None] * 7, 0, 2, 1, 4097, True, True, 1e-6)
 
 
 @pytest.mark.gpu

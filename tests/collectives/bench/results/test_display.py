@@ -35,8 +35,8 @@ def test_the_first_line_says_where_ranks_run(display, capsys, run, text):
 
 
 def test_a_program_has_only_the_words_and_columns_that_apply(display, capsys):
-    peer = {"case": "gemm", "collective": "program", "ranks": 1, "algorithm": "jax.jit"}
-    display.step([row(**peer), row(**peer, variant="float32 product")], [])
+    theirs = {"case": "gemm", "collective": "program", "ranks": 1, "algorithm": "jax.jit"}
+    display.step([row(**theirs), row(**theirs, variant="float32 product")], [])
     _, heading, columns, first, second = capsys.readouterr().out.splitlines()
     assert heading == "# gemm (1 rank, eager timing)"
     assert "busbw" not in columns
@@ -81,9 +81,9 @@ def test_a_rank_that_is_killed_under_its_progress_bar_leaves_the_cursor_visible(
     assert shown.rfind("\x1b[?25h") > shown.rfind("\x1b[?25l")
 
 
-def beside_mpi(size=1024, slowdown=2, **peer):
-    ours = row(bytes=size, timing=peer.get("timing", "eager"))
-    return [ours, replace(ours, algorithm="mpi", time_us=slowdown * ours.time_us, **peer)]
+def beside_mpi(size=1024, slowdown=2, **theirs):
+    ours = row(bytes=size, timing=theirs.get("timing", "eager"))
+    return [ours, replace(ours, algorithm="mpi", time_us=slowdown * ours.time_us, **theirs)]
 
 
 def test_a_busy_host_gives_a_warning_and_no_ratio(display, capsys):

@@ -148,11 +148,11 @@ def test_the_baseline_is_the_faster_variant_at_each_size():
 
 
 def test_a_ratio_needs_right_results_under_the_same_conditions():
-    ours, peer = row(), row(algorithm="mpi", time_us=8)
-    assert with_speedups([ours, peer], ["mpi"])[0].speedups == {"mpi": 2}
+    ours, theirs = row(), row(algorithm="mpi", time_us=8)
+    assert with_speedups([ours, theirs], ["mpi"])[0].speedups == {"mpi": 2}
     for change in ({"rotate": True}, {"dtype": "int8"}, {"wrong": 1}):
-        assert with_speedups([ours, replace(peer, **change)], ["mpi"])[0].speedups == {}
-        assert with_speedups([replace(ours, **change), peer], ["mpi"])[0].speedups == {}
+        assert with_speedups([ours, replace(theirs, **change)], ["mpi"])[0].speedups == {}
+        assert with_speedups([replace(ours, **change), theirs], ["mpi"])[0].speedups == {}
 
 
 def test_a_collective_is_a_baseline_for_others_of_the_size_asked():

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from collectives.bench.cases.sweep import grids
+from collectives.bench.calls.sweep import grids
 from collectives.bench.harness.arrays import NativeArrays
 from collectives.bench.harness.devices import HostDevice
 from collectives.bench.harness.timing import RoundSchedule, Subject

@@ -1,0 +1,1 @@
+"""Benchmarks of single calls: collectives, and messages between ranks."""

@@ -1,1 +1,0 @@
-"""Running the cases of a benchmark."""

@@ -1,0 +1,1 @@
+"""Who can make a single call: this library, and the contenders that it is compared with."""

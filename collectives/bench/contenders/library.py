@@ -1,0 +1,176 @@
+"""This library's public calls, made by each method."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import collectives as cc
+from collectives.bench.contenders.setup import (
+    NEW_RESULT,
+    RankSetup,
+    round_trip,
+)
+from collectives.bench.driver import Prepared
+from collectives.bench.harness.devices import Action
+from collectives.bench.results.schema import OVERLAPPED, SERIAL
+from collectives.bench.workloads.counts import ragged_indices
+from collectives.bench.workloads.operands import Slot
+from collectives_runtime.errors import ArgumentError
+from collectives_runtime.ops.specs import COLLECTIVES
+
+WINDOW_METHODS = ("host-window", "device-window", "new-window", "copy-and-call")
+WORK_METHODS = (SERIAL, OVERLAPPED)
+METHODS = ("direct", NEW_RESULT, *WINDOW_METHODS, "gather-then-slice", *WORK_METHODS)
+# In a benchmark "mpi" is plain mpi4py, so the library's own MPI path needs another name.
+CHECKED_MPI = "checked-mpi"
+
+
+def prepare_library(
+    setup: RankSetup, algorithm: str, method: str, work: Action | None = None
+) -> Prepared:
+    """Prepare a public call. Raises ArgumentError, here or in the call, if it cannot run.
+
+    `work` is what the methods that need some run after the call, or beside it.
+    """
+    group, problem, slots = setup.group, setup.problem, setup.operands.slots
+    library = setup.operands.library
+    # Defaults are left out, as a user leaves them out.
+    chosen: dict[str, Any] = {"auto": {}, CHECKED_MPI: {"algorithm": "mpi"}}.get(
+        algorithm, {"algorithm": algorithm}
+    )
+    if problem.collective not in COLLECTIVES and method not in ("direct", *WORK_METHODS):
+        raise ArgumentError(f"{problem.collective} is timed on whole arrays, with `out`")
+    collective = partial(_collective, setup, chosen)
+    result = slots[-1].output
+    calls: list[Action]
+    match method:
+        case "direct":
+            calls = _direct_calls(setup, chosen)
+        case "serial" | "overlapped" if work is None:
+            raise ArgumentError("work is fitted to one algorithm's time, so name one")
+        case "serial" if work:
+            calls = [in_turn(call, work) for call in _direct_calls(setup, chosen)]
+        case "overlapped" if work:
+            calls = [_beside(c, work) for c in _direct_calls(setup, chosen | {"async_op": True})]
+        case "new-result":
+            calls, result = [_without_out(collective(), slot.input) for slot in slots], None
+        case "gather-then-slice":
+            if problem.collective != "all_gather_slice":
+                raise ArgumentError("only all_gather_slice can be done that way")
+            gathered = library.allocator((problem.ranks * problem.input_count,), problem.dtype)()
+            calls = [partial(group.all_gather, s.input, out=gathered, **chosen) for s in slots]
+            # A view costs nothing, which favours this way over ours.
+            result = gathered[problem.options["offsets"][group.rank] :][: problem.result_count]
+        case "copy-and-call":
+            if setup.workload.schedule.timing == "graph":
+                raise ArgumentError("the host reads the offset, which a graph cannot capture")
+            calls = [_copy_and_call(setup, collective(), slot) for slot in slots]
+        case "new-window":
+            calls = [_on_new_windows(library.index, collective(), slot) for slot in slots]
+        case _:
+            start = library.index if method == "device-window" else int
+            calls = [_on_windows(collective(), slot, start) for slot in slots]
+
+    return setup.prepared(calls, result, partial(describe_last_call, group))
+
+
+def describe_last_call(group: Any) -> dict[str, Any]:
+    record = group.recent_calls()[-1]
+    return {"ran": record.algorithm, "blocks": record.blocks, "threads": record.threads}
+
+
+def _collective(setup: RankSetup, keywords: dict[str, Any]) -> partial[Any]:
+    problem = setup.problem
+    return partial(getattr(setup.group, problem.collective), **problem.options, **keywords)
+
+
+def _direct_calls(setup: RankSetup, keywords: dict[str, Any]) -> list[Action]:
+    group, problem, slots = setup.group, setup.problem, setup.operands.slots
+
+    def bound(name: str) -> Callable[..., Any]:
+        return _unwrapped(partial(getattr(group, name), **keywords))
+
+    match problem.collective:
+        case "ragged_all_to_all":
+            indices = list(
+                map(setup.operands.library.index, ragged_indices(problem.routes, group.rank))
+            )
+            return [partial(bound(problem.collective), s.input, s.output, *indices) for s in slots]
+        case "sendrecv":
+            right, left = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+            return [
+                partial(bound("exchange"), [(s.input, right)], [(s.output, left)]) for s in slots
+            ]
+        case "round_trip" if "async_op" in keywords:
+            raise ArgumentError("a round trip is made of blocking calls; sendrecv can overlap")
+        case "round_trip":
+            send, recv = bound("send"), bound("recv")
+            return [round_trip(send, recv, s.input, s.output, group.rank) for s in slots]
+        case _:
+            collective = _collective(setup, keywords)
+            return [_with_out(collective, slot.input, slot.output) for slot in slots]
+
+
+def in_turn(first: Action, second: Action) -> Action:
+    def serial() -> None:
+        first()
+        second()
+
+    return serial
+
+
+def _beside(start: Callable[[], Any], work: Action) -> Action:
+    def overlapped() -> None:
+        pending = start()
+        work()
+        pending.wait()
+
+    return overlapped
+
+
+def _unwrapped(collective: partial[Any]) -> Callable[..., Any]:
+    """A partial copies its keywords on every call, which a user's own line of code does not."""
+    return collective if collective.keywords else collective.func
+
+
+def _with_out(collective: partial[Any], x: Any, out: Any) -> Action:
+    function = _unwrapped(collective)
+    return lambda: function(x, out=out)
+
+
+def _without_out(collective: partial[Any], x: Any) -> Action:
+    function = _unwrapped(collective)
+    return lambda: function(x)
+
+
+def _on_windows(collective: partial[Any], slot: Slot, start: Callable[[int], Any]) -> Action:
+    source = cc.dynamic_slice(slot.input_buffer, (start(slot.input_start),), slot.input.shape)
+    target = cc.dynamic_slice(slot.output_buffer, (start(slot.output_start),), slot.output.shape)
+    return _with_out(collective, source, target)
+
+
+def _on_new_windows(index: Callable[[int], Any], collective: partial[Any], slot: Slot) -> Action:
+    i, j = index(slot.input_start), index(slot.output_start)
+    source, target = slot.input_buffer, slot.output_buffer
+    x_shape, y_shape = tuple(slot.input.shape), tuple(slot.output.shape)
+    return lambda: collective(
+        cc.dynamic_slice(source, (i,), x_shape), out=cc.dynamic_slice(target, (j,), y_shape)
+    )
+
+
+def _copy_and_call(setup: RankSetup, collective: Callable[..., Any], slot: Slot) -> Action:
+    """Do by hand what a window does, at its cheapest: one read of the offset, no allocation."""
+    problem, library = setup.problem, setup.operands.library
+    offset = library.index(slot.input_start)
+    source, target = slot.input_buffer, slot.output_buffer
+    x, y = (library.allocator(s, problem.dtype)() for s in (problem.shape, problem.result_shape))
+    x_count, y_count = problem.input_count, problem.result_count
+    shift = slot.output_start - slot.input_start
+
+    def call() -> None:
+        start = int(offset)
+        x[...] = source[start : start + x_count]
+        collective(x, out=y)
+        target[start + shift : start + shift + y_count] = y
+
+    return call

@@ -1,0 +1,195 @@
+"""The "mpi" contender: plain mpi4py, as a user would call it without this library."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from collectives.bench.contenders.setup import (
+    NEW_RESULT,
+    RankSetup,
+    allocating,
+    round_trip,
+)
+from collectives.bench.driver import Prepared
+from collectives.bench.harness.devices import Device
+from collectives.bench.harness.job import Job
+from collectives.bench.workloads.counts import received
+from collectives.bench.workloads.workload import Problem
+from collectives_runtime.bootstrap.mpi.startup import load_mpi
+from collectives_runtime.errors import ArgumentError
+from collectives_runtime.memory.interface import as_bytes
+from collectives_runtime.ops.replica_groups import Groups
+
+_LARGEST_COUNT = 2**31 - 1
+_ARITHMETIC = {"sum": "SUM", "prod": "PROD", "min": "MIN", "max": "MAX"}
+_BITWISE = {"and": "BAND", "or": "BOR", "xor": "BXOR"}
+_LOGICAL = dict.fromkeys(("and", "min", "prod"), "LAND") | dict.fromkeys(
+    ("or", "max", "sum"), "LOR"
+)
+# Writes into the array that it is given, and by default into the slot's output.
+_Call = Callable[..., object]
+
+
+def communicator(job: Job, groups: Groups) -> Any:
+    """Return this rank's communicator among `groups`. Every rank makes the first call."""
+
+    def split() -> Any:
+        for colour, members in enumerate(groups):
+            if job.world.rank in members:
+                return job.comm.Split(colour, members.index(job.world.rank))
+        return job.comm.Split(load_mpi().UNDEFINED)
+
+    return job.once(("mpi", groups), split) if groups else job.comm
+
+
+def prepare_mpi(setup: RankSetup, method: str) -> Prepared:
+    problem, device = setup.problem, setup.job.device
+    if setup.workload.schedule.timing == "graph":
+        raise ArgumentError("a graph cannot capture MPI calls")
+    if problem.collective == "all_gather_slice":
+        raise ArgumentError("MPI has no such call")
+    if any(problem.options.get(axis) for axis in ("axis", "split_axis", "concat_axis")):
+        raise ArgumentError("MPI splits and joins along the first axis only")
+    if problem.nbytes // (problem.dtype.itemsize if problem.op else 1) > _LARGEST_COUNT:
+        raise ArgumentError("not every MPI takes counts of 2^31 and more")
+    comm = communicator(setup.job, setup.workload.groups)
+    operands = setup.operands.as_native()
+    slots, result = operands.slots, operands.slots[-1].output
+    if device.xp is np:
+        ran, in_place = "mpi4py", setup.workload.in_place
+        calls = [_plain_call(comm, problem, slot.input, slot.output, in_place) for slot in slots]
+    else:
+        ran = "mpi4py through host memory"
+        x, y = np.empty(problem.shape, problem.dtype), np.empty(problem.result_shape, problem.dtype)
+        on_host = _plain_call(comm, problem, x, y, in_place=False)
+        has_result = problem.collective not in ("reduce", "gather") or comm.rank == problem.root
+        arrived = _flat(problem, y) if has_result else None
+        calls = [
+            _staged(device, slot.input, x, on_host, arrived, _flat(problem, slot.output))
+            for slot in slots
+        ]
+    if method == NEW_RESULT:
+        like = _flat(problem, result)
+        allocate = operands.library.allocator(like.shape, like.dtype)
+        calls, result = [allocating(call, allocate) for call in calls], None
+    return setup.prepared(calls, result, lambda: {"ran": ran})
+
+
+def _staged(
+    device: Device, source: Any, x: np.ndarray, on_host: _Call, y: np.ndarray | None, target: Any
+) -> _Call:
+    def call(out: Any = target) -> None:
+        source.get(out=x)
+        on_host()
+        if y is not None:
+            device.upload(out, y)
+
+    return call
+
+
+def _flat(problem: Problem, array: Any) -> Any:
+    """What is only moved travels as bytes, since MPI lacks some types."""
+    return array.reshape(-1) if problem.op else as_bytes(array)
+
+
+def _operator(problem: Problem) -> Any:
+    dtype, op = problem.dtype, problem.op
+    names = _LOGICAL | {"xor": "LXOR"} if dtype.kind == "b" else _ARITHMETIC | _BITWISE
+    # 16-bit floats are optional in MPI, and missing from many builds.
+    if op not in names or (dtype.kind not in "biu" and dtype.itemsize < 4):
+        raise ArgumentError(f"MPI has no portable {op} of {dtype}")
+    return getattr(load_mpi(), names[op])
+
+
+def _plain_call(comm: Any, problem: Problem, x: Any, y: Any, in_place: bool) -> _Call:
+    x, y = _flat(problem, x), _flat(problem, y)
+    source = load_mpi().IN_PLACE if in_place else x
+    op, root = _operator(problem) if problem.op else None, problem.root
+    if problem.spec.is_uneven:
+        return _uneven_call(comm, problem, x, y)
+    match problem.collective:
+        case "all_reduce":
+            return lambda out=y: comm.Allreduce(source, out, op)
+        case "reduce" if comm.rank == root:
+            return lambda out=y: comm.Reduce(source, out, op, root)
+        case "reduce":
+            return lambda out=y: comm.Reduce(x, None, op, root)
+        case "scan":
+            return lambda out=y: comm.Scan(source, out, op)
+        case "gather" if comm.rank == root:
+            return lambda out=y: comm.Gather(source, out, root)
+        case "gather":
+            return lambda out=y: comm.Gather(x, None, root)
+        case "scatter" if in_place and comm.rank == root:
+            return lambda out=y: comm.Scatter(x, source, root)
+        case "scatter":
+            return lambda out=y: comm.Scatter(x, out, root)
+        case "round_trip":
+            return round_trip(comm.Send, comm.Recv, x, y, comm.rank)
+        case "sendrecv":
+            ring = [(position, (position + 1) % comm.size) for position in range(comm.size)]
+            return _permute(comm, ring, x, y, in_place)
+        case "reduce_scatter":
+            if in_place:
+                raise ArgumentError("MPI's in-place form leaves the result elsewhere than NCCL's")
+            return lambda out=y: comm.Reduce_scatter_block(x, out, op)
+        case "all_gather":
+            return lambda out=y: comm.Allgather(source, out)
+        case "all_to_all":
+            return lambda out=y: comm.Alltoall(source, out)
+        case "broadcast" if in_place or comm.rank != root:
+            return lambda out=y: comm.Bcast(out, root)
+        case "broadcast":
+            return _broadcast_from_here(comm, x, y)
+        case _:
+            return _permute(comm, problem.options["pairs"], x, y, in_place)
+
+
+def _uneven_call(comm: Any, problem: Problem, x: np.ndarray, y: np.ndarray) -> _Call:
+    row = math.prod(problem.shape[1:]) * problem.dtype.itemsize // x.itemsize
+
+    def lengths(rows: Sequence[int]) -> list[int]:
+        return [row * count for count in rows]
+
+    if routes := problem.routes:
+        sent, due = lengths(routes[comm.rank]), lengths(received(routes, comm.rank))
+        return lambda out=y: comm.Alltoallv([x, sent], [out, due])
+    counts, root = lengths(problem.options["counts"]), problem.root
+    match problem.collective:
+        case "all_gather":
+            return lambda out=y: comm.Allgatherv(x, [out, counts])
+        case "gather":
+            return lambda out=y: comm.Gatherv(x, [out, counts], root)
+        case "scatter":
+            return lambda out=y: comm.Scatterv([x, counts], out, root)
+        case _:
+            op = _operator(problem)
+            return lambda out=y: comm.Reduce_scatter(x, out, counts, op)
+
+
+def _broadcast_from_here(comm: Any, x: np.ndarray, y: np.ndarray) -> _Call:
+    root = comm.rank
+
+    def send_and_copy(out: np.ndarray = y) -> None:
+        comm.Bcast(x, root)
+        np.copyto(out, x)
+
+    return send_and_copy
+
+
+def _permute(comm: Any, pairs: Any, x: np.ndarray, y: np.ndarray, in_place: bool) -> _Call:
+    nobody = load_mpi().PROC_NULL
+    target = dict(pairs).get(comm.rank, nobody)
+    source = {to: origin for origin, to in pairs}.get(comm.rank, nobody)
+
+    def exchange(out: np.ndarray = y) -> None:
+        if in_place:
+            comm.Sendrecv_replace(out, target, source=source)
+        else:
+            comm.Sendrecv(x, target, recvbuf=out, source=source)
+        if source == nobody:
+            out.fill(0)
+
+    return exchange

@@ -1,0 +1,1 @@
+"""Benchmarks of the collectives in an HLO dump."""

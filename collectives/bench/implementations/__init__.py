@@ -1,1 +1,0 @@
-"""Ways to make a call: this library's, and its peers'."""
