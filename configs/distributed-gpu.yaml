@@ -1,6 +1,5 @@
 # The host's time to issue dist.all_reduce: the target is half of the NCCL back end's.
-# "auto" is the call under our back end. Where ranks share a GPU, NCCL runs over loopback, so
-# nothing but host time is compared.
+# "auto" is the call under our back end.
 name: dist.all_reduce on GPUs
 backend: cuda
 tuned: false

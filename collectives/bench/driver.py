@@ -143,6 +143,7 @@ class Experiment:
             "variant": contender.variant,
         }
         columns |= self.columns | contender.columns | self.figures(contender, timing)
+        columns["over_loopback"] = self.job.nccl_uses_loopback and "nccl" in columns["ran"].lower()
         # The time to issue a call says nothing of how fast its data move.
         algbw = 0.0 if self.schedule.timing == "host" else columns["bytes"] / timing.time_us / 1e3
         busbw = algbw * self.bus_factor

@@ -12,7 +12,7 @@ import numpy as np
 from collectives.bench.calls.experiment import CallExperiment
 from collectives.bench.calls.overlap import work_as_long_as
 from collectives.bench.calls.sweep import sweep_contender
-from collectives.bench.contenders import symmetric_memory
+from collectives.bench.contenders import nccl, symmetric_memory
 from collectives.bench.contenders.catalog import LIBRARIES
 from collectives.bench.contenders.library import WINDOW_METHODS, WORK_METHODS
 from collectives.bench.contenders.setup import NEW_RESULT, RankSetup
@@ -117,6 +117,8 @@ class CollectiveCase:
         if "torch" in self.algorithms and job.world.backend == "cuda":
             layout_for = partial(symmetric_memory.torch_layout, layout)
             buffers += max(layout_for(variant).nbytes for variant in symmetric_memory.VARIANTS)
+        if "nccl-window" in self.algorithms and job.world.backend == "cuda":
+            buffers += 2 * nccl.window_bytes(layout.nbytes)  # Those of smaller sizes stay.
         needs = [("host", buffers + checking, on_host)]
         if job.world.backend == "cuda":
             needs = [("GPU", buffers, on_device), ("host", checking, on_host)]
@@ -171,13 +173,12 @@ class CollectiveCase:
             elif algorithm not in LIBRARIES:
                 work = work_for(algorithm) if method in WORK_METHODS else None
                 yield experiment.ours(arrays, algorithm, method, work)
-        # Others have no windows, so one direct call stands for all the methods that take `out`.
-        methods = dict.fromkeys(name if name == NEW_RESULT else "direct" for name in self.methods)
-        for name, method in product(filter(self.algorithms.__contains__, LIBRARIES), methods):
-            prepare, _, variants = LIBRARIES[name]
-            for variant in variants.get(method, (None,)):
-                bound = partial(prepare, variant=variant) if variant else prepare
-                yield experiment.contender(arrays, name, method, bound, variant)
+        for name in filter(self.algorithms.__contains__, LIBRARIES):
+            prepare, methods = LIBRARIES[name].prepare, LIBRARIES[name].methods
+            for method in dict.fromkeys(m if m in methods else "direct" for m in self.methods):
+                for variant in methods[method]:
+                    bound = partial(prepare, variant=variant) if variant else prepare
+                    yield experiment.contender(arrays, name, method, bound, variant)
 
 
 def _obstacle(job: Job, workload: Workload, kind: str) -> str | None:

@@ -18,17 +18,18 @@ class OtherLibrary(NamedTuple):
     prepare: Callable[..., Prepared]
     #: Called first, on every rank, also on those that are in no group.
     connect: Callable[[Job, Groups], object] = lambda job, groups: None
-    #: By method, the kernels that get a row each.
-    variants: Mapping[str, tuple[str, ...]] = {}
+    #: The methods that it has, each with the variants that get a row. "direct" stands for the rest.
+    methods: Mapping[str, tuple[str | None, ...]] = dict.fromkeys(("direct", NEW_RESULT), (None,))
 
 
 LIBRARIES = {
+    "bare-nccl": OtherLibrary(nccl.prepare_nccl, nccl.communicator),
+    "nccl-window": OtherLibrary(nccl.prepare_nccl_window, nccl.communicator, {"direct": (None,)}),
     "mpi": OtherLibrary(mpi.prepare_mpi, mpi.communicator),
     "torch": OtherLibrary(
         symmetric_memory.prepare_torch,
-        variants={"direct": symmetric_memory.VARIANTS, NEW_RESULT: ("one-shot",)},
+        methods={"direct": symmetric_memory.VARIANTS, NEW_RESULT: ("one-shot",)},
     ),
-    "bare-nccl": OtherLibrary(nccl.prepare_nccl, nccl.communicator),
     **{
         name: OtherLibrary(partial(prepare_distributed, backend=backend))
         for name, backend in TORCH_BACKENDS.items()

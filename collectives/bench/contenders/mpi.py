@@ -50,7 +50,7 @@ def prepare_mpi(setup: RankSetup, method: str) -> Prepared:
         raise ArgumentError("a graph cannot capture MPI calls")
     if problem.collective == "all_gather_slice":
         raise ArgumentError("MPI has no such call")
-    if any(problem.options.get(axis) for axis in ("axis", "split_axis", "concat_axis")):
+    if not problem.is_along_first_axis:
         raise ArgumentError("MPI splits and joins along the first axis only")
     if problem.nbytes // (problem.dtype.itemsize if problem.op else 1) > _LARGEST_COUNT:
         raise ArgumentError("not every MPI takes counts of 2^31 and more")

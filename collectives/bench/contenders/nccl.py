@@ -1,10 +1,12 @@
-"""The "bare-nccl" contender: `cupy.cuda.nccl`, as a user would call it without this library."""
+"""The "bare-nccl" and "nccl-window" contenders: NCCL, as a user would call it from CuPy."""
 
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
+from collectives.bench.contenders import nccl_extras
 from collectives.bench.contenders.setup import (
     NEW_RESULT,
     RankSetup,
@@ -12,8 +14,9 @@ from collectives.bench.contenders.setup import (
     round_trip,
 )
 from collectives.bench.driver import Prepared
+from collectives.bench.harness.arrays import NativeArrays
 from collectives.bench.harness.job import Job
-from collectives.bench.workloads.operands import Slot
+from collectives.bench.workloads.operands import Operands, Slot
 from collectives.bench.workloads.workload import Problem
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.replica_groups import Groups
@@ -26,6 +29,8 @@ _FUNCTIONS = {
     "broadcast": "broadcast",
 }
 _TRANSFERS = ("sendrecv", "round_trip")
+# Enough for the usual sizes, so that one window serves a whole run.
+_LEAST_WINDOW = 256 << 20
 
 
 def communicator(job: Job, groups: Groups) -> Any:
@@ -57,29 +62,70 @@ def _connected(job: Job, groups: Groups) -> Iterator[Any]:
 
 
 def prepare_nccl(setup: RankSetup, method: str) -> Prepared:
-    job, problem, operands = setup.job, setup.problem, setup.operands
-    if job.world.backend != "cuda":
+    _check_supported(setup)
+    return _on_operands(setup, method, nccl_extras.release())
+
+
+def prepare_nccl_window(setup: RankSetup, method: str) -> Prepared:
+    """The same calls on memory of NCCL's own, on which it runs its symmetric kernels."""
+    _check_supported(setup)
+    job, layout = setup.job, replace(setup.operands.layout, margins=False)
+    if setup.workload.groups:
+        raise ArgumentError("NCCL's windows are compared on the whole job")
+    if job.nccl_uses_loopback:
+        raise ArgumentError("NCCL has no windows over loopback")
+    nbytes = window_bytes(layout.nbytes)
+    window = job.once(("nccl window", nbytes), lambda: _window(job, nbytes))
+    if isinstance(window, str):
+        raise ArgumentError(window)
+    operands = Operands(job.device, layout, window, setup.group, NativeArrays(job.device.xp))
+    ran = f"{nccl_extras.release()} in a symmetric window"
+    return _on_operands(replace(setup, operands=operands), method, ran)
+
+
+def window_bytes(needed: int) -> int:
+    """A power of two, so that rising sizes make few windows."""
+    return max(_LEAST_WINDOW, 1 << (needed - 1).bit_length())
+
+
+def _window(job: Job, nbytes: int) -> Any:
+    """Return the window's bytes, or the reason why there is none. All ranks agree."""
+    window = nccl_extras.symmetric_window(job, communicator(job, ()), nbytes)
+    try:
+        return job.cleanup.enter_context(window)
+    except ArgumentError as error:
+        return str(error)
+
+
+def _check_supported(setup: RankSetup) -> None:
+    problem = setup.problem
+    if setup.job.world.backend != "cuda":
         raise ArgumentError("NCCL needs GPUs")
-    if problem.collective not in (*_FUNCTIONS, *_TRANSFERS):
+    if problem.collective not in (*_FUNCTIONS, "all_to_all", *_TRANSFERS):
         raise ArgumentError(f"cupy.cuda.nccl has no {problem.collective}")
     if problem.spec.is_uneven:
         raise ArgumentError("cupy.cuda.nccl has no counts")
-    if problem.collective in _TRANSFERS and setup.workload.in_place:
+    if problem.collective not in _FUNCTIONS and setup.workload.in_place:
         raise ArgumentError("NCCL does not send and receive in place")
-    if problem.options.get("axis"):
+    if not problem.is_along_first_axis:
         raise ArgumentError("NCCL splits and joins along the first axis only")
+
+
+def _on_operands(setup: RankSetup, method: str, ran: str) -> Prepared:
+    job, problem, operands = setup.job, setup.problem, setup.operands
     arguments = _arguments(problem)
     comm, stream = communicator(job, setup.workload.groups), job.device.xp.cuda.get_current_stream
     if problem.collective in _TRANSFERS:
         calls = [_bare_transfer(comm, setup, slot, arguments, stream) for slot in operands.slots]
     else:
-        function = getattr(comm, _FUNCTIONS[problem.collective])
+        name = _FUNCTIONS.get(problem.collective)
+        function = getattr(comm, name) if name else nccl_extras.all_to_all(comm)
         calls = [_bare_call(function, slot, arguments, stream) for slot in operands.slots]
     result = operands.slots[-1].output
     if method == NEW_RESULT:
         allocate = operands.library.allocator(problem.result_shape, problem.dtype)
         calls, result = [allocating(call, allocate) for call in calls], None
-    return setup.prepared(calls, result, lambda: {"ran": "cupy.cuda.nccl"})
+    return setup.prepared(calls, result, lambda: {"ran": ran})
 
 
 def _arguments(problem: Problem) -> tuple[int, ...]:

@@ -1,5 +1,6 @@
 """The ranks of a benchmark run, and what its cases share."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -35,6 +36,10 @@ class Job:
     @property
     def shares_gpu(self) -> bool:
         return self.world.backend == "cuda" and self.world.topology.ranks_per_gpu > 1
+
+    @property
+    def nccl_uses_loopback(self) -> bool:
+        return self.world.backend == "cuda" and "NCCL_HOSTID" in os.environ
 
     def free_bytes_per_rank(self) -> tuple[int, int]:
         """Return this rank's share of the free memory of its device, and of its host."""

@@ -19,6 +19,10 @@ from collectives_runtime.bootstrap.mpi.startup import load_mpi
 _COPY_BYTES = {"cuda": 1 << 30, "host": 16 << 20}
 _COPIES = 5
 _STRAGGLER_SHARE = 0.6
+_LOOPBACK = (
+    "NCCL runs over loopback here, so it is no speed baseline, and only its host time gives a "
+    "ratio. From 2.30 it has a real transport for ranks that share a GPU."
+)
 
 
 def describe_run(job: Job) -> dict[str, Any]:
@@ -33,10 +37,10 @@ def describe_run(job: Job) -> dict[str, Any]:
     else:
         notes = straggler_notes(bandwidths, world.hosts)
     if job.shares_gpu:
-        notes.append(
-            f"{world.topology.ranks_per_gpu} ranks share a GPU. These figures say nothing about "
-            "NVLink, and NCCL runs over loopback here, so it is no speed baseline."
-        )
+        sharing = world.topology.ranks_per_gpu
+        notes.append(f"{sharing} ranks share a GPU. These figures say nothing about NVLink.")
+    if job.nccl_uses_loopback:
+        notes.append(_LOOPBACK)
     if job.communicator.profile:
         notes.append(TUNED)
     modules = {"numpy": sys.modules["numpy"], "mpi4py": sys.modules["mpi4py"], "collectives": cc}

@@ -35,7 +35,8 @@ def timing_label(row: Row) -> str:
 
 
 def ran_label(row: Row) -> str:
-    return f"{row.ran} {row.blocks}x{row.threads}" if row.blocks and row.threads else row.ran
+    ran = f"{row.ran} {row.blocks}x{row.threads}" if row.blocks and row.threads else row.ran
+    return ran + " over loopback" * row.over_loopback
 
 
 def heading(rows: Sequence[Row], leave_out: Collection[str] = ()) -> tuple[str, str]:

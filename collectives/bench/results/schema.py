@@ -86,6 +86,7 @@ class Row:
     min_busbw: float | None = None
     hidden_share: float | None = None
     checked: bool = True
+    over_loopback: bool = False
     speedups: dict[str, float] = field(default_factory=dict)
     busy_baselines: list[str] = field(default_factory=list)
     rounds_us: list[float] = field(default_factory=list)
@@ -107,6 +108,11 @@ class Row:
     def is_host_time(self) -> bool:
         """Whether it times only the issuing of calls, and so has no bandwidths."""
         return self.timing == "host"
+
+    @property
+    def can_be_baseline(self) -> bool:
+        """Loopback slows NCCL's data, though not the issuing of its calls."""
+        return not self.wrong and (self.is_host_time or not self.over_loopback)
 
     @property
     def is_busy(self) -> bool:

@@ -51,7 +51,7 @@ def with_speedups(rows: Sequence[Row], baselines: Sequence[str]) -> list[Row]:
         for axis, free in _AXES.items():
             candidates = defaultdict(list)
             for row in rows:
-                if getattr(row, axis) in names and not row.wrong:
+                if getattr(row, axis) in names and row.can_be_baseline:
                     candidates[_conditions(row, free)].append(row)
             for row, found in zip(rows, rivals, strict=True):
                 matching = candidates.get(_conditions(row, free))

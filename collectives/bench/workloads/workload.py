@@ -71,6 +71,10 @@ class Problem:
         return self.options.get("root", 0) if self.collective in ROOTED else None
 
     @property
+    def is_along_first_axis(self) -> bool:
+        return not any(map(self.options.get, ("axis", "split_axis", "concat_axis")))
+
+    @property
     def input_count(self) -> int:
         return math.prod(self.shape)
 

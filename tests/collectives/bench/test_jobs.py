@@ -20,7 +20,7 @@ sizes: 1000
 algorithm: [auto, mpi]
 cases:
   - {{name: plain, algorithm: [auto, mpi, checked-mpi, sweep], baseline: mpi, root: 1}}
-  - {{name: GPU contenders, collective: all_reduce, algorithm: [torch, bare-nccl]}}
+  - {{name: GPU contenders, collective: all_reduce, algorithm: [torch, bare-nccl, nccl-window]}}
   - {{name: mapped, arrays: group.empty, in_place: true, sizes: 300K}}
   - {{name: unequal, replica_groups: [[1], [2, 0]]}}
   - {{name: idle, replica_groups: [[2, 1]]}}
@@ -191,6 +191,7 @@ def test_an_idle_rank_is_not_timed(everything):
     [
         "GPU contenders: torch: PyTorch's symmetric memory needs GPUs",
         "GPU contenders: bare-nccl: NCCL needs GPUs",
+        "GPU contenders: nccl-window: NCCL needs GPUs",
         "new: auto, new-result: a new result is never in place",
         "plain: sweep: grids exist only on GPUs",
         "cold: all_reduce: graph timing needs the cuda back end",

@@ -1,5 +1,7 @@
-"""What the bare NCCL contender asks of `cupy.cuda.nccl`, which a recorder stands in for."""
+"""What the NCCL contenders ask of `cupy.cuda.nccl` and of the C library, which are stood in for."""
 
+import ctypes
+import subprocess
 import sys
 from contextlib import ExitStack
 from types import SimpleNamespace
@@ -8,12 +10,16 @@ from unittest.mock import Mock, call
 import numpy as np
 import pytest
 
-from collectives.bench.contenders.nccl import communicator, prepare_nccl
+from collectives.bench.contenders.nccl import communicator, prepare_nccl, prepare_nccl_window
+from collectives.bench.contenders.setup import RankSetup
+from collectives.bench.harness.devices import HostDevice
 from collectives.bench.harness.job import Job
+from collectives.bench.workloads.operands import Layout
 from collectives.bench.workloads.workload import Workload
 from collectives_runtime.errors import ArgumentError
 
 FLOAT32, SUM, MAX, STREAM = 7, 0, 2, 55
+VERSION, HANDLE = 23207, 1 << 40
 X, Y, NEW = 1000, 2000, 3000
 
 
@@ -32,6 +38,7 @@ def log(monkeypatch):
     nccl = SimpleNamespace(NCCL_FLOAT32=FLOAT32, NCCL_SUM=SUM, NCCL_MAX=MAX)
     nccl.get_unique_id, nccl.NcclCommunicator = lambda: b"own id", log.connect
     nccl.groupStart, nccl.groupEnd = log.comm.start, log.comm.end
+    nccl.get_version, log.comm.comm = lambda: VERSION, HANDLE
     log.connect.return_value = log.comm
     monkeypatch.setitem(sys.modules, "cupy.cuda", SimpleNamespace(nccl=nccl))
     return log
@@ -100,7 +107,7 @@ def test_a_new_result_is_written_and_returned(job, log):
 @pytest.mark.parametrize(
     ("collective", "options", "lacking"),
     [
-        ("all_to_all", {}, "all_to_all"),
+        ("scan", {}, "scan"),
         ("all_reduce", {"dtype": "int16"}, "'int16'"),
         ("all_reduce", {"op": "avg"}, "'avg'"),
     ],
@@ -131,3 +138,94 @@ def test_after_an_error_nothing_waits_for_the_other_ranks(job, log):
         communicator(job, ())
         raise TimeoutError
     assert not log.synchronize.called and not log.comm.destroy.called
+
+
+# NCCL's signatures. It notes its arguments, so that one cut to 32 bits would show.
+C_LIBRARY = """
+#include <stdio.h>
+#include <string.h>
+char notes[999];
+int version, makes_windows;
+#define NOTE(...) sprintf(notes + strlen(notes), __VA_ARGS__), 0
+int ncclGetVersion(int *out) { *out = version; return 0; }
+int ncclAlltoAll(void *x, void *y, size_t count, int type, void *comm, void *stream) {
+  return NOTE("all_to_all %zu %zu %zu %d %p %zu;", x, y, count, type, comm, stream);
+}
+int ncclMemAlloc(void **out, size_t size) { *out = (void *)0xa00000000; return NOTE("alloc;"); }
+int ncclMemFree(void *at) { return NOTE("free %p;", at); }
+int ncclCommWindowRegister(void *comm, void *at, size_t size, void **window, int flags) {
+  *window = makes_windows ? (void *)0xb00000000 : 0;
+  return NOTE("register %p %p %zu %d;", comm, at, size, flags);
+}
+int ncclCommWindowDeregister(void *comm, void *window) { return NOTE("deregister %p;", window); }
+"""
+
+
+@pytest.fixture(scope="module")
+def compiled(tmp_path_factory):
+    path = tmp_path_factory.mktemp("nccl") / "fake.so"
+    command = ["cc", "-w", "-shared", "-fPIC", "-xc", "-", "-o", path]
+    subprocess.run(command, input=C_LIBRARY, text=True, check=True)
+    return ctypes.CDLL(str(path))
+
+
+@pytest.fixture
+def library(compiled, monkeypatch):
+    monkeypatch.setattr(ctypes, "CDLL", {"libnccl.so.2": compiled}.__getitem__)
+    monkeypatch.setattr(Job, "nccl_uses_loopback", False)
+    fake = SimpleNamespace(
+        notes=(ctypes.c_char * 999).in_dll(compiled, "notes"),
+        version=ctypes.c_int.in_dll(compiled, "version"),
+        makes_windows=ctypes.c_int.in_dll(compiled, "makes_windows"),
+    )
+    fake.notes.value, fake.version.value, fake.makes_windows.value = b"", VERSION, 1
+    return fake
+
+
+def in_a_window(job):
+    """Prepare an all-reduce, with NumPy's arrays standing for those on the window."""
+    job.gather, job.barrier = lambda value: [value], lambda: None
+    job.device.xp.cuda = Mock()
+    job.device.xp.ndarray = lambda shape, dtype, pointer: np.empty(shape, dtype)
+    workload = Workload("all_reduce", np.dtype("float32"), 1024)
+    problem, group = workload.problem(4), SimpleNamespace(members=range(4), rank=1)
+    layout = Layout(problem, workload.schedule, HostDevice().cache_bytes, in_place=False)
+    setup = RankSetup(job, workload, group, problem, SimpleNamespace(layout=layout), None)
+    return prepare_nccl_window(setup, "direct")
+
+
+def test_an_all_to_all_goes_to_the_c_library(job, library):
+    implementation(job, "all_to_all").calls[0]()
+    assert library.notes.value.decode() == f"all_to_all {X} {Y} 64 {FLOAT32} {HANDLE:#x} {STREAM};"
+
+
+def test_another_nccl_than_cupy_s_is_not_given_its_communicator(job, library):
+    library.version.value = 22809
+    with pytest.raises(ArgumentError, match="CuPy's NCCL is not the libnccl"):
+        implementation(job, "all_to_all")
+
+
+def test_one_window_serves_a_run_and_goes_before_its_communicator(job, log, library):
+    log.comm.destroy.side_effect = lambda: log.destroyed_after(library.notes.value.decode())
+    with job.cleanup:
+        for _ in range(2):
+            assert in_a_window(job).describe() == {"ran": "NCCL 2.32.7 in a symmetric window"}
+    log.destroyed_after.assert_called_once_with(
+        f"alloc;register {HANDLE:#x} 0xa00000000 {256 << 20} 1;"
+        "deregister 0xb00000000;free 0xa00000000;"
+    )
+
+
+def test_memory_that_became_no_window_is_not_timed_as_one(job, library):
+    library.makes_windows.value = 0
+    for _ in range(2):
+        with pytest.raises(ArgumentError, match="makes no symmetric windows"):
+            in_a_window(job)
+    assert library.notes.value.count(b"alloc;") == library.notes.value.count(b"free") == 1
+
+
+def test_over_loopback_no_window_is_asked_for(job, library, monkeypatch):
+    monkeypatch.setattr(Job, "nccl_uses_loopback", True)
+    with pytest.raises(ArgumentError, match="no windows over loopback"):
+        in_a_window(job)
+    assert library.notes.value == b""
