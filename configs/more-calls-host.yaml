@@ -1,25 +1,9 @@
-# Round trips, lists, uneven pieces and overlap on CPUs, at 2 or 4 ranks. Give each rank a core of
-# its own, and for overlap a second one.
+# Uneven pieces, shifts, scans and overlap on CPUs, at 2 or 4 ranks. Give each rank a core of its
+# own, and for overlap a second one.
 backend: host
 tuned: false
 
 cases:
-  - name: host, round trip
-    collective: round_trip
-    sizes: 64
-    algorithm: [auto, mpi]
-    baseline: mpi
-    rounds: 15
-
-  # At this total the arrays have 256 B to 8 KiB each.
-  - name: host, 75 small arrays
-    collective: all_reduce
-    sizes: 195328
-    arrays: [ordinary, list of 75]
-    method: [direct, new-result]
-    baseline: ordinary
-    rounds: 11
-
   - name: host, overlap
     collective: all_reduce
     sizes: [1MiB, 16MiB]

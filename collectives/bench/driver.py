@@ -84,8 +84,8 @@ class Experiment:
 
         Each makes one call, which connects, compiles and loads what a graph could not.
         """
-        for contender in contenders:
-            trials: list[Any] = self.job.gather(contender.refusal or self._try(contender))
+        own: list[Any] = [contender.refusal or self._try(contender) for contender in contenders]
+        for contender, *trials in zip(contenders, *self.job.gather(own), strict=True):
             contender.refusal = next((each for each in trials if isinstance(each, str)), None)
             if not contender.refusal:
                 contender.columns |= trials[self.witness]

@@ -22,8 +22,9 @@ from collectives.bench.harness.arrays import ArrayLibrary, array_library
 from collectives.bench.harness.job import Job
 from collectives.bench.results.schema import Row, Skip
 from collectives.bench.sizes import format_size
-from collectives.bench.workloads.lists import ListOperands, list_length, list_obstacle
-from collectives.bench.workloads.operands import Layout, Operands
+from collectives.bench.workloads.array_kinds import DENSE_KINDS, kind_obstacle, make_operands
+from collectives.bench.workloads.columns import COLUMN, GRID_WIDTH
+from collectives.bench.workloads.operands import Layout
 from collectives.bench.workloads.reference import expected_result
 from collectives.bench.workloads.workload import Workload
 from collectives_runtime.errors import ArgumentError
@@ -33,7 +34,7 @@ _COPIES_TO_CHECK = 3
 
 
 class _Pool(NamedTuple):
-    """The bytes in which operands of one kind are laid out; None for lists, or in no group."""
+    """The bytes in which operands of one kind are laid out; None unless dense and in a group."""
 
     library: ArrayLibrary
     memory: Any
@@ -65,7 +66,7 @@ class CollectiveCase:
         on_device, on_host = np.min(job.gather(job.free_bytes_per_rank()), axis=0).tolist()
         for workload in self.workloads:
             for layout in self._layouts(job, workload):
-                self._check_fits(job, layout, len(workload.arrays), on_device, on_host)
+                self._check_fits(job, layout, workload.arrays, on_device, on_host)
 
     def run(self, job: Job) -> Iterator[list[Row | Skip]]:
         for (groups, kinds), run in groupby(self.workloads, lambda w: (w.groups, w.arrays)):
@@ -103,7 +104,7 @@ class CollectiveCase:
         return Layout(problem, workload.schedule, cache_bytes, workload.in_place, margins)
 
     def _check_fits(
-        self, job: Job, layout: Layout, kinds: int, on_device: int, on_host: int
+        self, job: Job, layout: Layout, kinds: Sequence[str], on_device: int, on_host: int
     ) -> None:
         problem = layout.problem
         buffers, checking = layout.nbytes, _COPIES_TO_CHECK * (problem.nbytes + 2 * layout.margin)
@@ -113,7 +114,10 @@ class CollectiveCase:
             buffers += problem.ranks * problem.nbytes * len(self.algorithms)
         if "copy-and-call" in self.methods:
             buffers += 2 * problem.nbytes * layout.slots * len(self.algorithms)
-        buffers *= kinds
+        buffers *= len(kinds)
+        if COLUMN in kinds:
+            buffers += GRID_WIDTH * problem.nbytes * layout.slots
+            checking += GRID_WIDTH * problem.nbytes
         if "torch" in self.algorithms and job.world.backend == "cuda":
             layout_for = partial(symmetric_memory.torch_layout, layout)
             buffers += max(layout_for(variant).nbytes for variant in symmetric_memory.VARIANTS)
@@ -157,11 +161,7 @@ class CollectiveCase:
             partial(expected_result, layout.problem, tuple(group.members), group.rank)
         )
         for kind, (library, memory) in pools.items():
-            operands = (
-                ListOperands(job.device, layout, length, group, library)
-                if (length := list_length(kind))
-                else Operands(job.device, layout, memory, group, library)
-            )
+            operands = make_operands(kind, job.device, layout, memory, group, library)
             setups[kind] = RankSetup(job, workload, group, layout.problem, operands, expected)
         return setups
 
@@ -183,15 +183,13 @@ class CollectiveCase:
 
 def _obstacle(job: Job, workload: Workload, kind: str) -> str | None:
     """Say why some group cannot use this kind of array. Every rank finds the same."""
-    if not (length := list_length(kind)):
-        return None
     problems = map(workload.problem, workload.group_sizes(job.world.size))
-    return next(filter(None, (list_obstacle(p, length, workload.in_place) for p in problems)), None)
+    return next(filter(None, (kind_obstacle(kind, p, workload.in_place) for p in problems)), None)
 
 
 @contextmanager
 def _memory(group: Any, kind: str, library: ArrayLibrary, nbytes: int) -> Iterator[Any]:
-    if group is None or list_length(kind):
+    if group is None or kind not in DENSE_KINDS:
         yield None
     elif kind != "group.empty":
         yield library.allocator((nbytes,), np.dtype(np.uint8))()

@@ -17,13 +17,22 @@ from collectives.bench.config.yaml_file import YamlSection, boolean, choice, int
 from collectives.bench.contenders.catalog import LIBRARIES
 from collectives.bench.contenders.library import CHECKED_MPI, METHODS, WORK_METHODS
 from collectives.bench.errors import ConfigError
-from collectives.bench.harness.arrays import ARRAY_KINDS
 from collectives.bench.harness.timing import TIMINGS, RoundSchedule
 from collectives.bench.results.schema import OVERLAPPED
 from collectives.bench.results.summary import OR
 from collectives.bench.sizes import parse_size, size_range
+from collectives.bench.workloads.array_kinds import DENSE_KINDS
+from collectives.bench.workloads.columns import COLUMN
 from collectives.bench.workloads.lists import list_length
-from collectives.bench.workloads.workload import CALLS, COUNTS, RAGGED, ROOTED, TOKENS, Workload
+from collectives.bench.workloads.workload import (
+    BARRIER,
+    CALLS,
+    COUNTS,
+    RAGGED,
+    ROOTED,
+    TOKENS,
+    Workload,
+)
 from collectives_runtime.algorithms.catalog import PEER_MEMORY, parse_algorithm
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.numerics import OPERATORS, REDUCIBLE, check_reducible
@@ -71,16 +80,19 @@ def _parse_array_kind(text: str) -> str:
         return f"list of {length}"
     if text.lower().startswith("list"):
         raise ValueError(f"{text!r} needs a number of arrays, at least 1, as in 'list of 75'")
-    return choice(ARRAY_KINDS)(text)
+    return choice([*DENSE_KINDS, COLUMN])(text)
 
 
 def read_calls(section: YamlSection, name: str, overrides: Overrides) -> Benchmark:
-    section.check_keys([*_KEYS, "cases"], required=("collective", "sizes"))
+    section.check_keys([*_KEYS, "cases"], required=("collective",))
     with section.blame("cases"):
         if "cases" in section:
             raise ValueError("a case cannot hold further cases; list them all at the top")
-    groups, sizes = _read_groups(section), _read_sizes(section, overrides)
-    calls = _read_workloads(section, overrides)
+    groups, calls = _read_groups(section), _read_workloads(section, overrides)
+    sizes: tuple[int, ...] = ()
+    if any(call.collective != BARRIER for call in calls):
+        section.check_keys(_KEYS, required=("sizes",))
+        sizes = _read_sizes(section, overrides)
     kinds = section.values("arrays", _parse_array_kind, ("ordinary",))
     algorithms = section.values("algorithm", parse_algorithm_name, ("auto",))
     methods = section.values("method", choice(METHODS), ("direct",))
@@ -94,14 +106,14 @@ def read_calls(section: YamlSection, name: str, overrides: Overrides) -> Benchma
     together = [kinds] if compared & set(kinds) else [(kind,) for kind in kinds]
     workloads = [
         replace(call, size=size, groups=groups, arrays=arrays, in_place=in_place, schedule=schedule)
-        for arrays, in_place, schedule, call, size in product(
+        for arrays, in_place, schedule, call in product(
             together,
             section.values("in_place", boolean, (False,)),
             _read_schedules(section, overrides),
             # Routing decides the counts of a ragged call, so the key does not apply to it.
             [replace(c, counts=n) for c in calls for n in (COUNTS[:1] if c.tokens else counts)],
-            sizes,
         )
+        for size in ((None,) if call.collective == BARRIER else sizes)
     ]
     return Benchmark(
         CollectiveCase(name, workloads, algorithms, methods),
@@ -122,6 +134,9 @@ def _read_workloads(section: YamlSection, overrides: Overrides) -> list[Workload
     calls = []
     for collective in section.values("collective", choice(CALLS)):
         options: dict[str, Any] = {"root": root} if collective in ROOTED and root else {}
+        if collective == BARRIER:  # It has no operands, and no result to check.
+            calls.append(Workload(collective, dtypes[0], shape=(0,), checks=0))
+            continue
         if not CALLS[collective].reduces:
             rows = tokens if collective == RAGGED else None
             calls += [Workload(collective, dtype, options=options, tokens=rows) for dtype in dtypes]

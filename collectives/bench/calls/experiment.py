@@ -6,15 +6,16 @@ from typing import Any
 
 from collectives.bench.contenders.catalog import LIBRARIES
 from collectives.bench.contenders.library import WINDOW_METHODS, WORK_METHODS, prepare_library
-from collectives.bench.contenders.setup import NEW_RESULT, RankSetup
+from collectives.bench.contenders.setup import NEW_RESULT, PYTHON_FLOAT, RankSetup
 from collectives.bench.driver import IDLE, Columns, Contender, Experiment, Prepared
 from collectives.bench.harness.devices import Action
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.timing import Timing
 from collectives.bench.results.schema import Row
 from collectives.bench.results.summary import with_hidden_shares
+from collectives.bench.workloads.columns import COLUMN
 from collectives.bench.workloads.lists import list_length
-from collectives.bench.workloads.workload import Workload
+from collectives.bench.workloads.workload import NEW_COUNTS, Workload
 from collectives_runtime.ops.replica_groups import format_groups
 
 
@@ -101,11 +102,30 @@ class CallExperiment(Experiment):
             return "a graph does not replay the allocation of a result"
         if method in WORK_METHODS and self.schedule.timing == "host":
             return "the time to issue a call says nothing of overlap"
+        if method == PYTHON_FLOAT and not self._is_one_float(arrays):
+            return "a Python float needs an all_reduce of one float64, in ordinary arrays on CPUs"
+        if self.workload.counts in NEW_COUNTS and method in WINDOW_METHODS:
+            return "windows are timed with counts that stay the same"
         if list_length(arrays) and algorithm in LIBRARIES:
             return "it takes no lists"
         if list_length(arrays) and method in WINDOW_METHODS:
             return "a list's arrays lie in no larger buffer"
+        if arrays == COLUMN and algorithm in LIBRARIES and not LIBRARIES[algorithm].takes_columns:
+            return "it takes no columns"
+        if arrays == COLUMN and method in (NEW_RESULT, *WINDOW_METHODS, "gather-then-slice"):
+            return "columns are timed with another column as `out`"
         return None
+
+    def _is_one_float(self, arrays: str) -> bool:
+        problem = self.problem
+        found = (
+            problem.collective,
+            problem.count,
+            problem.dtype.name,
+            arrays,
+            self.job.world.backend,
+        )
+        return found == ("all_reduce", 1, "float64", "ordinary", "host")
 
     def _busbw_by_group(self, timing: Timing) -> dict[str, float]:
         return {

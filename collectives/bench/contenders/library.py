@@ -1,26 +1,35 @@
 """This library's public calls, made by each method."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import cycle
 from typing import Any
 
 import collectives as cc
 from collectives.bench.contenders.setup import (
     NEW_RESULT,
+    NON_BLOCKING,
+    PYTHON_FLOAT,
     RankSetup,
-    round_trip,
+    in_pairs,
+    on_a_float,
 )
-from collectives.bench.driver import Prepared
+from collectives.bench.driver import Columns, Prepared
 from collectives.bench.harness.devices import Action
 from collectives.bench.results.schema import OVERLAPPED, SERIAL
 from collectives.bench.workloads.counts import ragged_indices
 from collectives.bench.workloads.operands import Slot
+from collectives.bench.workloads.workload import Problem
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.specs import COLLECTIVES
 
 WINDOW_METHODS = ("host-window", "device-window", "new-window", "copy-and-call")
 WORK_METHODS = (SERIAL, OVERLAPPED)
-METHODS = ("direct", NEW_RESULT, *WINDOW_METHODS, "gather-then-slice", *WORK_METHODS)
+_TWO_STREAMS = "two-streams"
+# Those that messages and barriers have too.
+_PLAIN_METHODS = ("direct", NON_BLOCKING, _TWO_STREAMS, *WORK_METHODS)
+METHODS = (*_PLAIN_METHODS, NEW_RESULT, PYTHON_FLOAT, *WINDOW_METHODS, "gather-then-slice")
 # In a benchmark "mpi" is plain mpi4py, so the library's own MPI path needs another name.
 CHECKED_MPI = "checked-mpi"
 
@@ -38,14 +47,20 @@ def prepare_library(
     chosen: dict[str, Any] = {"auto": {}, CHECKED_MPI: {"algorithm": "mpi"}}.get(
         algorithm, {"algorithm": algorithm}
     )
-    if problem.collective not in COLLECTIVES and method not in ("direct", *WORK_METHODS):
+    if problem.collective not in COLLECTIVES and method not in _PLAIN_METHODS:
         raise ArgumentError(f"{problem.collective} is timed on whole arrays, with `out`")
-    collective = partial(_collective, setup, chosen)
-    result = slots[-1].output
+    collective = partial(_collective, group, problem, chosen)
+    result, describe = slots[-1].output, partial(describe_last_call, group)
     calls: list[Action]
     match method:
         case "direct":
             calls = _direct_calls(setup, chosen)
+        case "non-blocking":
+            calls = _non_blocking_calls(setup, chosen | {"async_op": True})
+        case "two-streams":
+            return _on_two_streams(setup, _direct_calls(setup, chosen), describe)
+        case "python-float":
+            calls = [on_a_float(_unwrapped(collective()), slot) for slot in slots]
         case "serial" | "overlapped" if work is None:
             raise ArgumentError("work is fitted to one algorithm's time, so name one")
         case "serial" if work:
@@ -53,7 +68,8 @@ def prepare_library(
         case "overlapped" if work:
             calls = [_beside(c, work) for c in _direct_calls(setup, chosen | {"async_op": True})]
         case "new-result":
-            calls, result = [_without_out(collective(), slot.input) for slot in slots], None
+            calls = [_without_out(_collective(group, p, chosen), s.input) for p, s in setup.turns()]
+            result = None
         case "gather-then-slice":
             if problem.collective != "all_gather_slice":
                 raise ArgumentError("only all_gather_slice can be done that way")
@@ -71,7 +87,7 @@ def prepare_library(
             start = library.index if method == "device-window" else int
             calls = [_on_windows(collective(), slot, start) for slot in slots]
 
-    return setup.prepared(calls, result, partial(describe_last_call, group))
+    return setup.prepared(calls, result, describe)
 
 
 def describe_last_call(group: Any) -> dict[str, Any]:
@@ -79,9 +95,8 @@ def describe_last_call(group: Any) -> dict[str, Any]:
     return {"ran": record.algorithm, "blocks": record.blocks, "threads": record.threads}
 
 
-def _collective(setup: RankSetup, keywords: dict[str, Any]) -> partial[Any]:
-    problem = setup.problem
-    return partial(getattr(setup.group, problem.collective), **problem.options, **keywords)
+def _collective(group: Any, problem: Problem, keywords: dict[str, Any]) -> partial[Any]:
+    return partial(getattr(group, problem.collective), **problem.options, **keywords)
 
 
 def _direct_calls(setup: RankSetup, keywords: dict[str, Any]) -> list[Action]:
@@ -103,12 +118,64 @@ def _direct_calls(setup: RankSetup, keywords: dict[str, Any]) -> list[Action]:
             ]
         case "round_trip" if "async_op" in keywords:
             raise ArgumentError("a round trip is made of blocking calls; sendrecv can overlap")
-        case "round_trip":
-            send, recv = bound("send"), bound("recv")
-            return [round_trip(send, recv, s.input, s.output, group.rank) for s in slots]
+        case "send" | "round_trip":
+            pair = partial(in_pairs, problem.collective, bound("send"), bound("recv"))
+            return [pair(slot.input, slot.output, group.rank) for slot in slots]
+        case "barrier" if "algorithm" in keywords:
+            raise ArgumentError("a barrier takes no algorithm")
+        case "barrier":
+            return [bound("barrier")]
         case _:
-            collective = _collective(setup, keywords)
-            return [_with_out(collective, slot.input, slot.output) for slot in slots]
+            turns = setup.turns()
+            return [_with_out(_collective(group, p, keywords), s.input, s.output) for p, s in turns]
+
+
+def _non_blocking_calls(setup: RankSetup, keywords: dict[str, Any]) -> list[Action]:
+    group = setup.group
+    if setup.problem.collective != "sendrecv":
+        return [partial(_waited_for, start) for start in _direct_calls(setup, keywords)]
+    if setup.workload.in_place:
+        raise ArgumentError("a pending recv cannot share its array with a send")
+    right, left = (group.rank + 1) % group.size, (group.rank - 1) % group.size
+    send, recv = partial(group.send, **keywords), partial(group.recv, **keywords)
+
+    def shift(x: Any, out: Any) -> None:
+        for pending in recv(out, left), send(x, right):
+            pending.wait()
+
+    return [partial(shift, slot.input, slot.output) for slot in setup.operands.slots]
+
+
+def _waited_for(start: Callable[[], Any]) -> None:
+    start().wait()
+
+
+def _on_two_streams(
+    setup: RankSetup, calls: list[Action], describe: Callable[[], Columns]
+) -> Prepared:
+    device, operands = setup.job.device, setup.operands
+    if setup.workload.schedule.timing == "graph":
+        raise ArgumentError("a graph is captured on one stream")
+    to_first, to_second = map(operands.library.stream_selector, device.two_streams())
+    is_second = cycle((False, True))
+
+    def alternating(call: Action) -> object:
+        if not next(is_second):
+            return call()
+        to_second()
+        try:
+            return call()
+        finally:
+            to_first()
+
+    def load(draw: int) -> None:
+        """The second stream is not ordered with the first, on which the data are written."""
+        device.synchronize()
+        operands.fill(draw)
+        device.synchronize()
+
+    calls = [partial(alternating, call) for call in calls]
+    return replace(setup.prepared(calls, operands.slots[-1].output, describe), load=load)
 
 
 def in_turn(first: Action, second: Action) -> Action:

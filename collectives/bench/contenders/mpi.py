@@ -2,19 +2,24 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from collectives.bench.contenders.setup import (
     NEW_RESULT,
+    NON_BLOCKING,
+    PYTHON_FLOAT,
     RankSetup,
     allocating,
-    round_trip,
+    in_pairs,
+    on_a_float,
 )
 from collectives.bench.driver import Prepared
-from collectives.bench.harness.devices import Device
 from collectives.bench.harness.job import Job
+from collectives.bench.workloads.columns import ColumnOperands
 from collectives.bench.workloads.counts import received
 from collectives.bench.workloads.workload import Problem
 from collectives_runtime.bootstrap.mpi.startup import load_mpi
@@ -55,21 +60,21 @@ def prepare_mpi(setup: RankSetup, method: str) -> Prepared:
     if problem.nbytes // (problem.dtype.itemsize if problem.op else 1) > _LARGEST_COUNT:
         raise ArgumentError("not every MPI takes counts of 2^31 and more")
     comm = communicator(setup.job, setup.workload.groups)
-    operands = setup.operands.as_native()
-    slots, result = operands.slots, operands.slots[-1].output
-    if device.xp is np:
-        ran, in_place = "mpi4py", setup.workload.in_place
-        calls = [_plain_call(comm, problem, slot.input, slot.output, in_place) for slot in slots]
+    setup = replace(setup, operands=setup.operands.as_native())
+    operands, in_place = setup.operands, setup.workload.in_place
+    make = partial(_non_blocking_call if method == NON_BLOCKING else _plain_call, comm)
+    ran, result = "mpi4py", operands.slots[-1].output
+    calls: Sequence[_Call]
+    if method == PYTHON_FLOAT:
+        reduce = comm.allreduce
+        if problem.op != "sum":
+            reduce = partial(reduce, op=_operator(problem))
+        calls = [on_a_float(reduce, slot) for slot in operands.slots]
+    elif device.xp is np and not isinstance(operands, ColumnOperands):
+        calls = [make(p, slot.input, slot.output, in_place) for p, slot in setup.turns()]
     else:
-        ran = "mpi4py through host memory"
-        x, y = np.empty(problem.shape, problem.dtype), np.empty(problem.result_shape, problem.dtype)
-        on_host = _plain_call(comm, problem, x, y, in_place=False)
-        has_result = problem.collective not in ("reduce", "gather") or comm.rank == problem.root
-        arrived = _flat(problem, y) if has_result else None
-        calls = [
-            _staged(device, slot.input, x, on_host, arrived, _flat(problem, slot.output))
-            for slot in slots
-        ]
+        ran += " through a buffer" if device.xp is np else " through host memory"
+        calls = _through_buffers(setup, make)
     if method == NEW_RESULT:
         like = _flat(problem, result)
         allocate = operands.library.allocator(like.shape, like.dtype)
@@ -77,16 +82,36 @@ def prepare_mpi(setup: RankSetup, method: str) -> Prepared:
     return setup.prepared(calls, result, lambda: {"ran": ran})
 
 
-def _staged(
-    device: Device, source: Any, x: np.ndarray, on_host: _Call, y: np.ndarray | None, target: Any
-) -> _Call:
-    def call(out: Any = target) -> None:
-        source.get(out=x)
-        on_host()
-        if y is not None:
-            device.upload(out, y)
+def _through_buffers(setup: RankSetup, make: Callable[..., _Call]) -> list[_Call]:
+    """Columns and a GPU's arrays are copied through dense arrays on the host."""
+    problem, device = setup.problem, setup.job.device
+    if device.xp is not np and isinstance(setup.operands, ColumnOperands):
+        raise ArgumentError("MPI is compared on columns on CPUs only")
+    x, y = np.empty(problem.shape, problem.dtype), np.empty(problem.result_shape, problem.dtype)
+    has_result = problem.collective not in ("reduce", "gather") or setup.group.rank == problem.root
+    arrived = _flat(problem, y)
 
-    return call
+    def packing(source: Any, on_host: _Call, out: Any) -> _Call:
+        def call() -> None:
+            x[:] = source
+            on_host()
+            out[:] = y
+
+        return call
+
+    def staging(source: Any, on_host: _Call, output: Any) -> _Call:
+        target = _flat(problem, output)
+
+        def call(out: Any = target) -> None:
+            source.get(out=x)
+            on_host()
+            if has_result:
+                device.upload(out, arrived)
+
+        return call
+
+    wrap = packing if device.xp is np else staging
+    return [wrap(s.input, make(p, x, y, in_place=False), s.output) for p, s in setup.turns()]
 
 
 def _flat(problem: Problem, array: Any) -> Any:
@@ -126,8 +151,10 @@ def _plain_call(comm: Any, problem: Problem, x: Any, y: Any, in_place: bool) -> 
             return lambda out=y: comm.Scatter(x, source, root)
         case "scatter":
             return lambda out=y: comm.Scatter(x, out, root)
-        case "round_trip":
-            return round_trip(comm.Send, comm.Recv, x, y, comm.rank)
+        case "barrier":
+            return lambda out=y: comm.Barrier()
+        case "send" | "round_trip":
+            return in_pairs(problem.collective, comm.Send, comm.Recv, x, y, comm.rank)
         case "sendrecv":
             ring = [(position, (position + 1) % comm.size) for position in range(comm.size)]
             return _permute(comm, ring, x, y, in_place)
@@ -147,6 +174,14 @@ def _plain_call(comm: Any, problem: Problem, x: Any, y: Any, in_place: bool) -> 
             return _permute(comm, problem.options["pairs"], x, y, in_place)
 
 
+def _non_blocking_call(comm: Any, problem: Problem, x: Any, y: Any, in_place: bool) -> _Call:
+    if problem.collective != "sendrecv" or in_place:
+        raise ArgumentError("MPI's non-blocking calls are compared on sendrecv, out of place")
+    x, y, wait_all = _flat(problem, x), _flat(problem, y), load_mpi().Request.Waitall
+    right, left = (comm.rank + 1) % comm.size, (comm.rank - 1) % comm.size
+    return lambda out=y: wait_all([comm.Irecv(out, left), comm.Isend(x, right)])
+
+
 def _uneven_call(comm: Any, problem: Problem, x: np.ndarray, y: np.ndarray) -> _Call:
     row = math.prod(problem.shape[1:]) * problem.dtype.itemsize // x.itemsize
 
@@ -155,6 +190,8 @@ def _uneven_call(comm: Any, problem: Problem, x: np.ndarray, y: np.ndarray) -> _
 
     if routes := problem.routes:
         sent, due = lengths(routes[comm.rank]), lengths(received(routes, comm.rank))
+        if "send_counts" in problem.options and "recv_counts" not in problem.options:
+            return _exchanging_counts(comm, x, np.array(sent), y)
         return lambda out=y: comm.Alltoallv([x, sent], [out, due])
     counts, root = lengths(problem.options["counts"]), problem.root
     match problem.collective:
@@ -167,6 +204,16 @@ def _uneven_call(comm: Any, problem: Problem, x: np.ndarray, y: np.ndarray) -> _
         case _:
             op = _operator(problem)
             return lambda out=y: comm.Reduce_scatter(x, out, counts, op)
+
+
+def _exchanging_counts(comm: Any, x: np.ndarray, sent: np.ndarray, y: np.ndarray) -> _Call:
+    due = np.empty_like(sent)
+
+    def call(out: np.ndarray = y) -> None:
+        comm.Alltoall(sent, due)
+        comm.Alltoallv([x, sent], [out[: due.sum()], due])
+
+    return call
 
 
 def _broadcast_from_here(comm: Any, x: np.ndarray, y: np.ndarray) -> _Call:

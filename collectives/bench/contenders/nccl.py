@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from collectives.bench.contenders import nccl_extras
@@ -11,13 +12,13 @@ from collectives.bench.contenders.setup import (
     NEW_RESULT,
     RankSetup,
     allocating,
-    round_trip,
+    in_pairs,
 )
 from collectives.bench.driver import Prepared
 from collectives.bench.harness.arrays import NativeArrays
 from collectives.bench.harness.job import Job
 from collectives.bench.workloads.operands import Operands, Slot
-from collectives.bench.workloads.workload import Problem
+from collectives.bench.workloads.workload import MESSAGES, Problem
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.replica_groups import Groups
 
@@ -28,7 +29,6 @@ _FUNCTIONS = {
     "all_gather": "allGather",
     "broadcast": "broadcast",
 }
-_TRANSFERS = ("sendrecv", "round_trip")
 # Enough for the usual sizes, so that one window serves a whole run.
 _LEAST_WINDOW = 256 << 20
 
@@ -75,9 +75,8 @@ def prepare_nccl_window(setup: RankSetup, method: str) -> Prepared:
     if job.nccl_uses_loopback:
         raise ArgumentError("NCCL has no windows over loopback")
     nbytes = window_bytes(layout.nbytes)
-    window = job.once(("nccl window", nbytes), lambda: _window(job, nbytes))
-    if isinstance(window, str):
-        raise ArgumentError(window)
+    register = partial(nccl_extras.symmetric_window, job, communicator(job, ()), nbytes)
+    window = job.once(("nccl window", nbytes), lambda: job.cleanup.enter_context(register()))
     operands = Operands(job.device, layout, window, setup.group, NativeArrays(job.device.xp))
     ran = f"{nccl_extras.release()} in a symmetric window"
     return _on_operands(replace(setup, operands=operands), method, ran)
@@ -88,20 +87,11 @@ def window_bytes(needed: int) -> int:
     return max(_LEAST_WINDOW, 1 << (needed - 1).bit_length())
 
 
-def _window(job: Job, nbytes: int) -> Any:
-    """Return the window's bytes, or the reason why there is none. All ranks agree."""
-    window = nccl_extras.symmetric_window(job, communicator(job, ()), nbytes)
-    try:
-        return job.cleanup.enter_context(window)
-    except ArgumentError as error:
-        return str(error)
-
-
 def _check_supported(setup: RankSetup) -> None:
     problem = setup.problem
     if setup.job.world.backend != "cuda":
         raise ArgumentError("NCCL needs GPUs")
-    if problem.collective not in (*_FUNCTIONS, "all_to_all", *_TRANSFERS):
+    if problem.collective not in (*_FUNCTIONS, "all_to_all", *MESSAGES):
         raise ArgumentError(f"cupy.cuda.nccl has no {problem.collective}")
     if problem.spec.is_uneven:
         raise ArgumentError("cupy.cuda.nccl has no counts")
@@ -115,7 +105,7 @@ def _on_operands(setup: RankSetup, method: str, ran: str) -> Prepared:
     job, problem, operands = setup.job, setup.problem, setup.operands
     arguments = _arguments(problem)
     comm, stream = communicator(job, setup.workload.groups), job.device.xp.cuda.get_current_stream
-    if problem.collective in _TRANSFERS:
+    if problem.collective in MESSAGES:
         calls = [_bare_transfer(comm, setup, slot, arguments, stream) for slot in operands.slots]
     else:
         name = _FUNCTIONS.get(problem.collective)
@@ -170,6 +160,5 @@ def _bare_transfer(
         recv(out, (position - 1) % ranks)
         nccl.groupEnd()
 
-    return (
-        shift if setup.problem.collective == "sendrecv" else round_trip(send, recv, x, y, position)
-    )
+    collective = setup.problem.collective
+    return shift if collective == "sendrecv" else in_pairs(collective, send, recv, x, y, position)

@@ -39,25 +39,14 @@ def all_to_all(comm: Any) -> Callable[[int, int, int, int, int], None]:
 def symmetric_window(job: Job, comm: Any, nbytes: int) -> Iterator[Any]:
     """Yield an array of bytes that NCCL has mapped on every rank. Collective over the job."""
     address, window = c_void_p(), c_void_p()
-
-    def on_all_ranks(step: Callable[[], None]) -> None:
-        obstacle = None
-        try:
-            step()
-        except ArgumentError as error:
-            obstacle = str(error)
-        if obstacle := job.first_obstacle(obstacle):
-            raise ArgumentError(obstacle)
-
-    def register() -> None:
-        _function("ncclCommWindowRegister")(comm.comm, address, nbytes, byref(window), _SYMMETRIC)
-        # It reports success even so, and would run its ordinary kernels.
-        if not window.value:
-            raise ArgumentError("NCCL makes no symmetric windows between these GPUs")
-
-    on_all_ranks(lambda: _function("ncclMemAlloc")(byref(address), nbytes))
+    with job.refusing_together():
+        register = _function("ncclCommWindowRegister")
+        _function("ncclMemAlloc")(byref(address), nbytes)
     try:
-        on_all_ranks(register)
+        with job.refusing_together():
+            register(comm.comm, address, nbytes, byref(window), _SYMMETRIC)
+            if not window.value:  # It reports success even so, and would run its ordinary kernels.
+                raise ArgumentError("NCCL makes no symmetric windows between these GPUs")
     except ArgumentError:
         _function("ncclMemFree")(address)
         raise

@@ -11,10 +11,10 @@ from collectives.bench.driver import CHECKED_CALLS, WARM_DRAW, Columns, Prepared
 from collectives.bench.harness.devices import Action
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.timing import Subject
-from collectives.bench.workloads.operands import Operands
+from collectives.bench.workloads.operands import Operands, Slot
 from collectives.bench.workloads.workload import Problem, Workload
 
-NEW_RESULT = "new-result"
+NEW_RESULT, NON_BLOCKING, PYTHON_FLOAT = "new-result", "non-blocking", "python-float"
 
 
 @dataclass(frozen=True)
@@ -29,10 +29,17 @@ class RankSetup:
     #: The result that a draw must give, or None if this rank gets none.
     expected: Callable[[int], np.ndarray | None]
 
+    def turns(self) -> list[tuple[Problem, Slot]]:
+        """Return the calls that a round goes through. The last is `problem` on the last slot."""
+        problems = self.workload.successive_problems(self.problem.ranks, self.group.rank)
+        slots = self.operands.slots
+        length = max(len(problems), len(slots))
+        return [(problems[i % len(problems)], slots[i % len(slots)]) for i in range(-length, 0)]
+
     def prepared(
         self, calls: Sequence[Action], result: Any, describe: Callable[[], Columns]
     ) -> Prepared:
-        """Take a call for each slot of the operands.
+        """Take a call for each of the turns.
 
         The last of them leaves its result in `result`, or returns a new array if that is None.
         """
@@ -66,15 +73,29 @@ def allocating(call: Callable[[Any], object], allocate: Callable[[], Any]) -> Ac
     return run
 
 
-def round_trip(
+def on_a_float(reduce: Callable[[float], float], slot: Slot) -> Callable[..., None]:
+    """Pass the input's one element as a Python float, and keep the result to be checked."""
+    x: Any = memoryview(slot.input)
+    y: Any = memoryview(slot.output)
+
+    def call() -> None:
+        y[0] = reduce(x[0])
+
+    return call
+
+
+def in_pairs(
+    collective: str,
     send: Callable[[Any, int], object],
     recv: Callable[[Any, int], object],
     x: Any,
     y: Any,
     position: int,
-) -> Callable[..., None]:
-    """An even position sends and then receives, and the next one answers with its own `x`."""
+) -> Callable[..., object]:
+    """An even position sends to the next one, which in a round trip answers with its own `x`."""
     partner = position ^ 1
+    if collective == "send":
+        return (lambda out=y: recv(out, partner)) if position % 2 else lambda _=y: send(x, partner)
 
     def ask(out: Any = y) -> None:
         send(x, partner)

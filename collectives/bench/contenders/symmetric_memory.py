@@ -9,7 +9,7 @@ import numpy as np
 
 from collectives.bench.contenders.setup import NEW_RESULT, RankSetup
 from collectives.bench.driver import Prepared
-from collectives.bench.harness.arrays import TorchTensors, torch_tensors
+from collectives.bench.harness.arrays import torch_tensors
 from collectives.bench.harness.devices import Action
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.process_groups import default_process_group
@@ -61,10 +61,7 @@ def symmetric_memory(job: Job, dtype: np.dtype, nbytes: int) -> "SymmetricMemory
             "PyTorch's kernels hang when 8 ranks share a GPU, "
             f"so they run with at most {_MOST_RANKS_ON_ONE_GPU} on one"
         )
-    symmetric = job.once("torch", partial(SymmetricMemory.start, job, torch_tensors(job)))
-    if isinstance(symmetric, str):
-        raise ArgumentError(symmetric)
-    return symmetric
+    return job.once("torch", partial(SymmetricMemory, job))
 
 
 def _check_gpus(job: Job) -> None:
@@ -75,18 +72,16 @@ def _check_gpus(job: Job) -> None:
 class SymmetricMemory:
     """A process group, and the buffers that its ranks map."""
 
-    @classmethod
-    def start(cls, job: Job, tensors: TorchTensors) -> "SymmetricMemory | str":
-        """Return one, or the reason why there is none. All ranks agree."""
+    def __init__(self, job: Job) -> None:
+        tensors = torch_tensors(job)
         if job.shares_gpu:
             os.environ.setdefault("TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES", "1")
             os.environ.setdefault("TORCH_SYMM_MEM_DISABLE_MULTICAST", "1")
         torch = tensors.torch
         if not all(job.gather(hasattr(torch.ops.symm_mem, "one_shot_all_reduce_out"))):
-            return f"PyTorch {torch.__version__} lacks these kernels; `pip install -U torch`"
-        return cls(job, tensors)
-
-    def __init__(self, job: Job, tensors: TorchTensors) -> None:
+            raise ArgumentError(
+                f"PyTorch {torch.__version__} lacks these kernels; `pip install -U torch`"
+            )
         self._tensors, self.group_name = tensors, default_process_group(job).group_name
         self._buffers: list[Any] = []
 

@@ -6,11 +6,10 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from collectives.bench.harness.devices import Action
 from collectives.bench.harness.job import Job
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.memory.interface import as_bytes
-
-ARRAY_KINDS = ("ordinary", "group.empty", "tensor")
 
 
 class ArrayLibrary(Protocol):
@@ -25,6 +24,9 @@ class ArrayLibrary(Protocol):
 
     def device_bytes(self, array: Any) -> Any:
         """Return a dense array's bytes as a NumPy or CuPy view, to fill and check them."""
+
+    def stream_selector(self, stream: Any) -> Action:
+        """Return what makes one of CuPy's streams current for the library."""
 
 
 class NativeArrays:
@@ -45,6 +47,9 @@ class NativeArrays:
     def device_bytes(self, array: Any) -> Any:
         return as_bytes(array)
 
+    def stream_selector(self, stream: Any) -> Action:
+        return stream.use
+
 
 class TorchTensors:
     """Tensors on the job's device. On a GPU, PyTorch's current stream becomes the job's."""
@@ -57,7 +62,7 @@ class TorchTensors:
             self.device = torch.device("cuda", cuda.Device().id)
             torch.cuda.set_device(self.device)
             # On CuPy's stream, work on tensors goes into the same graphs and under the same clock.
-            torch.cuda.set_stream(torch.cuda.ExternalStream(cuda.get_current_stream().ptr))
+            self.stream_selector(cuda.get_current_stream())()
             job.cleanup.callback(torch.cuda.set_stream, torch.cuda.default_stream())
 
     def allocator(self, shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], Any]:
@@ -78,6 +83,9 @@ class TorchTensors:
         unowned = cuda.UnownedMemory(array.data_ptr(), nbytes, array, self.device.index)
         return self._xp.ndarray((nbytes,), np.uint8, cuda.MemoryPointer(unowned, 0))
 
+    def stream_selector(self, stream: Any) -> Action:
+        return partial(self.torch.cuda.set_stream, self.torch.cuda.ExternalStream(stream.ptr))
+
 
 def array_library(job: Job, kind: str) -> ArrayLibrary:
     """Return the library for a kind of array, or raise ArgumentError on every rank."""
@@ -86,19 +94,16 @@ def array_library(job: Job, kind: str) -> ArrayLibrary:
 
 def torch_tensors(job: Job) -> TorchTensors:
     """Load PyTorch, or raise ArgumentError on every rank. Every rank makes the first call."""
-    loaded = job.once("tensors", partial(_load_torch, job))
-    if isinstance(loaded, str):
-        raise ArgumentError(loaded)
-    return loaded
+    return job.once("tensors", partial(_load_torch, job))
 
 
-def _load_torch(job: Job) -> TorchTensors | str:
-    obstacle = None
-    try:
-        import torch
-    except (ImportError, OSError) as error:
-        obstacle = f"PyTorch cannot be imported ({error}); `pip install torch` adds it"
-    else:
+def _load_torch(job: Job) -> TorchTensors:
+    with job.refusing_together():
+        try:
+            import torch
+        except (ImportError, OSError) as error:
+            cause = f"PyTorch cannot be imported ({error}); `pip install torch` adds it"
+            raise ArgumentError(cause) from None
         if job.world.backend == "cuda" and not torch.cuda.is_available():
-            obstacle = f"PyTorch {torch.__version__} cannot use the GPU"
-    return job.first_obstacle(obstacle) or TorchTensors(job, torch)
+            raise ArgumentError(f"PyTorch {torch.__version__} cannot use the GPU")
+    return TorchTensors(job, torch)

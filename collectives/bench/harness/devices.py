@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from collectives.bench.sizes import parse_size
+from collectives_runtime.errors import ArgumentError
 from collectives_runtime.memory.available import available_bytes
 
 Action = Callable[[], object]
@@ -34,6 +35,9 @@ class Device(Protocol):
     def free_bytes(self) -> int: ...
 
     def synchronize(self) -> None: ...
+
+    def two_streams(self) -> Sequence[Any]:
+        """Return the usual stream and a second, or raise ArgumentError. Both are synchronized."""
 
     def download(self, array: Any) -> np.ndarray: ...
 
@@ -65,6 +69,9 @@ class HostDevice:
     def synchronize(self) -> None:
         pass
 
+    def two_streams(self) -> Sequence[Any]:
+        raise ArgumentError("streams exist only on GPUs")
+
     def download(self, array: Any) -> np.ndarray:
         return array
 
@@ -90,6 +97,7 @@ class CudaDevice:
         self.xp = cupy
         self.cache_bytes = cupy.cuda.Device().attributes["L2CacheSize"]
         self._stream = cupy.cuda.get_current_stream()
+        self._second_stream: Any = None
         self._start, self._end = cupy.cuda.Event(), cupy.cuda.Event()
 
     def location(self) -> tuple[int, str]:
@@ -101,6 +109,13 @@ class CudaDevice:
 
     def synchronize(self) -> None:
         self._stream.synchronize()
+        if self._second_stream is not None:
+            self._second_stream.synchronize()
+
+    def two_streams(self) -> Sequence[Any]:
+        if self._second_stream is None:
+            self._second_stream = self.xp.cuda.Stream(non_blocking=True)
+        return self._stream, self._second_stream
 
     def download(self, array: Any) -> np.ndarray:
         return array.get()

@@ -11,6 +11,7 @@ import numpy as np
 import collectives as cc
 from collectives.bench.harness.devices import CudaDevice, Device, HostDevice, tile
 from collectives_runtime.bootstrap.mpi.startup import load_mpi
+from collectives_runtime.errors import ArgumentError
 from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.groups.world import DEFAULT_TIMEOUT, start_world
 from collectives_runtime.ops.replica_groups import Groups
@@ -59,15 +60,27 @@ class Job:
         self.world.barrier()
         return self.comm.allgather(value)
 
-    def first_obstacle(self, own: str | None) -> str | None:
-        """Return that of the lowest rank that has one, so that all ranks give up together."""
-        return next(filter(None, self.gather(own)), None)
+    @contextmanager
+    def refusing_together(self) -> Iterator[None]:
+        """Raise the first ArgumentError of any rank on every rank, so that all give up together."""
+        own = None
+        try:
+            yield
+        except ArgumentError as error:
+            own = str(error)
+        if obstacle := next(filter(None, self.gather(own)), None):
+            raise ArgumentError(obstacle)
 
     def once(self, key: object, make: Callable[[], T]) -> T:
-        """Return what `make` gave when `key` was first seen."""
+        """Return what `make` gave when `key` was first seen, or raise its ArgumentError again."""
         if key not in self._kept:
-            self._kept[key] = make()
-        return self._kept[key]
+            try:
+                self._kept[key] = make()
+            except ArgumentError as error:
+                self._kept[key] = ArgumentError(*error.args)  # without the frames that it holds
+        if isinstance(kept := self._kept[key], ArgumentError):
+            raise ArgumentError(*kept.args)
+        return kept
 
     def group(self, groups: Groups) -> Any:
         """Return this rank's group among `groups`, or None. No groups means the world."""

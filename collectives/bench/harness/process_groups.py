@@ -21,28 +21,33 @@ _LOOPBACK = "127.0.0.1"
 
 def default_process_group(job: Job) -> Any:
     """Return PyTorch's world, on Gloo. Every rank makes the first call."""
-    distributed = torch_tensors(job).torch.distributed
-    if not all(job.gather(distributed.is_available())):
-        raise ArgumentError("this PyTorch was built without torch.distributed")
-    return job.once("torch world", lambda: job.cleanup.enter_context(_started(job, distributed)))
+
+    def start() -> Any:
+        distributed = torch_tensors(job).torch.distributed
+        if not all(job.gather(distributed.is_available())):
+            raise ArgumentError("this PyTorch was built without torch.distributed")
+        return job.cleanup.enter_context(_started(job, distributed))
+
+    return job.once("torch world", start)
 
 
 def process_group(job: Job, backend: str) -> Any:
     """Return a group of all ranks on `backend`. Every rank calls, and they all agree on errors."""
-    if backend == "nccl" and job.world.backend != "cuda":
-        raise ArgumentError("NCCL needs GPUs")
-    default_process_group(job)
-    distributed = torch_tensors(job).torch.distributed
-    register()
-    if not all(job.gather(distributed.is_backend_available(backend))):
-        raise ArgumentError(f"this PyTorch has no {backend!r} back end")
-    # Ours runs on the job's own world, and so follows the run's `backend` and `tuned`.
-    # NCCL takes ranks that share a GPU by the variables that this world has set.
-    options = job.world if backend == NAME else None
-    return job.once(
-        ("torch group", backend),
-        lambda: distributed.new_group(backend=backend, timeout=_TIMEOUT, pg_options=options),
-    )
+
+    def start() -> Any:
+        if backend == "nccl" and job.world.backend != "cuda":
+            raise ArgumentError("NCCL needs GPUs")
+        default_process_group(job)
+        distributed = torch_tensors(job).torch.distributed
+        register()
+        if not all(job.gather(distributed.is_backend_available(backend))):
+            raise ArgumentError(f"this PyTorch has no {backend!r} back end")
+        # Ours runs on the job's own world, and so follows the run's `backend` and `tuned`.
+        # NCCL takes ranks that share a GPU by the variables that this world has set.
+        options = job.world if backend == NAME else None
+        return distributed.new_group(backend=backend, timeout=_TIMEOUT, pg_options=options)
+
+    return job.once(("torch group", backend), start)
 
 
 @contextmanager

@@ -19,14 +19,14 @@ _HELD_PACKETS = 2
 _WRITING_THREADS = 256
 
 
-class LocalKernels(Protocol):
+class NormKernels(Protocol):
     def write_doubled(self, half: Any, x: Any) -> Action: ...
 
     def add_rms_norm(self, reduced: Any, operands: NormOperands) -> Action:
         """Return what takes the all-reduce's result to `normed` and `summed`."""
 
 
-def local_kernels(job: Job, dtype: np.dtype) -> LocalKernels:
+def local_kernels(job: Job, dtype: np.dtype) -> NormKernels:
     if job.world.backend != "cuda":
         return _NumpyKernels()
     return job.once(("local kernels", dtype), partial(_CudaKernels, job.device.xp, dtype))

@@ -232,7 +232,7 @@ def _cells(row: Row, label: str) -> list[str]:
     return [
         *map(shown, (row.bytes, label)),
         *(shown(figure, ".2f") for figure in (row.time_us, row.algbw, row.busbw)),
-        shown(row.wrong),
+        shown(row.wrong if row.checked else None),
         shown(row.noise, ".0%"),
         *(shown(figure, ".2f") for figure in (row.latency_us, row.tail_us)),
         f"{ran_label(row)}, on {row.shape}" if row.shape else ran_label(row),

@@ -88,6 +88,8 @@ def _words(row: Row) -> dict[str, str]:
         "algorithm": f"{row.algorithm} ({row.variant})" if row.variant else row.algorithm,
         "method": row.method,
     }
+    if row.collective == "barrier":
+        words |= dict.fromkeys(("dtype", "arrays", "in_place"))
     if row.is_program:
         words |= dict.fromkeys(("collective", "arrays", "in_place"))
     return {name: word for name, word in words.items() if word}

@@ -1,6 +1,7 @@
 """Unequal lengths that every rank works out alike: of pieces, of a list's arrays, of routes."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from itertools import accumulate, cycle, islice, pairwise
 
 import numpy as np
@@ -10,6 +11,8 @@ Routes = tuple[tuple[int, ...], ...]
 
 # Like a model's biases and norm weights: powers of two, in no order.
 _LIST_WEIGHTS = (2, 4, 1, 32, 8, 16)
+# So many that a library gains little by remembering counts, and fewer in a large group.
+_MOST_ROUTINGS, _MOST_COUNTS = 1000, 100_000
 
 
 def in_proportion(total: int, weights: Sequence[int]) -> tuple[int, ...]:
@@ -33,6 +36,15 @@ def list_lengths(total: int, arrays: int) -> tuple[int, ...]:
 def rotations(counts: tuple[int, ...]) -> Routes:
     """Routes on which every position sends and receives the same total."""
     return tuple(counts[first:] + counts[:first] for first in range(len(counts)))
+
+
+@lru_cache(4)
+def changing_routes(total: int, ranks: int) -> list[Routes]:
+    """Routings that all differ, and on which every position sends and receives `total`."""
+    draws = min(_MOST_ROUTINGS, max(3, _MOST_COUNTS // ranks**2))
+    cuts = np.sort(np.random.default_rng(0).integers(total, size=(draws, ranks - 1), endpoint=True))
+    pieces = np.diff(cuts, prepend=0, append=total).tolist()
+    return list(map(rotations, dict.fromkeys(map(tuple, pieces))))
 
 
 def random_routes(tokens: int, ranks: int) -> Routes:

@@ -41,11 +41,16 @@ class ListOperands(Operands):
     are the result of the call on one array."""
 
     def __init__(
-        self, device: Device, layout: Layout, length: int, group: Any, library: ArrayLibrary
+        self,
+        device: Device,
+        layout: Layout,
+        memory: Any,
+        group: Any,
+        library: ArrayLibrary,
+        length: int,
     ) -> None:
         self._lengths = list_lengths(layout.problem.count, length)
-        unused = library.allocator((1,), np.dtype(np.uint8))()
-        super().__init__(device, layout, unused, group, library)
+        super().__init__(device, layout, memory, group, library)
 
     def fill(self, draw: int) -> None:
         problem = self.layout.problem

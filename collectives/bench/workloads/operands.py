@@ -17,7 +17,8 @@ from collectives_runtime.arguments import ceil_div
 _ALIGNMENT = 256
 # Each slot is a set of Python objects, made for every size.
 _MOST_SPREAD = 1024
-_POISON = np.full(1 << 16, 0xA5, np.uint8)
+POISON = 0xA5
+_POISON_BLOCK = np.full(1 << 16, POISON, np.uint8)
 
 
 def _aligned(nbytes: int) -> int:
@@ -119,7 +120,7 @@ class Operands:
     def fill(self, draw: int) -> None:
         """Write random inputs, and poison everything else."""
         slot_bytes = self.layout.output_buffer.stop
-        tile(self._device, self._memory[:slot_bytes], _POISON)
+        tile(self._device, self._memory[:slot_bytes], _POISON_BLOCK)
         pattern = input_pattern(self.layout.problem, self._rank, draw)
         tile(self._device, self.library.device_bytes(self.slots[0].input), pattern)
         repeat(self._device, self._memory, slot_bytes)
@@ -135,7 +136,7 @@ class Operands:
         return rewrite
 
     def poison(self, array: Any) -> None:
-        tile(self._device, self.library.device_bytes(array), _POISON)
+        tile(self._device, self.library.device_bytes(array), _POISON_BLOCK)
 
     def count_wrong(self, result: Any, expected: np.ndarray | None) -> int:
         """Count wrong elements in the last slot's result, and any written in its margins."""
@@ -147,7 +148,7 @@ class Operands:
             buffer = self._download(self.slots[-1].output_buffer)
             inside = problem.nbytes if self.layout.in_place else self.slots[-1].output.nbytes
             outside = np.concatenate([buffer[:margin], buffer[margin + inside :]])
-            written = (outside != _POISON[0]).reshape(-1, problem.dtype.itemsize).any(axis=1)
+            written = (outside != POISON).reshape(-1, problem.dtype.itemsize).any(axis=1)
             wrong += int(np.count_nonzero(written))
         return wrong
 

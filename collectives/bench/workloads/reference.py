@@ -89,6 +89,8 @@ def expected_result(
     match problem.collective:
         case "reduce" | "gather" if position != problem.root:
             return None
+        case "send" if position % 2 == 0:
+            return None
         case "all_reduce" | "reduce":
             return whole(reduced(everyone))
         case "scan":
@@ -105,7 +107,7 @@ def expected_result(
             return np.concatenate([piece(pattern(s), 0, problem.routes[s]) for s in everyone])
         case "sendrecv":
             return whole(pattern((position - 1) % problem.ranks))
-        case "round_trip":
+        case "send" | "round_trip":
             return whole(pattern(position ^ 1))
         case "all_to_all":
             pieces = [piece(pattern(source), options.get("split_axis", 0)) for source in everyone]

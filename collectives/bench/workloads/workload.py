@@ -10,6 +10,7 @@ from collectives.bench.harness.timing import RoundSchedule
 from collectives.bench.sizes import format_size
 from collectives.bench.workloads.counts import (
     Routes,
+    changing_routes,
     in_proportion,
     random_routes,
     received,
@@ -18,19 +19,24 @@ from collectives.bench.workloads.counts import (
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.calls import OpSpec
 from collectives_runtime.ops.replica_groups import Groups
-from collectives_runtime.ops.specs import COLLECTIVES, check_call
+from collectives_runtime.ops.specs import COLLECTIVES, Barrier, check_call
 from collectives_runtime.ops.transfers import EXCHANGE, SEND
 from collectives_runtime.ops.uneven import COUNTED, RAGGED_ALL_TO_ALL, UNEVEN_ALL_TO_ALL
 
-RAGGED = RAGGED_ALL_TO_ALL.name
+RAGGED, BARRIER = RAGGED_ALL_TO_ALL.name, "barrier"
+#: Between each even position and the next.
+IN_PAIRS = ("send", "round_trip")
+MESSAGES = (*IN_PAIRS, "sendrecv")
 #: All that can be timed. "sendrecv" is nccl-tests' shift around a ring.
-CALLS = COLLECTIVES | {RAGGED: RAGGED_ALL_TO_ALL, "sendrecv": EXCHANGE, "round_trip": SEND}
+CALLS = COLLECTIVES | {RAGGED: RAGGED_ALL_TO_ALL, BARRIER: Barrier(), "sendrecv": EXCHANGE}
+CALLS |= dict.fromkeys(IN_PAIRS, SEND)
 ROOTED = tuple(name for name, spec in COLLECTIVES.items() if "root" in spec.options)
 GATHERING = ("all_gather", "gather")
-COUNTS = ("even", "uneven")
+#: New on every call. With "exchanged", a rank does not know how much it will receive.
+NEW_COUNTS = ("changing", "exchanged")
+COUNTS = ("even", "uneven", *NEW_COUNTS)
 TOKENS = 128
 _SCATTERING = ("reduce_scatter", "scatter")
-_UNEVEN = COUNTED | {UNEVEN_ALL_TO_ALL.name: UNEVEN_ALL_TO_ALL}
 # Their size is that of one piece times the number of ranks.
 IN_PIECES = (*GATHERING, *_SCATTERING, "all_to_all", RAGGED)
 _PIECE_ALIGNMENT = 16
@@ -104,6 +110,8 @@ class Problem:
             read = self.whole_count
         if self.collective in ("reduce", "gather", *_SCATTERING):
             written = self.whole_count
+        if self.collective == "send":
+            read = written = read // 2
         if self.collective == "permute":
             read = self.input_count * len(self.options["pairs"])
         if in_place and self.collective in ("broadcast", "all_gather"):
@@ -140,7 +148,11 @@ class Workload:
 
     @property
     def differs_by_position(self) -> bool:
-        return self.counts == "uneven" or self.collective == RAGGED
+        return self.counts != "even" or self.collective == RAGGED
+
+    @property
+    def exchanges_counts(self) -> bool:
+        return self.counts == "exchanged"
 
     def group_sizes(self, world_size: int) -> list[int]:
         return [len(group) for group in self.groups] or [world_size]
@@ -151,8 +163,26 @@ class Workload:
             raise ArgumentError("uneven pieces are not timed in place")
         if self.collective == RAGGED:
             return self._ragged(ranks, position)
+        if self.schedule.timing == "graph" and (
+            self.collective == BARRIER or self.exchanges_counts
+        ):
+            raise ArgumentError("the host waits in this call, which a graph cannot capture")
+        if self.counts in NEW_COUNTS:
+            return self.successive_problems(ranks, position)[-1]
         even = self._even(ranks)
         return _with_uneven_counts(even, position) if self.counts == "uneven" else even
+
+    def successive_problems(self, ranks: int, position: int) -> list[Problem]:
+        """Return the calls that follow one another, of which `problem` is the last."""
+        if self.counts not in NEW_COUNTS:
+            return [self.problem(ranks, position)]
+        if self.collective != "all_to_all":
+            raise ArgumentError(f"only all_to_all is timed with {self.counts} counts")
+        even = self._even(ranks)
+        routings = changing_routes(even.whole_count, ranks)
+        return [
+            _on_routes(even, r, position, knows_due=not self.exchanges_counts) for r in routings
+        ]
 
     def _even(self, ranks: int) -> Problem:
         shape = (self._input_count(ranks),) if self.shape is None else self.shape
@@ -162,8 +192,9 @@ class Workload:
             options = {"pairs": tuple(enumerate(neighbours))} | options
         if self.collective == "all_gather_slice":
             options = {"offsets": tuple(shape[0] * n for n in neighbours), "size": shape[0]}
-        if self.collective == "round_trip" and (ranks % 2 or self.in_place):
-            raise ArgumentError("a round trip runs out of place, on an even number of ranks")
+        if self.collective in IN_PAIRS and (ranks % 2 or self.in_place):
+            name = self.collective.replace("_", " ")
+            raise ArgumentError(f"a {name} runs out of place, on an even number of ranks")
         if self.collective in COLLECTIVES:
             call = check_call(spec, shape, self.dtype, ranks, **options)
             (result_shape,) = spec.result_shapes(call, call.options.get("root", 0))
@@ -194,17 +225,23 @@ class Workload:
 
 def _with_uneven_counts(even: Problem, position: int) -> Problem:
     """Cut the same bytes into aligned pieces in the proportion 1 : 2 : ... : ranks."""
-    if even.collective not in _UNEVEN:
+    if even.collective not in (*COUNTED, "all_to_all"):
         raise ArgumentError("it takes no counts")
     unit = _PIECE_ALIGNMENT // even.dtype.itemsize
     shares = in_proportion(even.whole_count // unit, range(1, even.ranks + 1))
     counts = tuple(unit * share for share in shares)
-    problem = replace(even, spec=_UNEVEN[even.collective])
     if even.collective == "all_to_all":
-        routes = rotations(counts)
-        options = {"send_counts": routes[position], "recv_counts": received(routes, position)}
-        return replace(problem, options=options, routes=routes)
-    problem = replace(problem, options=even.options | {"counts": counts})
+        return _on_routes(even, rotations(counts), position)
+    problem = replace(
+        even, spec=COUNTED[even.collective], options=even.options | {"counts": counts}
+    )
     if even.collective in GATHERING:
         return replace(problem, shape=(counts[position],))
     return replace(problem, result_shape=(counts[position],))
+
+
+def _on_routes(even: Problem, routes: Routes, position: int, knows_due: bool = True) -> Problem:
+    options = {"send_counts": routes[position]}
+    if knows_due:
+        options["recv_counts"] = received(routes, position)
+    return replace(even, spec=UNEVEN_ALL_TO_ALL, options=options, routes=routes)

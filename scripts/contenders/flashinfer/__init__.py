@@ -40,8 +40,6 @@ def bind(job: Job, operands: NormOperands, variant: str, capacity: int) -> Actio
     world, (rows, width), dtype = job.world, operands.x.shape, operands.x.dtype
     _check_supported(job, capacity)
     entry = job.once(("flashinfer", dtype), partial(_load, job, dtype))
-    if isinstance(entry, str):
-        raise ArgumentError(entry)
     if not _VARIANTS[variant].one_shot and rows <= world.size:
         raise ArgumentError("its two-shot kernel needs more rows than ranks")
     workspace = job.once(
@@ -76,15 +74,15 @@ def _check_supported(job: Job, capacity: int) -> None:
 
 
 def _load(job: Job, dtype: np.dtype) -> Any:
-    """Return the shim's function, or the reason why there is none. All ranks agree."""
-    architecture, entry, obstacle = int(job.device.xp.cuda.Device().compute_capability), None, None
-    try:
+    """Return the shim's function, or raise ArgumentError on every rank."""
+    architecture = int(job.device.xp.cuda.Device().compute_capability)
+    with job.refusing_together():
         if architecture < HOPPER:
             raise ArgumentError("FlashInfer's fused all-reduce needs compute capability 9.0")
-        entry = load_entry(dtype.name, job.world.size, architecture)
-    except (ArgumentError, OSError) as error:
-        obstacle = str(error)
-    return job.first_obstacle(obstacle) or entry
+        try:
+            return load_entry(dtype.name, job.world.size, architecture)
+        except OSError as error:
+            raise ArgumentError(str(error)) from None
 
 
 @contextmanager

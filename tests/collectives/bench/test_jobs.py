@@ -155,7 +155,10 @@ def test_every_method_runs_on_tensors_and_is_right(tmp_path):
     ).check()
     rows = load_results(tmp_path / "r.json").rows
     assert {row.wrong for row in rows} == {0}
-    assert {row.method for row in rows if row.case == "methods"} == set(METHODS)
+    assert {row.method for row in rows if row.case == "methods"} == set(METHODS) - {
+        "two-streams",
+        "python-float",
+    }
     assert len({row.dtype for row in rows if row.case == "types"}) == 5
     assert {row.collective for row in rows if row.case == "idle"} == set(COLLECTIVES)
     compared = {(row.arrays, *row.speedups) for row in rows if row.case == "turns"}

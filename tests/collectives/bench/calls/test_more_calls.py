@@ -4,12 +4,12 @@ import pytest
 
 from collectives.bench.results.schema import load_results
 from tests.support.cli import invoke
-from tests.support.jobs import run_bench, run_cli, run_job
+from tests.support.jobs import ROOT, run_bench, run_cli, run_job
 
 QUICK = "backend: host\nrounds: 1\ncalls: 2\nsizes: 4000\n"
 COUNTED = ["all_gather", "gather", "reduce_scatter", "scatter", "all_to_all"]
 LISTED = ["all_reduce", "reduce_scatter", "all_gather", "broadcast"]
-OTHERS = ["ragged_all_to_all", "sendrecv", "round_trip"]
+OTHERS = ["ragged_all_to_all", "sendrecv", "round_trip", "send"]
 CASES = f"""\
 {QUICK}
 algorithm: [auto, mpi]
@@ -39,6 +39,20 @@ cases:
     algorithm: auto
     method: overlapped
     replica_groups: [[2, 0]]
+  - name: new counts
+    collective: [all_to_all, gather]
+    counts: [changing, exchanged]
+    method: [direct, new-result, host-window]
+  - name: halo
+    collective: [sendrecv, all_reduce, all_gather]
+    arrays: column
+    in_place: [false, true]
+    algorithm: [auto, mpi, bare-nccl]
+  - name: waited
+    collective: [sendrecv, barrier, all_reduce]
+    method: [direct, non-blocking, two-streams]
+    baseline: mpi
+  - {{name: float, collective: all_reduce, sizes: [8, 16], dtype: double, method: python-float}}
 """
 # Runs the command line with one element of each result changed on one rank.
 WITH_FAULTS = """
@@ -50,13 +64,16 @@ WITH_FAULTS = """
 
         def wrong(self, *arguments, **options):
             result = right(self, *arguments, **options)
+            if self.rank == 1 and isinstance(result, float):
+                return result + 1
             if self.rank == 1:
-                (result[-1] if isinstance(result, list) else result).view("u1").flat[-1] ^= 1
+                array = result[-1] if isinstance(result, list) else result
+                array.view(f"u{array.itemsize}").flat[-1] ^= 1
             return result
 
         setattr(Group, name, wrong)
 
-    for name in ("all_gather", "scatter", "ragged_all_to_all", "exchange", "recv"):
+    for name in "all_reduce all_gather scatter all_to_all ragged_all_to_all exchange recv".split():
         spoil(name)
     main()
 """
@@ -84,7 +101,20 @@ def rows_of(run, case, **settings):
         ("empty", {}, COUNTED),
         ("lists", {"arrays": "list of 7", "method": "new-result"}, LISTED),
         ("lists", {"arrays": "list of 7", "in_place": True}, ["all_reduce", "broadcast"]),
-        ("overlap", {"method": "overlapped"}, ["all_reduce", *OTHERS[:2]]),
+        *(
+            (case, {"algorithm": algorithm, **settings}, collectives)
+            for algorithm in ("auto", "mpi")
+            for case, settings, collectives in [
+                ("new counts", {"counts": "changing", "method": "direct"}, ["all_to_all"]),
+                ("new counts", {"counts": "exchanged", "method": "new-result"}, ["all_to_all"]),
+                ("halo", {"in_place": False}, ["sendrecv", "all_reduce"]),
+                ("waited", {"method": "direct"}, ["sendrecv", "barrier", "all_reduce"]),
+                ("float", {"method": "python-float"}, ["all_reduce"]),
+            ]
+        ),
+        ("waited", {"method": "non-blocking", "algorithm": "mpi"}, ["sendrecv"]),
+        ("waited", {"method": "non-blocking"}, ["sendrecv", "barrier", "all_reduce"]),
+        ("overlap", {"method": "overlapped"}, ["all_reduce", *OTHERS[:2], "send"]),
     ],
 )
 def test_each_call_is_measured_and_right(run, case, settings, collectives):
@@ -97,6 +127,7 @@ def test_each_call_is_measured_and_right(run, case, settings, collectives):
     [
         ("messages", {"collective": "round_trip"}, "algorithm", "auto", "mpi"),
         ("counts", {"collective": "gather", "algorithm": "auto"}, "counts", "uneven", "even"),
+        ("waited", {"collective": "barrier"}, "algorithm", "auto", "mpi"),
         ("experts", {"algorithm": "auto"}, "collective", "ragged_all_to_all", "all_to_all"),
         (
             "lists",
@@ -116,6 +147,11 @@ def test_each_is_compared_with_its_baseline(run, case, common, key, ours, baseli
     assert f"# {case}: times as fast as {baseline}" in run[0]
 
 
+def test_a_barrier_is_timed_once_whatever_the_sizes_and_claims_no_check(run):
+    (row,) = rows_of(run, "waited", collective="barrier", method="direct", algorithm="auto")
+    assert (row.bytes, row.asked_bytes, row.checked) == (0, None, False)
+
+
 def test_overlap_brings_the_rows_that_its_share_needs(run):
     rows = rows_of(run, "overlap", collective="all_reduce")
     found = [(row.method, row.hidden_share is not None) for row in rows]
@@ -133,6 +169,12 @@ def test_overlap_brings_the_rows_that_its_share_needs(run):
         "lists: mpi: it takes no lists",
         "lists: list of 7 arrays: only all_reduce, reduce_scatter",
         "lists: list of 5000 arrays: small sizes would leave some of the arrays empty",
+        "new counts: gather: only all_to_all is timed with changing counts",
+        "new counts: auto, host-window: windows are timed with counts that stay the same",
+        "halo: column arrays: columns are for calls of even counts",
+        "halo: bare-nccl: it takes no columns",
+        "waited: auto, two-streams: streams exist only on GPUs",
+        "float: auto, python-float: a Python float needs an all_reduce of one float64",
         "overlap: auto, overlapped: a round trip is made of blocking calls",
     ],
 )
@@ -156,10 +198,13 @@ def test_one_wrong_element_is_noticed_in_each(tmp_path):
         f"{QUICK}cases:\n  - {{collective: {OTHERS}}}\n"
         "  - {collective: scatter, counts: uneven}\n"
         "  - {collective: all_gather, arrays: list of 7, method: [direct, new-result]}\n"
+        "  - {collective: all_to_all, counts: [changing, exchanged]}\n"
+        "  - {collective: sendrecv, arrays: column}\n"
+        "  - {collective: all_reduce, sizes: 8, dtype: double, method: python-float}\n"
     )
     done = run_job(WITH_FAULTS, 2, "bench", tmp_path / "f.yaml", "--json", tmp_path / "r.json")
     assert done.returncode != 0
-    assert [row.wrong for row in load_results(tmp_path / "r.json").rows] == [1] * 6
+    assert [row.wrong for row in load_results(tmp_path / "r.json").rows] == [1] * 11
 
 
 @pytest.mark.gpu
@@ -172,3 +217,13 @@ def test_graphs_and_contenders_on_a_gpu(tmp_path):
     )
     run_cli("bench", tmp_path / "gpu.yaml", "-n", 2, "--json", tmp_path / "r.json").check()
     assert [row.wrong for row in load_results(tmp_path / "r.json").rows] == [0] * 16
+
+
+@pytest.mark.gpu
+def test_two_streams_and_nccl_s_kernels_on_a_gpu(tmp_path):
+    files = [ROOT / "configs" / name for name in ("two-streams.yaml", "beside-nccl.yaml")]
+    flags = ["-e", "1K", "--iters", 4, "--json", tmp_path / "r.json"]
+    run_cli("bench", *files, "-n", 2, *flags).check()
+    rows = load_results(tmp_path / "r.json").rows
+    found = {(row.algorithm, row.method) for row in rows}
+    assert found >= {("auto", "two-streams"), ("bare-nccl", "direct")}

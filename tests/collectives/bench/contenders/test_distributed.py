@@ -29,6 +29,12 @@ cases:
     in_place: [false, true]
     root: 1
   - {{<<: *sum, name: types, dtype: {[*DTYPES, "uint16"]}, op: [sum, prod, min, max, xor]}}
+  - {{<<: *sum, name: ring, collective: sendrecv, in_place: false}}
+  - <<: *sum
+    name: counts
+    collective: [all_to_all, all_gather]
+    in_place: false
+    counts: [uneven, changing, exchanged]
   - {{<<: *sum, name: arrays, arrays: ordinary}}
   - {{<<: *sum, name: new, collective: all_gather, in_place: false, method: new-result}}
   - {{<<: *sum, name: groups, replica_groups: [[2, 0]]}}
@@ -66,7 +72,11 @@ def test_each_call_and_type_runs_on_the_named_back_end_and_is_right(run, backend
     calls, types = (rows_of(run, case, f"dist-{backend}") for case in ("calls", "types"))
     assert sorted(row.collective for row in calls) == sorted(COLLECTIVES)
     assert len(types) == 4 * len(DTYPES)
-    assert {(row.wrong, row.ran.split()[-1]) for row in calls + types} == {(0, backend)}
+    ring, counts = (rows_of(run, case, f"dist-{backend}") for case in ("ring", "counts"))
+    assert (len(ring), [row.counts for row in counts]) == (1, ["uneven", "changing"])
+    assert {(row.wrong, row.ran.split()[-1]) for row in calls + types + ring + counts} == {
+        (0, backend)
+    }
 
 
 @needs_torch
@@ -88,6 +98,7 @@ def test_the_summary_compares_our_back_end_with_gloo(run, case):
         "calls: dist-gloo: torch.distributed is compared on all_reduce, broadcast",
         "types: dist-gloo: torch.distributed is compared on float16",
         "types: dist-gloo: torch.distributed is compared with sum",
+        "counts: dist-gloo: torch.distributed takes counts in all_to_all alone",
         "arrays: dist-gloo: torch.distributed takes tensors",
         "new: dist-gloo, new-result: torch.distributed returns no new result",
         "groups: dist-gloo: torch.distributed is compared on the whole job",
@@ -108,12 +119,16 @@ def test_steps_can_be_reported_and_compared(run, tmp_path):
 
 
 @needs_torch
-def test_a_wrong_sum_is_noticed_in_a_call_and_in_a_step(tmp_path):
-    (tmp_path / "f.yaml").write_text(f"{QUICK}backend: host\ncases: [{{{SUM}}}, {{{TINY}}}]")
+def test_a_wrong_sum_is_noticed_in_a_call_and_in_a_step_and_messages_are_right(tmp_path):
+    (tmp_path / "f.yaml").write_text(
+        f"{QUICK}backend: host\ncases:\n  - {{{SUM}}}\n  - {{{TINY}}}\n"
+        "  - {collective: [send, round_trip], sizes: 1000, arrays: tensor}\n"
+    )
     done = run_job(WITH_FAULT, 2, "bench", tmp_path / "f.yaml", "--json", tmp_path / "r.json")
     assert done.returncode != 0
-    found = [(row.algorithm, row.wrong > 0) for row in load_results(tmp_path / "r.json").rows]
-    assert found == [("dist-collectives", True), ("dist-gloo", False)] * 2
+    rows = load_results(tmp_path / "r.json").rows
+    assert [row.algorithm for row in rows] == ["dist-collectives", "dist-gloo"] * 4
+    assert [row.wrong > 0 for row in rows] == [True, False] * 2 + [False] * 4
 
 
 @needs_torch
@@ -170,10 +185,11 @@ def test_a_bad_training_case_is_explained(tmp_path, text, overrides, message):
 
 @needs_torch
 @pytest.mark.gpu
-def test_host_time_and_steps_beside_nccl_on_a_gpu(tmp_path):
+def test_host_time_messages_and_steps_beside_nccl_on_a_gpu(tmp_path):
     (tmp_path / "step.yaml").write_text(
         f"rounds: 1\ncalls: 2\nalgorithm: [dist-collectives, dist-nccl]\n{TINY}"
     )
-    files = ROOT / "configs" / "distributed-gpu.yaml", tmp_path / "step.yaml"
+    files = [ROOT / f"configs/distributed-{name}.yaml" for name in ("gpu", "calls")]
+    files.append(tmp_path / "step.yaml")
     run_cli("bench", *files, "-n", 2, "--json", tmp_path / "r.json").check()
-    assert [row.wrong for row in load_results(tmp_path / "r.json").rows] == [0] * 5
+    assert [row.wrong for row in load_results(tmp_path / "r.json").rows] == [0] * 13

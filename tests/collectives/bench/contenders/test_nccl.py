@@ -93,9 +93,10 @@ def test_arguments_are_in_nccl_s_order(job, log, array, collective, options, exp
 def test_a_shift_is_one_group_and_an_odd_position_answers_a_round_trip(job, log, array):
     implementation(job, "sendrecv", array).calls[0]()
     implementation(job, "round_trip", array).calls[0]()
+    implementation(job, "send", array).calls[0]()
     onwards, back = (call.send(X, 256, FLOAT32, peer, STREAM) for peer in (2, 0))
     recv = call.recv(Y, 256, FLOAT32, 0, STREAM)
-    assert log.comm.mock_calls == [call.start(), onwards, recv, call.end(), recv, back]
+    assert log.comm.mock_calls == [call.start(), onwards, recv, call.end(), recv, back, recv]
 
 
 def test_a_new_result_is_written_and_returned(job, log):

@@ -7,6 +7,7 @@ from collectives.bench.calls.sweep import grids
 from collectives.bench.harness.arrays import NativeArrays
 from collectives.bench.harness.devices import HostDevice
 from collectives.bench.harness.timing import RoundSchedule, Subject
+from collectives.bench.workloads.array_kinds import make_operands
 from collectives.bench.workloads.operands import Layout, Operands
 from collectives.bench.workloads.reference import expected_result, input_pattern
 from collectives.bench.workloads.workload import Workload
@@ -42,6 +43,7 @@ def operands(layout, rank=0):
         ("scatter", 960, 60, 0.75, 2 * 960),
         ("scan", 1000, 250, 1, 8000),
         ("sendrecv", 1000, 250, 1, 8000),
+        ("send", 1000, 250, 1, 4000),
         ("round_trip", 1000, 250, 2, 8000),
         ("ragged_all_to_all", 512, 32, 0.75, 8 * 512),
     ],
@@ -119,3 +121,31 @@ def test_rewriting_restores_one_slot_s_input_and_touches_nothing_else():
     made.rewriter(draw=0)(1)
     np.testing.assert_array_equal(second.input, written)
     assert (first.input.any(), second.output.any()) == (False, False)
+
+
+def test_columns_lie_in_one_grid_and_a_write_beside_them_is_wrong():
+    shift, group = problem("sendrecv", ranks=1), SimpleNamespace(members=[0], rank=0)
+    layout = Layout(shift, RoundSchedule(), CACHE, in_place=False)
+    made = make_operands("column", HostDevice(), layout, None, group, NativeArrays(np))
+    made.fill(draw=1)
+    (slot,), expected = made.slots, expected_result(shift, (0,), 0, draw=1)
+    assert slot.input.base is slot.output.base and not slot.input.flags.contiguous
+    assert made.count_wrong(slot.output, expected) == 256
+    slot.output[:] = slot.input
+    assert made.count_wrong(slot.output, expected) == 0
+    slot.output_buffer[3, 2] = 0
+    assert made.count_wrong(slot.output, expected) == 1
+
+
+@pytest.mark.parametrize("ranks", [2, 3, 8])
+def test_changing_counts_never_repeat_and_agree_between_ranks(ranks):
+    workload = Workload("all_to_all", np.dtype("float32"), 1024, counts="changing")
+    by_rank = [workload.successive_problems(ranks, position) for position in range(ranks)]
+    assert len({each.options["send_counts"] for each in by_rank[0]}) == len(by_rank[0]) > 200
+    assert by_rank[1][-1] == workload.problem(ranks, 1)
+    for turn in zip(*by_rank, strict=True):
+        sent, due = (
+            np.array([p.options[key] for p in turn]) for key in ("send_counts", "recv_counts")
+        )
+        np.testing.assert_array_equal(sent, due.T)
+        assert {*sent.sum(axis=1), *due.sum(axis=1)} == {turn[0].input_count}
