@@ -2,20 +2,15 @@
 // Each block is an OS thread. Its CUDA threads are coroutines that take turns at every poll and
 // barrier, and at random accesses, so that a missing barrier shows as a wrong result.
 #pragma once
-#include <emmintrin.h>
+// Only C's headers: those of C++ would take most of the time of each of a hundred builds.
+#define _GLIBCXX_INCLUDE_NEXT_C_HEADERS
+#include <math.h>
+#include <pthread.h>
 #include <sched.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
 #include <ucontext.h>
-
-#include <atomic>
-#include <chrono>
-#include <cmath>
-#include <cstring>
-#include <functional>
-#include <memory>
-#include <random>
-#include <thread>
-#include <utility>
-#include <vector>
 
 #include "types.cuh"
 
@@ -35,18 +30,25 @@ struct Meeting {
   u64 brought[2][32] = {};
 };
 
+struct Grid {
+  void (*kernel)(void** arguments);
+  void** arguments;
+  u32 blocks, threads;
+};
+
 struct Block {
-  ucontext_t scheduler;
-  std::vector<ucontext_t> threads;
-  std::function<void()> kernel;
-  std::minstd_rand random;
+  Grid grid;
+  u32 index, random;
+  pthread_t thread;
+  ucontext_t scheduler, *threads;
   Meeting all, warps[32];
 };
 inline thread_local Block* block;
 
 inline void relax() { swapcontext(&block->threads[threadIdx.x], &block->scheduler); }
 inline void stumble() {
-  if (block->random() % 16 == 0) relax();
+  block->random = block->random * 48271ull % 2147483647;
+  if (block->random % 16 == 0) relax();
 }
 
 // Ors `value` into one slot, and returns another as it is once all have come.
@@ -84,16 +86,17 @@ inline bool __all_sync(u32 mask, bool vote) { return !__ballot_sync(mask, !vote)
 inline bool __syncthreads_or(bool vote) { return meet(block->all, 0, vote, 0); }
 inline void __syncthreads() { __syncthreads_or(false); }
 
-inline void fence() { std::atomic_thread_fence(std::memory_order_seq_cst); }
+inline void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
 
 // Aligned 16-byte moves are atomic on x86 processors with AVX, and fault when misaligned.
+using Vector [[gnu::vector_size(16)]] = u64;
 inline Packet load_relaxed(const Packet* from) {
   stumble();
-  return bit_cast<Packet>(__m128i(*reinterpret_cast<const volatile __m128i*>(from)));
+  return bit_cast<Packet>(Vector(*reinterpret_cast<const volatile Vector*>(from)));
 }
 inline void store_relaxed(Packet* to, Packet value) {
   stumble();
-  *reinterpret_cast<volatile __m128i*>(to) = bit_cast<__m128i>(value);
+  *reinterpret_cast<volatile Vector*>(to) = bit_cast<Vector>(value);
 }
 inline Packet load_acquire(const Packet* from) { return load_relaxed(from); }
 inline void load_relaxed_if(bool condition, const Packet* from, Packet& value) {
@@ -128,7 +131,11 @@ inline u32 atomicInc(u32* to, u32 last) {
   return old;
 }
 
-inline u64 nanoseconds() { return std::chrono::steady_clock::now().time_since_epoch().count(); }
+inline u64 nanoseconds() {
+  timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1'000'000'000ull + now.tv_nsec;
+}
 inline void await_previous_kernel() {}
 inline void admit_next_kernel() {}
 inline void prefetch(const void*) {}
@@ -155,19 +162,20 @@ inline u32 multiply_add_halves(u32 a, u32 b, u32 c) {
   return to_halves<BFLOAT>(half(0), half(16));
 }
 
-inline void run_block(u32 index, u32 blocks, u32 threads, std::function<void()> kernel) {
+inline void* run_block(void* given) {
   constexpr size_t STACK = 32 << 10;
-  static std::atomic<u32> seed;
-  Block state{{}, std::vector<ucontext_t>(threads), kernel, std::minstd_rand(++seed)};
-  block = &state, blockIdx = {index}, blockDim = {threads}, gridDim = {blocks};
-  const std::unique_ptr<char[]> stacks(new char[threads * STACK]);
+  Block& state = *(block = static_cast<Block*>(given));
+  const u32 threads = state.grid.threads;
+  blockIdx = {state.index}, blockDim = {threads}, gridDim = {state.grid.blocks};
+  state.threads = new ucontext_t[threads]();
+  char* const stacks = new char[threads * STACK];
   for (u32 t = 0; t < threads; ++t) {
     ++state.all.running, ++state.warps[t / 32].running;
     getcontext(&state.threads[t]);
     state.threads[t].uc_stack = {&stacks[t * STACK], 0, STACK};
     state.threads[t].uc_link = &state.scheduler;
     makecontext(&state.threads[t], [] {
-      block->kernel();
+      block->grid.kernel(block->grid.arguments);
       block->threads[threadIdx.x].uc_link = nullptr;
       --block->all.running, --block->warps[threadIdx.x / 32].running;
     }, 0);
@@ -179,19 +187,32 @@ inline void run_block(u32 index, u32 blocks, u32 threads, std::function<void()> 
     }
     sched_yield();
   }
+  delete[] stacks;
+  delete[] state.threads;
+  return nullptr;
+}
+
+// Calls `kernel` with the values that `arguments` points to, after those already `taken`.
+template <class... Parameters, class... Taken>
+void unpack(void (*kernel)(Parameters...), void** arguments, Taken... taken) {
+  if constexpr (sizeof...(Taken) == sizeof...(Parameters)) {
+    kernel(*static_cast<Parameters*>(taken)...);
+  } else {
+    unpack(kernel, arguments + 1, taken..., *arguments);
+  }
 }
 
 // Like cuLaunchKernel, but returns when the kernel has ended.
-template <class... Parameters, size_t... I>
-void run_grid(void (*kernel)(Parameters...), u32 blocks, u32 threads, void** arguments,
-              std::index_sequence<I...>) {
-  const auto call = [=] { kernel(*static_cast<Parameters*>(arguments[I])...); };
-  std::vector<std::thread> pool;
-  for (u32 b = 0; b < blocks; ++b) pool.emplace_back(run_block, b, blocks, threads, call);
-  for (std::thread& thread : pool) thread.join();
-}
-
-template <class... Parameters>
-void run_grid(void (*kernel)(Parameters...), u32 blocks, u32 threads, void** arguments) {
-  run_grid(kernel, blocks, threads, arguments, std::index_sequence_for<Parameters...>());
+template <class Kernel>
+void run_grid(Kernel* kernel, u32 blocks, u32 threads, void** arguments) {
+  static Kernel* const only = kernel;  // a build has one
+  static u32 seed;
+  const Grid grid = {[](void** given) { unpack(only, given); }, arguments, blocks, threads};
+  Block* const all = new Block[blocks];
+  for (u32 b = 0; b < blocks; ++b) {
+    all[b] = {grid, b, __atomic_add_fetch(&seed, 1, __ATOMIC_RELAXED)};
+    if (pthread_create(&all[b].thread, nullptr, run_block, &all[b])) abort();
+  }
+  for (u32 b = 0; b < blocks; ++b) pthread_join(all[b].thread, nullptr);
+  delete[] all;
 }
