@@ -100,7 +100,7 @@ def list_problem(kind):
 def test_one_shot_takes_the_members_of_a_list():
     group, (inputs, call) = EmulatedGroup(3), list_problem("all_reduce")
     plans = [group.plan_list(call, "one-shot", rank) for rank in range(3)]
-    group.memories[1].capture = True
+    group.memories[1].context += 1  # so that it takes the slow path
 
     def work(rank):
         outs = [np.ones(*info) for info in call.results(rank)]
