@@ -35,8 +35,11 @@ def release(version: str) -> list[int]:
 
 
 def is_met(requirement: str) -> bool:
-    """Check a requirement of the form `name>=version`."""
-    name, _, oldest = requirement.partition(">=")
+    """Check a requirement of the form `name>=version`.
+
+    A release that `!=` excludes is only slow, which is no reason to set up another environment.
+    """
+    name, _, oldest = requirement.partition("!=")[0].partition(">=")
     try:
         return release(importlib.metadata.version(name)) >= release(oldest)
     except importlib.metadata.PackageNotFoundError:

@@ -1,4 +1,4 @@
-"""The `gpu` mark, other machines' topologies, quick collection, and keeping track of skips."""
+"""The `gpu` mark, other machines' topologies, quick collection, the order of files, and skips."""
 
 import re
 import signal
@@ -17,6 +17,16 @@ TOPOLOGIES = {
     "pcie": lambda size: {"link": "pcie", "peer_atomics": False},
     "two-hosts": lambda size: {"hosts": [2 * rank // size for rank in range(size)]},
 }
+#: These start first, in this order, so that the workers end together on short files.
+LONG_FILES = (
+    "tests/test_real_ranks.py",
+    "tests/models/",
+    "tests/collectives/bench/test_jobs.py",
+    "tests/runtime/backends/cuda/kernels/test_emulated",
+    "tests/runtime/faults/",
+    "tests/runtime/",
+    "tests/test_",
+)
 
 
 def pytest_addoption(parser):
@@ -51,6 +61,11 @@ def pytest_ignore_collect(collection_path, config):
     if only_ranks and collection_path.match("test_*.py"):
         return b"world" not in collection_path.read_bytes() or None
     return None
+
+
+def pytest_collection_modifyitems(config, items):
+    if hasattr(config, "workerinput"):
+        items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in LONG_FILES])
 
 
 def pytest_runtest_setup(item):

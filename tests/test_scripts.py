@@ -20,6 +20,7 @@ def test_a_python_that_has_everything_is_used_as_it_is():
 def test_requirements_are_compared_as_versions():
     is_met = runpy.run_path(ROOT / "scripts" / "environment.py")["is_met"]
     assert is_met("pytest>=8.4") and is_met(f"pytest>={pytest.__version__}")
+    assert is_met(f"pytest!={pytest.__version__}") and not is_met("no-such-distribution!=1")
     assert not is_met("pytest>=100") and not is_met("no-such-distribution>=1")
 
 

@@ -45,7 +45,7 @@ def test_the_source_has_every_guard_of_its_model(model):
 
 @needs_spin
 def test_a_full_search_finds_no_fault(model, tmp_path):
-    report = search(model, shutil.copytree(MODELS, tmp_path / model), "-O2")
+    report = search(model, shutil.copytree(MODELS, tmp_path / model), "-O1")
     print(report)
     assert "errors: 0" in report and "Search not completed" not in report
 
