@@ -11,12 +11,15 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from collectives.launch.processes import if_killed, kill_all, process_tree
+from collectives_runtime.arguments import ceil_div
 from collectives_runtime.backends.cuda.device.discovery import visible_gpus
 from collectives_runtime.errors import CollectiveError
 
 CONTROL = "nvidia-cuda-mps-control"
 _DEFAULT_PIPE_DIRECTORY = "/tmp/nvidia-mps"
 _CONTROL_SECONDS = 20.0
+#: The hardware queues of one GPU, which its ranks share.
+_CONNECTIONS, _CONNECTIONS_VARIABLE = 32, "CUDA_DEVICE_MAX_CONNECTIONS"
 
 
 def is_installed() -> bool:
@@ -33,8 +36,14 @@ def is_running() -> bool:
 def shared_gpus(ranks: int) -> Iterator[dict[str, str]]:
     """Yield the variables with which `ranks` ranks can run side by side on the visible GPUs."""
     gpus = visible_gpus()
-    if not gpus or ranks <= len(gpus) or is_running():
+    if not gpus or ranks <= len(gpus):
         yield {}
+        return
+    # With MPS's own number, a stream that waits for a peer holds up others.
+    each = max(2, _CONNECTIONS // ceil_div(ranks, len(gpus)))
+    connections = {_CONNECTIONS_VARIABLE: os.environ.get(_CONNECTIONS_VARIABLE, str(each))}
+    if is_running():
+        yield connections
     elif not is_installed():
         print(
             f"warning: {ranks} ranks outnumber the GPUs ({len(gpus)}) and {CONTROL} is not on "
@@ -47,7 +56,7 @@ def shared_gpus(ranks: int) -> Iterator[dict[str, str]]:
         # The daemon renumbers the devices that it is limited to, but their UUIDs stay.
         devices = {"CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in gpus)}
         with _private_daemon(devices if "CUDA_VISIBLE_DEVICES" in os.environ else {}) as variables:
-            yield variables
+            yield variables | connections
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """The calls of torch.distributed, as ours."""
 
 import math
+import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from torch import Tensor, strided
-from torch.distributed import AllreduceOptions, ReduceOp, Work
+from torch import Tensor, strided, view_as_real
+from torch.distributed import AllreduceOptions, P2POp, ReduceOp, Work, isend
 
-from collectives.api.group import transfer_with_tag
+from collectives.api.group import exchange_with_tags, transfer_with_tag
 from collectives_runtime.errors import ArgumentError
 
 from .base import ProcessGroupBase, is_profiling
@@ -32,7 +33,7 @@ class CollectivesProcessGroup(ProcessGroupBase):
                 and not is_profiling()
             ):
                 x = x.data if x.ndim == 1 else x.data.view(-1)
-                self._latest = side = self._sides[x.is_cuda]
+                self._latest = self._used[x.is_cuda] = side = self._sides[x.is_cuda]
                 side[0].all_reduce(x, out=x)
                 return DONE
 
@@ -154,14 +155,9 @@ class CollectivesProcessGroup(ProcessGroupBase):
         input_split_sizes: Sequence[int] = (),
         opts: Any = None,
     ) -> Work:
-        counts, steps = None, LastSteps()
-        for tensor, rows in ((input, input_split_sizes), (output, output_split_sizes)):
-            if not rows and tensor.ndim and len(tensor) % self.size():
-                raise ArgumentError(
-                    f"{len(tensor)} rows do not divide among {self.size()} ranks; pass split sizes"
-                )
-        if output_split_sizes or input_split_sizes:
-            counts = self._split(input, input_split_sizes), self._split(output, output_split_sizes)
+        steps = LastSteps()
+        counts: Any = self._split(input, input_split_sizes), self._split(output, output_split_sizes)
+        counts = counts if output_split_sizes or input_split_sizes else None
         return self._all_to_all(flat(input), steps.target(output), counts, [output], opts, steps)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any = None) -> Work:
@@ -170,12 +166,10 @@ class CollectivesProcessGroup(ProcessGroupBase):
         return self._all_to_all(x, out, counts, outputs, opts, steps)
 
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
-        (tensor,) = tensors
-        return self._transfer("send", tensor, flat(tensor), dstRank, tag, LastSteps())
+        return self._transfer("send", tensors, dstRank, tag)
 
     def recv(self, tensors: Tensors, srcRank: int, tag: int = 0) -> Work:
-        (tensor,), steps = tensors, LastSteps()
-        return self._transfer("recv", tensor, steps.target(tensor), srcRank, tag, steps)
+        return self._transfer("recv", tensors, srcRank, tag)
 
     def recv_anysource(self, tensors: Tensors, tag: int = 0) -> NoReturn:
         raise ArgumentError('the "collectives" back end has no receive from any source; pass src')
@@ -221,19 +215,31 @@ class CollectivesProcessGroup(ProcessGroupBase):
 
         return self.issue("all_to_all", result, x, opts, steps, call)
 
-    def _transfer(
-        self,
-        name: str,
-        tensor: Tensor,
-        x: Tensor,
-        peer: int,
-        tag: int,
-        steps: LastSteps,
-    ) -> Work:
+    def _transfer(self, name: str, tensors: Tensors, peer: int, tag: int) -> Work:
+        (tensor,), steps = tensors, LastSteps()
+        if tensor.is_cuda and (work := self._batches.work_for(sys._getframe(1), self._exchange)):
+            return work
+        x = flat(tensor) if name == "send" else steps.target(tensor)
+
         def call(group: Any, async_op: bool) -> Any:
             return transfer_with_tag(group, name, x, peer, tag)
 
-        return self.issue(name, [tensor], x, None, steps, call, is_collective=False)
+        return self.issue(name, tensors, x, None, steps, call, is_collective=False)
+
+    def _exchange(self, operations: Sequence[P2POp]) -> Work:
+        steps, sends, recvs, tensors = LastSteps(), [], [], []
+        for operation in operations:
+            tensors.append(tensor := operation.tensor)
+            tensor = view_as_real(tensor) if tensor.is_complex() else tensor  # as isend does
+            if operation.op is isend:
+                sends.append((flat(tensor), operation.group_peer, operation.tag))
+            else:
+                recvs.append((steps.target(tensor), operation.group_peer, operation.tag))
+
+        def call(group: Any, async_op: bool) -> Any:
+            return exchange_with_tags(group, sends, recvs)
+
+        return self.issue("exchange", tensors, tensors[0], None, steps, call, is_collective=False)
 
     def _pieces(self, given: Any) -> Any:
         """A list with an entry for each rank, which PyTorch may have wrapped in another."""
@@ -246,8 +252,13 @@ class CollectivesProcessGroup(ProcessGroupBase):
 
     def _split(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
         """In elements."""
-        rows = rows or [len(tensor) // self.size()] * self.size()
-        return [count * math.prod(tensor.shape[1:]) for count in rows]
+        length, *others = tensor.shape or (self.size(),)
+        if not rows and length % self.size():
+            raise ArgumentError(
+                f"{length} rows do not divide among {self.size()} ranks; pass split sizes"
+            )
+        rows, row = rows or [length // self.size()] * self.size(), math.prod(others)
+        return [count * row for count in rows]
 
 
 def _listed(tensors: Any) -> Tensors:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from collectives.api.group import Group, abandon, called_through_torch, close_calmly, gpu_of
 from collectives.torch_plugin import NAME
 
+from .batches import Batches
 from .operands import LastSteps
 from .work import DONE, Completer, StreamCompleter, ThreadCompleter, TorchWork
 
@@ -37,8 +38,10 @@ class ProcessGroupBase(dist.ProcessGroup):
         sides = [(called_through_torch(g), _completer_for(g, _device_of(g))) for g in groups]
         #: By `is_cuda`. A group that gets a tensor of the other kind says what is wrong.
         self._sides = sides[-1], sides[0]
-        self._latest = sides[0]
+        #: That of the latest collective, and all that have had one.
+        self._latest, self._used = sides[0], dict[bool, tuple[Group, Completer]]()
         self._coalesced: list[dist.Work] | None = None
+        self._batches = Batches()
 
     def issue(
         self,
@@ -55,7 +58,7 @@ class ProcessGroupBase(dist.ProcessGroup):
         group, completer = side = self._sides[like.is_cuda]
         async_op = getattr(options, "asyncOp", True)
         if is_collective:
-            self._latest = side
+            self._latest = self._used[like.is_cuda] = side
         if is_profiling():
             with torch.profiler.record_function(f"{NAME}:{name}", f"{like.dtype}{[*like.shape]}"):
                 pending = call(group, async_op)
@@ -76,7 +79,7 @@ class ProcessGroupBase(dist.ProcessGroup):
     def barrier(self, opts: Any = None) -> dist.Work:  # type: ignore[override]
         """First where the last call went, so that ranks which are still there have a mismatch."""
         async_op, (latest, completer) = getattr(opts, "asyncOp", True), self._latest
-        groups = [latest, *{group for group, _ in self._sides} - {latest}]
+        groups = [latest, *{group for group, _ in self._used.values()} - {latest}]
         timeout = getattr(opts, "timeout", _NO_TIME)  # which is negative unless it was given
         with torch.profiler.record_function(f"{NAME}:barrier"):
             works = [group.barrier(async_op=async_op or timeout > _NO_TIME) for group in groups]

@@ -49,14 +49,20 @@ class StreamCompleter(Completer):
 
     runs_beside_caller = True
 
-    def __init__(self, device: int) -> None:
-        self._stream = torch.cuda.Stream(device)
+    def __init__(self, device: int, *, is_in_order: bool = True) -> None:
+        self._device, self._stream = device, None
+        self._for_transfers = StreamCompleter(device, is_in_order=False) if is_in_order else None
 
     def future_of(self, finish: Callable[[], Any]) -> Future[Any]:
-        future: Future[Any] = Future(devices=[self._stream.device])
-        with torch.cuda.stream(self._stream):
+        stream: Any = self._stream or torch.cuda.Stream(self._device)
+        self._stream = stream if self._for_transfers else None
+        future: Future[Any] = Future(devices=[stream.device])
+        with torch.cuda.stream(stream):
             future.set_result(finish())
         return future
+
+    def for_transfer(self) -> Completer:
+        return self._for_transfers or self
 
 
 class ThreadCompleter(Completer):

@@ -1,6 +1,5 @@
 """Replays a program as one CUDA graph."""
 
-import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Sequence
@@ -39,13 +38,10 @@ def can_capture(plan: Plan) -> bool:
     return kernel is not None and kernel.is_ragged and fits_ragged_kernel(routing)
 
 
-@functools.cache
-def _capture_resources(device: int) -> tuple[Any, Any]:
-    """A stream, since the default one cannot be captured, and a pool for graphs' temporaries.
-
-    Graphs keep those addresses, so only graphs may reuse them; they run one after another.
-    """
-    return cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
+#: By group: a stream, since the default one cannot be captured, and a pool for graphs' temporaries.
+#: Graphs keep those addresses, so only the group's graphs, which run in turn, may reuse them.
+_capture_resources: weakref.WeakKeyDictionary[Communicator, tuple[Any, Any]]
+_capture_resources = weakref.WeakKeyDictionary()
 
 
 class GraphReplay:
@@ -131,7 +127,10 @@ class GraphReplay:
         return lambda: (graphs() or OrderedDict()).clear()
 
     def _capture(self, arguments: Sequence[Array], results: Sequence[Array]) -> Any:
-        stream, pool = _capture_resources(cupy.cuda.runtime.getDevice())
+        if self._communicator not in _capture_resources:
+            resources = cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
+            _capture_resources[self._communicator] = resources
+        stream, pool = _capture_resources[self._communicator]
         with using_stream(stream), cupy.cuda.using_allocator(pool.malloc):
             stream.begin_capture()
             try:

@@ -55,6 +55,8 @@ class Gpu:
     nvlink_peers: frozenset[str] = frozenset()
     #: Of those on whose memory it has native atomics.
     atomic_peers: frozenset[str] = frozenset()
+    #: Why its rank may not map a peer's memory.
+    why_no_peer_access: str | None = None
 
 
 @dataclass(frozen=True)

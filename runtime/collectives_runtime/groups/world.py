@@ -81,7 +81,7 @@ def start_world(
         if backend != "host" and (cuda_job := _on_gpus(job, bootstrap, device, backend == "cuda")):
             from collectives_runtime.backends.cuda import connect as cuda
 
-            return Communicator(cuda_job, bootstrap, partial(cuda.connect, _open_library))
+            return Communicator(cuda_job, bootstrap, cuda.connect)
         return Communicator(job, bootstrap, _on_host(bootstrap))
     except _NoCuda as refusal:
         bootstrap.health.retire()

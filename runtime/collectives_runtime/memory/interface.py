@@ -62,6 +62,10 @@ class Memory(ABC):
             raw = self.xp.ndarray((math.prod(shape) * dtype.itemsize,), np.uint8)
             return raw.view(dtype).reshape(shape)
 
+    def stand_in(self, like: Array) -> Array:
+        """A dense array for work that goes on after its call has returned, and holds it."""
+        return self.allocate(like.shape, like.dtype)
+
     @abstractmethod
     def from_host(self, values: np.ndarray) -> Array: ...
 

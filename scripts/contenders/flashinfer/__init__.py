@@ -92,7 +92,7 @@ def _workspace(job: Job, dtype: np.dtype, capacity: int) -> Iterator[Any]:
     It lists every rank's two-shot buffer, then their barrier flags, then their one-shot mailboxes,
     and last this rank's counters.
     """
-    from collectives_runtime.backends.cuda.kernels.workspace import IpcMapping, allocate_exportable
+    from collectives_runtime.backends.cuda.device.ipc import IpcMapping, allocate_exportable
 
     cupy, ranks = job.device.xp, job.world.size
     mailbox_bytes = ranks * capacity

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from collectives_runtime.algorithms.topology import Gpu
+from collectives_runtime.backends.cuda.extension import why_not_compiled
 from collectives_runtime.errors import CollectiveError
 
 OLDEST_ARCHITECTURE = 80
@@ -53,7 +54,7 @@ def unusable_reason() -> str | None:
         return f"{str(error).strip().splitlines()[0]}; {remedy}"
     if max(map(architecture, range(len(gpus)))) < OLDEST_ARCHITECTURE:
         return f"{gpus[0].name} is older than Ampere (compute capability 8.0)"
-    return None
+    return why_not_compiled()
 
 
 def architecture(device: int) -> int:
@@ -87,7 +88,9 @@ def describe_gpu(device: int) -> Gpu:
         _attribute(device, "MULTIPROCESSOR_COUNT"),
         _peers_with(identity, "NVLINK"),
     )
-    return Gpu(identity, name, multiprocessors, linked, _atomic_peers(identity))
+    return Gpu(
+        identity, name, multiprocessors, linked, _atomic_peers(identity), why_no_peer_access()
+    )
 
 
 def _attribute(device: int, name: str) -> int:

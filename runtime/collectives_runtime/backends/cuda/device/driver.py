@@ -5,7 +5,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from cuda.bindings import driver as cuda
 
@@ -25,6 +25,11 @@ def call(function: Callable[..., tuple[Any, ...]], *arguments: Any) -> Any:
     if status:
         raise CollectiveError(f"{function.__name__} failed with {status.name} ({int(status)})")
     return results[0] if results else None
+
+
+def raise_error(status: int) -> NoReturn:
+    """For one that our C code has met."""
+    raise CollectiveError(f"CUDA failed with {cuda.CUresult(status).name} ({status})")
 
 
 @functools.cache
@@ -49,12 +54,9 @@ def load_function(cubin: Path, name: str, shared_bytes: int = 0) -> Function:
     return function
 
 
-def capture_id(stream: int) -> int:
-    """Names the graph capture that `stream` is part of; 0 if there is none."""
+def is_capturing(stream: int) -> bool:
     # The default stream cannot be captured, and asking can disturb a capture.
-    if not stream or not call(cuda.cuStreamIsCapturing, stream):
-        return 0
-    return int(cuda.cuStreamGetCaptureInfo(stream)[2] or 0) + 1
+    return bool(stream and call(cuda.cuStreamIsCapturing, stream))
 
 
 @contextlib.contextmanager
@@ -73,11 +75,6 @@ def current_context() -> int:
     return int(call(cuda.cuCtxGetCurrent))
 
 
-def write_word(stream: int, address: int, value: int) -> None:
-    """Store 32 bits when the stream gets here, at half the cost of a kernel."""
-    call(cuda.cuStreamWriteValue32, stream, address, value, 0)
-
-
 def map_host_memory(address: int, nbytes: int) -> int:
     """Pin memory that we have allocated, and return the address at which the GPU sees it."""
     flags = cuda.CU_MEMHOSTREGISTER_PORTABLE | cuda.CU_MEMHOSTREGISTER_DEVICEMAP
@@ -89,11 +86,9 @@ def unmap_host_memory(address: int) -> None:
     call(cuda.cuMemHostUnregister, address)
 
 
-def urgent_stream() -> int:
-    """Its blocks are scheduled before those of other streams. It ignores the legacy stream."""
-    highest = cuda.cuCtxGetStreamPriorityRange()[2]
-    flags = cuda.CUstream_flags.CU_STREAM_NON_BLOCKING
-    return int(call(cuda.cuStreamCreateWithPriority, flags, highest))
+def highest_priority() -> int:
+    """The blocks of such a stream are scheduled before those of others."""
+    return cuda.cuCtxGetStreamPriorityRange()[2]
 
 
 class Launcher:

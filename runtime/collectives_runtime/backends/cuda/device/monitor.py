@@ -2,92 +2,125 @@
 
 import ctypes
 import threading
+import weakref
+from typing import NoReturn
 
-import cupy
-
+from collectives_runtime.backends.cuda.extension import native
 from collectives_runtime.backends.cuda.kernels import abi
-from collectives_runtime.backends.cuda.kernels.compiler import KernelVariant
-from collectives_runtime.backends.cuda.nccl.communicator import NcclLibrary
-from collectives_runtime.faults import clock
+from collectives_runtime.errors import CollectiveError
 from collectives_runtime.faults.diagnosis import Cause, Fault
-from collectives_runtime.faults.health import Health
+from collectives_runtime.faults.health import Health, backoff
 from collectives_runtime.faults.wording import counts_differ, slice_is_outside
+from collectives_runtime.memory.streams import Request
 
-from . import driver
+from . import driver, ipc
 from .memory import DeviceMemory
 
-#: A call that stands still this long is worth asking NCCL about.
-_SUSPICIOUS_SECONDS = 1.0
 #: How long the watchdog gets to report a stuck NCCL call and abort it, before the backstop does.
 BACKSTOP_SECONDS = 5.0
-#: An eager call's mark holds its number's size, modulo this, above a bit for being inside it.
-_NUMBERS = 1 << 31
+_BACKSTOP_NAP_SECONDS = 1.0
+
+_in_this_process: weakref.WeakSet["DeviceMonitor"] = weakref.WeakSet()
+
+
+class Watch:
+    """Work whose waits are not those of our collective kernels, which report by themselves."""
+
+    #: How many collectives the GPU has started there.
+    started = 0
+    #: Whether an abort may have left garbage in an output.
+    was_cut = False
+
+    def trouble(self) -> Fault | None:
+        return None
+
+    def seconds_stuck(self) -> float:
+        """In a wait that only `abort` can end."""
+        return 0.0
+
+    def abort(self) -> None:
+        """It does not block."""
+
+    def has_lost(self, number: int) -> bool:
+        return False
+
+    def is_idle(self) -> bool:
+        """Apart from collectives."""
+        return True
 
 
 class DeviceMonitor:
-    def __init__(self, memory: DeviceMemory, health: Health) -> None:
+    def __init__(self, memory: DeviceMemory, health: Health, share: int) -> None:
+        """`share` is this rank's blocks on a GPU that it shares, or else 0."""
         self._memory, self._health = memory, health
-        self._nccl: NcclLibrary | None = None
-        self._pinned = cupy.cuda.alloc_pinned_memory(ctypes.sizeof(abi.Status))
-        self.address: int = self._pinned.ptr
+        self.address = memory.pinned_slots.take(self)
         ctypes.memset(self.address, 0, ctypes.sizeof(abi.Status))
         self.status = abi.Status.from_address(self.address)
-
-        self._counts = cupy.ndarray((2,), "uint64")
-        memory.kernels.zero(self._counts)
-        self._number = ctypes.c_int64()
-        pointers = map(ctypes.c_uint64, (self.address, self._counts.data.ptr))
-        self._mark = driver.Launcher(
-            memory.function(KernelVariant("mark")), 1, 1, *pointers, self._number
+        #: native/queue.h's Queue.
+        self.queue = native().Queue(
+            device=memory.streams.native,
+            status=self.address,
+            share=share,
+            explain=self._explain,
+            after_failure=self._after_failure,
         )
-        self._seen_marks, self._seen_since = self._marks(), 0.0
-        self._marks_at_abort: tuple[int, ...] | None = None
+        self.watches: list[Watch] = []
         #: Kept, because an aborted call ends as if it had succeeded.
-        self._nccl_fault: Fault | None = None
-        self._stopped = threading.Event()
+        self._trouble: Fault | None = None
+        self._backstop: threading.Thread | None = None
+        _in_this_process.add(self)
 
-    def attach(self, nccl: NcclLibrary) -> None:
-        self._nccl = nccl
-        threading.Thread(target=self._backstop, name="collectives-backstop", daemon=True).start()
-
-    def stop(self) -> None:
-        self._stopped.set()
-
-    def address_of(self, field: str) -> int:
-        return self.address + getattr(abi.Status, field).offset
-
-    def mark_address(self, *, is_transfer: bool) -> int:
-        return self.address_of("nccl_transfer" if is_transfer else "nccl_collective")
-
-    def mark(self, stream: int, *, is_inside: bool) -> None:
-        """NCCL has no deadline, so mark on the stream where its work starts and ends."""
-        number = self._health.recorder.current
-        if driver.capture_id(stream):  # every replay would write the same word, and look stuck
-            self._number.value = number
-            self._mark.launch(stream)
-        else:
-            word = self.mark_address(is_transfer=number < 0)
-            driver.write_word(stream, word, abs(number) % _NUMBERS * 2 + is_inside)
+    def watch_nccl(self, watch: Watch) -> None:
+        self.watches.append(watch)
+        if self.status.abort:  # while it was connecting
+            watch.abort()
+        if not self._backstop:
+            self._backstop = threading.Thread(
+                target=self._stand_by, name="collectives-backstop", daemon=True
+            )
+            self._backstop.start()
 
     def poll(self) -> Fault | None:
         status, members = self.status, self._health.members
+        if not status.fault or self._trouble:
+            for watch in self.watches:
+                self._trouble = self._trouble or watch.trouble()
+            return self._trouble
+        absent = tuple(rank for at, rank in enumerate(members) if status.absent >> at & 1)
         if status.fault == abi.MISMATCH:
-            return Fault(Cause.MISMATCH, status.number)
+            return Fault(Cause.MISMATCH, status.number, absent if status.number < 0 else ())
         if status.fault == abi.DEADLINE:
-            absent = tuple(rank for at, rank in enumerate(members) if status.absent >> at & 1)
             return Fault(Cause.DEADLINE, status.number, absent)
-        if status.fault:
-            return self._refusal()
-        if not self._nccl_fault and (cause := self._nccl_trouble()):
-            self._nccl_fault = Fault(cause, self._number_in_nccl(), started=self.started)
-        return self._nccl_fault
+        return self._refusal()
 
     def abort(self) -> None:
-        if self._marks_at_abort is None:
-            self._marks_at_abort = self._marks()
         self.status.abort = 1
-        if self._nccl:
-            self._nccl.abort()
+        for watch in self.watches:
+            watch.abort()
+
+    def is_idle(self) -> bool:
+        """Of the group's collectives and the current streams. Pending transfers do not count."""
+        streams = self._memory.streams
+        with streams.scope(()):
+            if not (self.queue.is_idle() and streams.are_idle()):
+                return False
+            streams.native.take_finished()
+            streams.native.parked.clear()
+            ipc.free_retired(nothing_waits_for_peers)
+        return True
+
+    @property
+    def started(self) -> int:
+        return sum(watch.started for watch in self.watches)
+
+    @property
+    def lost_results(self) -> bool:
+        return bool(self.status.fault) or any(watch.was_cut for watch in self.watches)
+
+    def has_lost(self, number: int) -> bool:
+        if self.status.fault and number >= self.status.number:
+            return True
+        return any(watch.has_lost(number) for watch in self.watches)
 
     def _refusal(self) -> Fault:
         status, (position, index, start, size) = self.status, self.status.refused
@@ -99,80 +132,38 @@ class DeviceMonitor:
         detail = slice_is_outside(sender, index, array, start, size)
         return Fault(Cause.RANGE, status.number, detail=detail)
 
-    def _marks(self) -> tuple[int, ...]:
-        """Of graphs, of eager collectives, and of eager transfers. Each is odd inside a call."""
-        return self.status.nccl_marks, self.status.nccl_collective, self.status.nccl_transfer
+    def _explain(self, error: int) -> NoReturn:
+        if error > 0:
+            driver.raise_error(error)
+        self._health.check()  # if the watchdog aborted NCCL under us, its report says why
+        raise CollectiveError(f"NCCL failed with error {-error}; NCCL_DEBUG=WARN shows why")
 
-    def _number_in_nccl(self) -> int:
-        _, collective, transfer = self._marks()
-        if collective % 2:
-            return _unwrapped(collective, self._health.recorder.count)
-        if transfer % 2:
-            return -_unwrapped(transfer, self._health.recorder.transfer_count)
-        return self.status.nccl_number
+    def _after_failure(self, request: Request, number: int) -> None:
+        """A collective that ended before the failure keeps its result."""
+        self._health.poll()
+        for _ in backoff():  # the failure has ended all waits on the GPU
+            if request.is_completed():
+                break
+        if number < 0 or self.has_lost(number):
+            self._health.check()
 
-    def _seconds_in_nccl(self) -> float:
-        """How long the GPU has been seen inside its current NCCL call."""
-        marks, now = self._marks(), clock.now()
-        if marks != self._seen_marks:
-            self._seen_since, self._seen_marks = now, marks
-        return now - self._seen_since if _is_inside(marks) else 0.0
-
-    def _nccl_trouble(self) -> Cause | None:
-        waited = self._seconds_in_nccl()
-        if waited > self._health.timeout:
-            return Cause.DEADLINE
-        if waited > _SUSPICIOUS_SECONDS and self._nccl and self._nccl.has_failed():
-            return Cause.CONNECTION
-        return None
-
-    def _backstop(self) -> None:
+    def _stand_by(self) -> None:
         """Garbage collection can strike in the watchdog's thread, and freeing GPU memory waits for
         the very NCCL call that it was about to abort. Only one thread collects at a time, so a
         second one, which takes none of the watchdog's locks, is always free."""
-        while not self._stopped.wait(_SUSPICIOUS_SECONDS):
-            waited = self._seconds_in_nccl()
-            if waited > self._health.timeout + BACKSTOP_SECONDS:
+        health, nap = self._health, threading.Event()
+        while not nap.wait(_BACKSTOP_NAP_SECONDS):
+            waited = max(watch.seconds_stuck() for watch in self.watches)
+            if waited > health.timeout + BACKSTOP_SECONDS:
                 self.poll()
                 self.abort()
-            elif not waited and (self._health.failed_at is not None or not self._health.monitor):
+            elif not waited and (health.failed_at is not None or not health.monitor):
                 return
 
-    def is_idle(self) -> bool:
-        memory = self._memory
-        with memory.streams.scope(()):
-            if not memory.order.is_idle(memory.stream()):
-                return False
-            # Graphs may be running on streams that we have never seen. This cannot be interrupted,
-            # which is why the known streams are polled first.
-            memory.synchronize()
-        return True
 
-    @property
-    def started(self) -> int:
-        return self.status.nccl_started + self.status.nccl_collective // 2
-
-    @property
-    def lost_results(self) -> bool:
-        return bool(self.status.fault or self._nccl_was_cut())
-
-    def has_lost(self, number: int) -> bool:
-        if self.status.fault and number >= self.status.number:
-            return True
-        if not self._nccl_was_cut():
-            return False
-        assert self._marks_at_abort
-        latest = self._marks_at_abort[1]
-        return number > _unwrapped(latest, self._health.recorder.count) - latest % 2
-
-    def _nccl_was_cut(self) -> bool:
-        marks, at_abort = self._marks(), self._marks_at_abort
-        return at_abort is not None and (_is_inside(marks) or marks != at_abort)
-
-
-def _is_inside(marks: tuple[int, ...]) -> bool:
-    return any(mark % 2 for mark in marks)
-
-
-def _unwrapped(mark: int, latest: int) -> int:
-    return latest - (latest - mark // 2) % _NUMBERS
+def nothing_waits_for_peers() -> bool:
+    """On this process's GPUs, outside graphs."""
+    return all(
+        monitor.queue.is_idle() and all(watch.is_idle() for watch in monitor.watches)
+        for monitor in list(_in_this_process)
+    )

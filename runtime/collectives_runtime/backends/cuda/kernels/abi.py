@@ -1,4 +1,4 @@
-"""The kernels' arguments and sizes, as the sources in kernels/ declare them."""
+"""The kernels' arguments and sizes, as the files in sources/ declare them."""
 
 import ctypes
 import struct
@@ -33,6 +33,11 @@ MAX_COPY_SHIFTS = 16
 #: Of one ragged call, for all peers together.
 MAX_SLICES = 512
 MAX_CONSTANT_BYTES = 2048
+#: One direction's ring for sends and recvs: its lanes, after their cursors.
+RING_LANES, LANE_BYTES = 32, MiB // 2
+RING_BYTES = RING_LANES * (2 * CACHE_LINE + LANE_BYTES)
+#: Of one direction.
+MESSAGES_PER_LAUNCH = 4
 
 DEADLINE, MISMATCH, OTHER_COUNT, OUTSIDE_INPUT, OUTSIDE_OUTPUT = range(1, 6)
 
@@ -50,6 +55,10 @@ CONSTANTS = {
     "MAX_COPY_SHIFTS": MAX_COPY_SHIFTS,
     "MAX_SLICES": MAX_SLICES,
     "MAX_CONSTANT_BYTES": MAX_CONSTANT_BYTES,
+    "RING_LANES": RING_LANES,
+    "LANE_BYTES": LANE_BYTES,
+    "RING_BYTES": RING_BYTES,
+    "MESSAGES_PER_LAUNCH": MESSAGES_PER_LAUNCH,
     "MAX_BUCKET_ARRAYS": MAX_BUCKET_ARRAYS,
     "MAX_EPILOGUE_ARRAYS": MAX_ARRAYS,
     "MAX_FUSED_THREADS": MAX_FUSED_THREADS,
@@ -70,11 +79,13 @@ class PackedShift(ctypes.Structure):
 
 class Status(ctypes.Structure):
     _fields_ = (
-        *fields(c_int64, "fault abort number absent nccl_marks nccl_started nccl_number"),
-        *fields(c_uint32, "nccl_collective nccl_transfer"),
-        ("verified", c_int64),
+        *fields(c_int64, "fault abort number absent verified"),
         ("refused", c_int64 * 4),
     )
+
+
+class Marks(ctypes.Structure):
+    _fields_ = (*fields(c_int64, "count started number expected heard"), ("eager", c_uint32))
 
 
 class Peer(ctypes.Structure):
@@ -126,8 +137,8 @@ class EpilogueArrays(ctypes.Structure):
 class Table(ctypes.Structure):
     _fields_ = (
         ("columns", c_uint64 * 4),
-        *fields(c_int64, "input_rows output_rows row_bytes"),
-        ("sender_places", c_uint32),
+        *fields(c_int64, "sender_places input_rows output_rows row_bytes"),
+        ("own", c_int64 * MAX_KERNEL_RANKS * 4),
     )
 
 

@@ -1,5 +1,6 @@
 """Our kernels, over the memory that the GPUs of one host map from each other."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -7,14 +8,16 @@ from functools import partial
 import cupy
 import numpy as np
 
-from collectives_runtime.algorithms.catalog import KERNEL_ALGORITHMS, LaunchDimensions, shakes_hands
+from collectives_runtime.algorithms.catalog import KERNEL_ALGORITHMS, LaunchDimensions
 from collectives_runtime.algorithms.choice import KERNELS
 from collectives_runtime.algorithms.launch_dimensions import Traffic
+from collectives_runtime.backends.cuda.device import discovery, ipc
 from collectives_runtime.backends.cuda.device.driver import Launcher
 from collectives_runtime.backends.cuda.device.memory import DeviceMemory
-from collectives_runtime.backends.interface import Backend
+from collectives_runtime.backends.cuda.device.monitor import nothing_waits_for_peers
+from collectives_runtime.backends.cuda.device.order import DeviceOrder
+from collectives_runtime.backends.interface import Backend, compare_calls
 from collectives_runtime.execution.thunks import Thunk
-from collectives_runtime.faults.health import Health
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.buckets import Bucket
@@ -26,25 +29,34 @@ from .compiler import KernelVariant
 from .launches import Peers, arguments_for, variant_for
 from .ragged import RaggedThunk, fits_ragged_kernel, ragged_variant
 from .thunks import KernelThunk, ListThunk
-from .workspace import MappingFailed, PeerMemory
+from .workspace import PeerMemory
 
 
 class KernelBackend(Backend):
     name, algorithms = KERNELS, KERNEL_ALGORITHMS
 
-    def __init__(
-        self, memory: DeviceMemory, map_peers: Callable[[], PeerMemory], health: Health
-    ) -> None:
-        self._memory, self._map_peers, self._health = memory, map_peers, health
+    def __init__(self, order: DeviceOrder) -> None:
+        self._order, self._memory, self._health = order, order.memory, order.health
         self.is_open = False
         self.obstacle: str | None = None
 
-    def open(self) -> None:
+    def needs_opening(self, call: Call) -> bool:
+        return not (self.is_open or self.obstacle)
+
+    def open(self, call: Call) -> None:
+        compare_calls(self._order.bootstrap, call)()
+        if not self._memory.streams.is_capturing():
+            ipc.free_retired(nothing_waits_for_peers)
         try:
-            with self._memory.streams.scope(()):
-                self.peer_memory, self.is_open = self._map_peers(), True
-        except MappingFailed as error:
+            self.peer_memory, self.is_open = PeerMemory(self._order), True
+        except ipc.MappingFailed as error:
             self.obstacle = str(error)
+            self._warn(f"group {list(self._health.members)} falls back to NCCL, because {error}")
+        if self._order.topology.ranks_per_gpu > 1 and not discovery.has_mps(self._memory.device):
+            self._warn(
+                "ranks share a GPU without MPS, so they take turns on it and each call needs "
+                "milliseconds; `collectives run` starts MPS for you"
+            )
 
     def why_not(self, call: Call) -> str | None:
         is_collective = call.links is None
@@ -55,8 +67,8 @@ class KernelBackend(Backend):
 
     def prepare(self, call: Call, routing: Routing, dimensions: LaunchDimensions) -> Thunk:
         memory, peers = self._memory, self.peer_memory.peers
-        if dimensions.algorithm == "ragged":
-            return ragged_thunk(call, routing, dimensions, peers, memory, self._health)
+        if dimensions.kernel and dimensions.kernel.is_ragged:
+            return ragged_thunk(call, routing, dimensions, peers, self._order)
         thunk = self._launches(call, routing, dimensions)
         is_left_out = routing.op and call.result(peers.position) is None
         return _DroppingResult(thunk, memory) if is_left_out else thunk
@@ -65,7 +77,8 @@ class KernelBackend(Backend):
         self, bucket: Bucket, routing: Routing, dimensions: LaunchDimensions
     ) -> Thunk | None:
         # In other calls a thread has a packet for each rank, and would look each one up.
-        if dimensions.algorithm != "one-shot" or not bucket.call.spec.has_one_total:
+        algorithm = dimensions.kernel
+        if not (algorithm and algorithm.takes_members and bucket.call.spec.has_one_total):
             return None
         members = abi.List.of(bucket)
         kernel = self._launches(bucket.call, routing, dimensions, members)
@@ -82,19 +95,21 @@ class KernelBackend(Backend):
     def allocate(self, nbytes: int) -> Array | None:
         if not self.is_open:
             return None
+        own = self.peer_memory.allocate(nbytes)
         with self._memory.streams.scope(()):
-            own = self.peer_memory.allocate(nbytes)
             return cupy.ndarray((nbytes,), np.uint8, cupy.cuda.MemoryPointer(own, 0))
 
     def release(self, raw: Array) -> None:
         if self.is_open:
-            with self._memory.streams.scope(()):
-                self.peer_memory.remove(raw.data.ptr)
+            self.peer_memory.remove(raw.data.ptr)
 
     def close(self) -> None:
         if self.is_open:
-            with self._memory.streams.scope(()):
-                self.peer_memory.close()
+            self.peer_memory.close()
+
+    def _warn(self, message: str) -> None:
+        if self._health.position == 0:
+            warnings.warn(message, stacklevel=1)
 
     def _launches(
         self, call: Call, routing: Routing, dimensions: LaunchDimensions, *members: abi.List
@@ -103,21 +118,17 @@ class KernelBackend(Backend):
         variant = replace(variant_for(call, routing, dimensions, peers), listed=bool(members))
         launch = _launcher_of(variant, dimensions, self._memory)
         every = arguments_for(call, routing, dimensions, peers)
-        translation = self.peer_memory.translation if shakes_hands(dimensions.algorithm) else None
+        shakes_hands = dimensions.kernel and dimensions.kernel.shakes_hands
+        translation = self.peer_memory.translation if shakes_hands else None
         launches = [launch(arguments, *members) for arguments in every]
         return KernelThunk(launches, self._memory, self._health.recorder, translation)
 
 
 def ragged_thunk(
-    call: Call,
-    routing: Routing,
-    dimensions: LaunchDimensions,
-    peers: Peers,
-    memory: DeviceMemory,
-    health: Health,
+    call: Call, routing: Routing, dimensions: LaunchDimensions, peers: Peers, order: DeviceOrder
 ) -> Thunk:
-    launch = _launcher_of(ragged_variant(call, routing), dimensions, memory)
-    return RaggedThunk(call, routing, launch, peers, memory, health.recorder)
+    launch = _launcher_of(ragged_variant(call, routing), dimensions, order.memory)
+    return RaggedThunk(call, routing, launch, peers, order.memory, order.health.recorder)
 
 
 def _launcher_of(
@@ -125,7 +136,9 @@ def _launcher_of(
 ) -> Callable[..., Launcher]:
     """Loads the kernel, and gives a function of its arguments."""
     grid = dimensions.blocks or 1, dimensions.threads or 1
-    return partial(Launcher, memory.function(variant), *grid, early=memory.launches_early)
+    return partial(
+        Launcher, memory.kernels.function(variant), *grid, early=memory.kernels.launches_early
+    )
 
 
 class _DroppingResult(Thunk):

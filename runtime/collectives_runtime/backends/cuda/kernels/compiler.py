@@ -3,16 +3,13 @@
 import functools
 from dataclasses import dataclass
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from collectives_runtime.algorithms.catalog import MAX_THREADS
 from collectives_runtime.errors import CollectiveError
-from collectives_runtime.execution.dispatcher import LAUNCHER_HEADER
 from collectives_runtime.jit.cache import cached_file
-from collectives_runtime.jit.extensions import load_extension
 from collectives_runtime.ops.epilogues import Epilogue
 from collectives_runtime.ops.numerics import simplest_form
 
@@ -26,7 +23,7 @@ HOPPER = 90
 
 @dataclass(frozen=True)
 class KernelVariant:
-    """kernels/`name`.cu, with the macros that specialise it."""
+    """sources/`name`.cu, with the macros that specialise it."""
 
     name: str
     ranks: int = 1
@@ -94,11 +91,6 @@ def compile_module(module: KernelVariant, architecture: int) -> Path:
     files = {**_headers(), "": (SOURCES / f"{module.name}.cu").read_bytes()}
     key: list[str | bytes] = [str(nvrtc.nvrtcVersion()[1:]), *options, *files.values()]
     return cached_file(f"{module.name}.cubin", key, lambda: _compile(module, files[""], options))
-
-
-def native_launchers() -> ModuleType | str:
-    """native/launchers.c, or why it cannot be had. Every call then takes the slow path."""
-    return load_extension("cuda_launchers", SOURCES.parent.with_name("native"), LAUNCHER_HEADER)
 
 
 @functools.cache

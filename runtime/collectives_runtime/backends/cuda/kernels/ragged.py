@@ -1,5 +1,6 @@
-"""A call with uneven pieces on kernels/ragged.cu. It needs no GPU, so the emulator runs it too."""
+"""A call with uneven pieces on sources/ragged.cu. It needs no GPU, so the emulator runs it too."""
 
+import ctypes
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from collectives_runtime.algorithms.catalog import PACKET
+from collectives_runtime.backends.cuda.extension import Launch, native
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.faults.flight_recorder import FlightRecorder
 from collectives_runtime.memory.interface import Memory
@@ -18,7 +20,7 @@ from collectives_runtime.ops.routes import Ragged, Routing
 from . import abi
 from .compiler import KernelVariant
 from .launches import Peers, mailbox_room
-from .thunks import KernelLaunch
+from .thunks import KernelLaunch, native_launcher
 
 
 def fits_ragged_kernel(routing: Routing) -> bool:
@@ -65,9 +67,21 @@ class RaggedThunk(Thunk):
             arguments.alignment = (self._values * table.row_bytes % PACKET).max()
         arguments.fingerprint, arguments.round = call.fingerprint, mailbox_room(routing.size)
         self._launch = launch(arguments, table)
+        if self._values is not None and self._values.shape[1] == routing.size:
+            np.ctypeslib.as_array(table.own)[:, : routing.size] = self._values
+            self.native = native().for_ragged(
+                native_launcher(self._launch, None),
+                routing.size,
+                ctypes.addressof(table) + abi.Table.input_rows.offset,
+                ctypes.addressof(arguments) + abi.Arguments.alignment.offset,
+            )
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
         address, arguments = self._memory.address, self._arguments
+        if self.native:  # which puts back the table that calls with their own counts replace
+            sides = ([(address(region.view),) for region in side] for side in (inputs, outputs))
+            native().launch(self.native, Launch(stream, self._recorder.current), *sides)
+            return
         arguments.input, arguments.output = (
             address(s[0].view) if s else 0 for s in (inputs, outputs)
         )

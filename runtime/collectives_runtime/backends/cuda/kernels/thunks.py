@@ -4,6 +4,7 @@ import ctypes
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from collectives_runtime.backends.cuda.extension import native
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.faults.flight_recorder import FlightRecorder
 from collectives_runtime.memory.interface import Memory
@@ -11,7 +12,6 @@ from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.epilogues import Epilogue
 
 from . import abi
-from .compiler import native_launchers
 from .launches import LaunchAddresses
 
 _PER_CALL = "input output number input_translation output_translation shift_count shifts"
@@ -29,6 +29,18 @@ class KernelLaunch(Protocol):
     def launch(self, stream: int) -> None: ...
 
 
+def native_launcher(launch: KernelLaunch, translation: Callable[[int], int] | None) -> object:
+    arguments = launch.arguments[0]
+    base = ctypes.addressof(arguments)
+    return native().for_kernel(
+        fault=arguments.status + abi.Status.fault.offset,
+        translation=translation,
+        kernel=launch.addresses,
+        owner=launch,
+        **{name: base + getattr(abi.Arguments, name).offset for name in _PER_CALL.split()},
+    )
+
+
 class KernelThunk(Thunk):
     follows_device_offsets = True
 
@@ -42,18 +54,8 @@ class KernelThunk(Thunk):
         """`translation` is for kernels that look for mapped arrays."""
         self.launches, self._memory = launches, memory
         self._recorder, self._translation = recorder, translation
-        launchers = native_launchers()
-        if len(launches) == 1 and not isinstance(launchers, str):
-            (launch,) = launches
-            arguments = launch.arguments[0]
-            base = ctypes.addressof(arguments)
-            self.native = launchers.for_kernel(
-                fault=arguments.status + abi.Status.fault.offset,
-                translation=translation,
-                kernel=launch.addresses,
-                owner=launch,
-                **{name: base + getattr(abi.Arguments, name).offset for name in _PER_CALL.split()},
-            )
+        if len(launches) == 1:
+            self.native = native_launcher(launches[0], translation)
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
         address = self._memory.address
@@ -82,9 +84,9 @@ class ListThunk(Thunk):
     ) -> None:
         """There is a table for each launch. `counts` are of the inputs and of the outputs."""
         self._kernel, self._tables, self._memory = kernel, tables, memory
-        if kernel.native and not isinstance(launchers := native_launchers(), str):
+        if kernel.native:
             sides = map(ctypes.addressof, (tables[0].inputs, tables[0].outputs))
-            self.native = launchers.for_list(kernel.native, *counts, *sides)
+            self.native = native().for_list(kernel.native, *counts, *sides)
 
     @classmethod
     def fused(cls, kernel: KernelThunk, epilogue: Epilogue, memory: Memory) -> "ListThunk":

@@ -1,8 +1,6 @@
-// The ways from the dispatcher to a GPU: one of our kernels, and NCCL between two marks.
-#define PY_SSIZE_T_CLEAN
-#include <stdbool.h>
-
-#include "launcher.h"
+// The launchers of our own collective kernels, and of the local kernels around a collective.
+#include "module.h"
+#include "ring.h"
 
 // As LaunchAddresses: cuLaunchKernelEx, its arguments, and the stream within `config`.
 struct kernel {
@@ -21,9 +19,7 @@ static int as_kernel(PyObject *addresses, void *pointer) {
 static bool start(const struct kernel *kernel, void *stream) {
   int status;
   *kernel->stream = stream;
-  Py_BEGIN_ALLOW_THREADS  // a full launch queue blocks, and the watchdog must still run
-  status = kernel->launch(kernel->config, kernel->function, kernel->parameters, NULL);
-  Py_END_ALLOW_THREADS
+  WITHOUT_GIL(status = kernel->launch(kernel->config, kernel->function, kernel->parameters, NULL));
   return !status;
 }
 
@@ -61,19 +57,17 @@ static void pack_shifts(struct kernel_launcher *self, const struct operand *x,
 }
 
 static enum launch_outcome launch_kernel(struct launcher *launcher, struct launch *call) {
-  const struct operand *x = call->x, *out = call->out;
-  void *stream = call->stream;
-  int64_t number = call->number;
   struct kernel_launcher *self = (struct kernel_launcher *)launcher;
-  if (*self->fault) return DECLINED;
+  const struct operand *x = call->x, *out = call->out;
+  if (*self->fault || call->slices) return DECLINED;
   if (self->translation != Py_None &&
       !(translate(self->translation, x->address, self->input_translation) &&
         translate(self->translation, out->address, self->output_translation)))
     return FAILED;
   *self->input = x->address, *self->output = out->address;
-  *self->number = number;
+  *self->number = call->number;
   pack_shifts(self, x, out);
-  return start(&self->kernel, stream) ? LAUNCHED : DECLINED;
+  return start(&self->kernel, call->stream) ? LAUNCHED : DECLINED;
 }
 
 struct list_launcher {
@@ -93,80 +87,76 @@ static void note_members(const struct list_launcher *self, const struct operand 
 }
 
 static enum launch_outcome launch_list(struct launcher *launcher, struct launch *call) {
-  const struct operand *x = call->x, *out = call->out;
-  void *stream = call->stream;
-  int64_t number = call->number;
   struct list_launcher *self = (struct list_launcher *)launcher;
-  note_members(self, x, out);
+  note_members(self, call->x, call->out);
   return self->inner->launch(self->inner, call);
 }
 
 static enum launch_outcome launch_packed(struct launcher *launcher, struct launch *call) {
-  const struct operand *x = call->x, *out = call->out;
-  void *stream = call->stream;
-  int64_t number = call->number;
   struct list_launcher *self = (struct list_launcher *)launcher;
-  note_members(self, x, out);
-  if (!start(&self->pack, stream)) return DECLINED;
+  note_members(self, call->x, call->out);
+  if (call->slices || !start(&self->pack, call->stream)) return DECLINED;
   struct launch inner = *call;
   inner.x = &self->x, inner.out = &self->out, inner.x_count = inner.out_count = 1;
   enum launch_outcome outcome = self->inner->launch(self->inner, &inner);
-  return outcome != LAUNCHED || start(&self->unpack, stream) ? outcome : FAILED;
+  return outcome != LAUNCHED || start(&self->unpack, call->stream) ? outcome : FAILED;
 }
 
-struct nccl_launcher {
-  struct launcher launcher;
-  const volatile int64_t *fault;
-  // As nccl.py's Issue. `explain(error)` raises the error that the user is to see.
-  PyObject *function, *options, *explain;
-  // cuStreamWriteValue32, and the word that it marks. monitor.py reads the marks.
-  int (*write_word)(void *stream, void *address, uint32_t value, unsigned flags);
-  void *word;
+// A kernel that goes over the result of `inner`, in place.
+struct finishing_launcher {
+  struct launcher launcher, *inner;
+  // Two of the kernel's arguments.
+  char **source, **target;
+  struct kernel kernel;
 };
 
-static int mark(struct nccl_launcher *self, void *stream, int64_t number, bool is_inside) {
-  int status;
-  Py_BEGIN_ALLOW_THREADS
-  status = self->write_word(stream, self->word, (uint32_t)llabs(number) << 1 | is_inside, 0);
-  Py_END_ALLOW_THREADS
-  return status;
+static enum launch_outcome launch_finishing(struct launcher *launcher, struct launch *call) {
+  struct finishing_launcher *self = (struct finishing_launcher *)launcher;
+  enum launch_outcome outcome = self->inner->launch(self->inner, call);
+  *self->source = *self->target = call->out->address;
+  return outcome != LAUNCHED || start(&self->kernel, call->stream) ? outcome : FAILED;
 }
 
-static bool issue(struct nccl_launcher *self, void *x, void *out, void *stream) {
-  int last = 2 + PyTuple_GET_SIZE(self->options);
-  PyObject *arguments[last + 1], *result = NULL;
-  arguments[0] = PyLong_FromVoidPtr(x), arguments[1] = PyLong_FromVoidPtr(out);
-  for (int k = 2; k < last; k++) arguments[k] = PyTuple_GET_ITEM(self->options, k - 2);
-  arguments[last] = PyLong_FromVoidPtr(stream);
-  if (!PyErr_Occurred()) result = PyObject_Vectorcall(self->function, arguments, last + 1, NULL);
-  Py_XDECREF(arguments[0]);
-  Py_XDECREF(arguments[1]);
-  Py_XDECREF(arguments[last]);
-  if (result) return Py_DECREF(result), true;
+// The end of ragged.cu's Table, in rows.
+struct own_table {
+  int64_t input_rows, output_rows, row_bytes;
+  int64_t input_offsets[MAX_RANKS], send_sizes[MAX_RANKS];
+  int64_t output_offsets[MAX_RANKS], recv_sizes[MAX_RANKS];
+};
 
-  PyObject *type, *error, *traceback;
-  PyErr_Fetch(&type, &error, &traceback);
-  PyErr_NormalizeException(&type, &error, &traceback);
-  Py_XDECREF(PyObject_CallOneArg(self->explain, error));
-  Py_XDECREF(type);
-  Py_XDECREF(error);
-  Py_XDECREF(traceback);
-  return false;
+struct ragged_launcher {
+  struct launcher launcher, *inner;
+  int size;
+  // In the kernel's arguments, and what they are for a call without slices of its own.
+  struct own_table *table, planned_table;
+  uint32_t *alignment, planned_alignment;
+};
+
+static void use_slices(struct ragged_launcher *self, const struct slice *slices) {
+  struct own_table *table = self->table;
+  int64_t row = table->row_bytes;
+  table->input_rows = table->output_rows = *self->alignment = 0;
+  for (int peer = 0; peer < self->size; peer++) {
+    struct slice slice = slices[peer];
+    *self->alignment |= slice.send_start | slice.send_bytes | slice.recv_start | slice.recv_bytes;
+    int64_t sent = (table->input_offsets[peer] = slice.send_start / row) +
+                   (table->send_sizes[peer] = slice.send_bytes / row);
+    int64_t due = (table->output_offsets[peer] = slice.recv_start / row) +
+                  (table->recv_sizes[peer] = slice.recv_bytes / row);
+    if (sent > table->input_rows) table->input_rows = sent;
+    if (due > table->output_rows) table->output_rows = due;
+  }
 }
 
-static enum launch_outcome launch_nccl(struct launcher *launcher, struct launch *call) {
-  const struct operand *x = call->x, *out = call->out;
-  void *stream = call->stream;
-  int64_t number = call->number;
-  struct nccl_launcher *self = (struct nccl_launcher *)launcher;
-  if (*self->fault || mark(self, stream, number, true)) return DECLINED;
-  if (!issue(self, x->address, out->address, stream)) return FAILED;
-  int status = mark(self, stream, number, false);
-  if (status) PyErr_Format(PyExc_RuntimeError, "cuStreamWriteValue32 failed (%d)", status);
-  return status ? FAILED : LAUNCHED;
+static enum launch_outcome launch_ragged(struct launcher *launcher, struct launch *call) {
+  struct ragged_launcher *self = (struct ragged_launcher *)launcher;
+  struct launch inner = *call;
+  if (call->slices && !self->table->row_bytes) return DECLINED;
+  if (call->slices) use_slices(self, call->slices);
+  else *self->table = self->planned_table, *self->alignment = self->planned_alignment;
+  inner.slices = NULL;
+  return self->inner->launch(self->inner, &inner);
 }
-
-#define ADDRESS(field) as_address, &self.field
 
 static PyObject *as_capsule(const void *launcher, size_t bytes, PyObject *keywords) {
   PyObject *arguments = PyDict_Values(keywords);
@@ -175,7 +165,7 @@ static PyObject *as_capsule(const void *launcher, size_t bytes, PyObject *keywor
   return capsule;
 }
 
-static PyObject *for_list(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *for_list(PyObject *Py_UNUSED(module), PyObject *arguments) {
   struct list_launcher self = {.launcher = {launch_list}};
   if (!PyArg_ParseTuple(arguments, "O&iiO&O&", as_launcher, &self.inner, &self.input_count,
                         &self.output_count, ADDRESS(inputs), ADDRESS(outputs)))
@@ -183,7 +173,7 @@ static PyObject *for_list(PyObject *Py_UNUSED(module), PyObject *arguments) {
   return capsule_of_copy(&self, sizeof self, arguments);
 }
 
-static PyObject *for_packing(PyObject *Py_UNUSED(module), PyObject *arguments) {
+PyObject *for_packing(PyObject *Py_UNUSED(module), PyObject *arguments) {
   struct list_launcher self = {.launcher = {launch_packed}};
   PyObject *owner;
   if (!PyArg_ParseTuple(arguments, "O&iO&O&O&O&O&O&O", as_launcher, &self.inner, &self.input_count,
@@ -194,7 +184,7 @@ static PyObject *for_packing(PyObject *Py_UNUSED(module), PyObject *arguments) {
   return capsule_of_copy(&self, sizeof self, arguments);
 }
 
-static PyObject *for_kernel(PyObject *Py_UNUSED(module), PyObject *none, PyObject *keywords) {
+PyObject *for_kernel(PyObject *Py_UNUSED(module), PyObject *none, PyObject *keywords) {
   static char *names[] = {"fault",  "input",       "output",   "number",     "input_translation",
                           "output_translation",    "shift_count", "shifts",  "translation",
                           "kernel", "owner",       NULL};
@@ -209,24 +199,20 @@ static PyObject *for_kernel(PyObject *Py_UNUSED(module), PyObject *none, PyObjec
   return as_capsule(&self, sizeof self, keywords);
 }
 
-static PyObject *for_nccl(PyObject *Py_UNUSED(module), PyObject *none, PyObject *keywords) {
-  static char *names[] = {"fault", "function", "options", "explain", "write_word", "word", NULL};
-  struct nccl_launcher self = {.launcher = {launch_nccl}};
-  if (!PyArg_ParseTupleAndKeywords(none, keywords, "$O&OO!OO&O&", names, ADDRESS(fault),
-                                   &self.function, &PyTuple_Type, &self.options, &self.explain,
-                                   ADDRESS(write_word), ADDRESS(word)))
+PyObject *for_finishing(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  struct finishing_launcher self = {.launcher = {launch_finishing}};
+  PyObject *owner;
+  if (!PyArg_ParseTuple(arguments, "O&O&O&O&O", as_launcher, &self.inner, ADDRESS(source),
+                        ADDRESS(target), as_kernel, &self.kernel, &owner))
     return NULL;
-  return as_capsule(&self, sizeof self, keywords);
+  return capsule_of_copy(&self, sizeof self, arguments);
 }
 
-PyMODINIT_FUNC PyInit_cuda_launchers(void) {
-  static PyMethodDef functions[] = {
-      {"for_kernel", (PyCFunction)(void *)for_kernel, METH_VARARGS | METH_KEYWORDS, NULL},
-      {"for_list", for_list, METH_VARARGS, NULL},
-      {"for_packing", for_packing, METH_VARARGS, NULL},
-      {"for_nccl", (PyCFunction)(void *)for_nccl, METH_VARARGS | METH_KEYWORDS, NULL},
-      {0}};
-  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "cuda_launchers", .m_size = -1,
-                                   .m_methods = functions};
-  return PyModule_Create(&definition);
+PyObject *for_ragged(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  struct ragged_launcher self = {.launcher = {launch_ragged}};
+  if (!PyArg_ParseTuple(arguments, "O&iO&O&", as_launcher, &self.inner, &self.size, ADDRESS(table),
+                        ADDRESS(alignment)))
+    return NULL;
+  self.planned_table = *self.table, self.planned_alignment = *self.alignment;
+  return capsule_of_copy(&self, sizeof self, arguments);
 }

@@ -2,166 +2,157 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import NoReturn
 
+import cupy
 import numpy as np
-from cupy.cuda.nccl import NcclError
 
 from collectives_runtime.algorithms.catalog import NCCL_ALGORITHMS, LaunchDimensions
-from collectives_runtime.backends.cuda.device import driver
-from collectives_runtime.backends.cuda.device.memory import DeviceMemory
-from collectives_runtime.backends.cuda.device.monitor import DeviceMonitor
-from collectives_runtime.backends.cuda.kernels.compiler import native_launchers
-from collectives_runtime.backends.cuda.transfers.through_nccl import NcclTransfers
-from collectives_runtime.backends.host.carrier import HostLibrary
-from collectives_runtime.backends.interface import Backend, compare_calls, sharing
-from collectives_runtime.backends.messages import Body, Exchange, Folding, clear, library_form, post
-from collectives_runtime.bootstrap.interface import Bootstrap
-from collectives_runtime.errors import CollectiveError
-from collectives_runtime.execution.address_computation import AddressComputationThunk
+from collectives_runtime.backends.cuda.device.order import DeviceOrder
+from collectives_runtime.backends.cuda.transfers.channels import Channels
+from collectives_runtime.backends.interface import Backend, compare_calls
+from collectives_runtime.backends.messages import Folding, Message, clear
 from collectives_runtime.execution.lanes import Lanes
-from collectives_runtime.execution.schedulers import OnStream, Scheduler
-from collectives_runtime.execution.thunks import Thunk, flat_array
+from collectives_runtime.execution.schedulers import Scheduler
+from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
-from collectives_runtime.ops.routes import Ragged, Reduction, Routing
-from collectives_runtime.ops.transfers import link_of
+from collectives_runtime.ops.routes import Concatenation, FanOut, Ragged, Reduction, Routing
 
-from . import communicator as nccl
+from . import library
+from .communicator import Collective, NcclCommunicator, Span
+from .reductions import Wire, wire_for
+from .thunks import Converting, InSteps, Issuing, dividing
 
 
 class NcclBackend(Backend):
     name, algorithms = "nccl", NCCL_ALGORITHMS
 
-    def __init__(
-        self,
-        memory: DeviceMemory,
-        monitor: DeviceMonitor,
-        bootstrap: Bootstrap,
-        library: HostLibrary,
-        *,
-        checks_counts: bool,
-    ) -> None:
-        """Collective. The hosts match sends and recvs through `library`."""
-        self._library, self._checks_counts = library, checks_counts
-        self._memory, self._monitor, self._bootstrap = memory, monitor, bootstrap
-        self._health, self._nccl = bootstrap.health, nccl.NcclLibrary(memory, bootstrap)
-        monitor.attach(self._nccl)
+    def __init__(self, order: DeviceOrder, channels: Channels, *, checks_counts: bool) -> None:
+        self._order, self._channels, self._checks_counts = order, channels, checks_counts
+        self._memory, self._health = order.memory, order.health
+        self._is_open = self._has_connected_all = False
+
+    def needs_opening(self, call: Call) -> bool:
+        if not call.operands or call.links is not None:
+            return False
+        return not (self._has_connected_all if _is_all_to_all(call) else self._is_open)
+
+    def open(self, call: Call) -> None:
+        me, size = self._health.position, len(self._health.members)
+        identity = None if me or self._is_open else library.unique_id()
+        identity = self._order.bootstrap.all_gather(call.fingerprint, identity)[0]
+        with self._memory.streams.setting_up():
+            scratch = cupy.cuda.alloc(2 * size)
+            if not self._is_open:
+                self._nccl = nccl = NcclCommunicator(self._order, identity, me, size)
+                codes = Wire(np.dtype("uint8"), "sum").codes
+                launcher = nccl.launcher(Collective.ALL_REDUCE, 1, is_marked=False, codes=codes)
+                nccl.warm_up(launcher, scratch.ptr)
+            # One meeting of the group then stands for one of each pair.
+            peers = range(size) if _is_all_to_all(call) else [me]
+            self._nccl.is_connected[list(peers)] = True
+            sends, recvs = ([(peer, start + peer, 1) for peer in peers] for start in (0, size))
+            self._nccl.warm_up(self._posting(sends, recvs, is_marked=False), scratch.ptr)
+        self._is_open = True
+        self._has_connected_all |= _is_all_to_all(call)
 
     def takes(self, routing: Routing) -> bool:
         """Learning of its peers' slices stalls a host, so that is done only where it must be."""
         return not isinstance(routing, Ragged) or not (routing.sender_places or self._checks_counts)
 
     def prepare(self, call: Call, routing: Routing, dimensions: LaunchDimensions) -> Thunk:
-        if isinstance(routing, Ragged):
-            routing = routing.as_seen_from(self._health.position)
         if not call.operands:  # NCCL compares nothing, so a barrier meets on the hosts
-            return _OnHost(compare_calls(self._bootstrap, call))
+            return _OnHost(compare_calls(self._order.bootstrap, call))
+        if isinstance(routing, Ragged):
+            return self._moving(call, routing.as_seen_from(self._health.position))
         if not routing.piece:
-            return _NcclThunk(partial(self._clear, routing), self._monitor)
-        dtype, memory = call.operand.dtype, self._memory
+            return InSteps(partial(self._clear, routing), self._nccl, self._order)
         if not routing.op:
-            return self._issuing(self._nccl.moving(routing, call))
-        form, op, divides = library_form(dtype, routing.op)
-        if isinstance(routing, Reduction) and self._nccl.reduces(form, op):
-            issue = self._nccl.reducing(routing, form, op, routing.piece * dtype.itemsize)
-            if not divides:
-                return self._issuing(issue)
-            body = self._dividing(self._on_arrays(issue), form, routing.size)
-        else:
-            body = Folding(routing, dtype, self._health.position, self._nccl.exchange, memory)
+            return self._moving(call, routing)
+        dtype, memory = call.operand.dtype, self._memory
+        wire = wire_for(dtype, routing.op, routing.size)
+        if wire and isinstance(routing, Reduction):
+            return self._reducing(call, routing, wire)
         memory.kernels.load_fold(dtype, routing.op)
-        return _NcclThunk(self._explaining(body), self._monitor)
+        folding = Folding(routing, dtype, self._health.position, self._exchange, memory)
+        return InSteps(folding, self._nccl, self._order)
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:
-        scheduler = NcclTransfers(calls, self.post_together, self._memory, lanes, self._health)
-        scheduler.library = self._library
-        return scheduler
-
-    def post_together(self, calls: Sequence[Call]) -> Scheduler:
-        """Sends, and then recvs, as one group of NCCL's."""
-        peers = [link_of(call).peer for call in calls]
-        thunk = _Posting(peers, self._explaining(self._nccl.transfer), self._monitor)
-        return OnStream(
-            AddressComputationThunk(thunk, self._memory), self._memory, self._health, None
-        )
+        return self._channels.schedule(calls)
 
     def close(self) -> None:
-        self._monitor.stop()
-        sharing(self._bootstrap)(None)  # no rank's NCCL may end while another's still runs
-        self._nccl.close()
-        self._library.close()
+        self._channels.close()
+        if self._is_open:
+            self._nccl.close()
 
-    def _issuing(self, issue: nccl.Issue) -> Thunk:
-        """A call that NCCL does all of."""
-        thunk = _NcclThunk(self._explaining(self._on_arrays(issue)), self._monitor)
-        launchers = native_launchers()
-        if not isinstance(launchers, str):
-            thunk.native = launchers.for_nccl(
-                fault=self._monitor.address_of("fault"),
-                function=issue.function,
-                options=issue.options,
-                explain=self._explain,
-                write_word=driver.address_of("cuStreamWriteValue32"),
-                word=self._monitor.mark_address(is_transfer=False),
+    def _reducing(self, call: Call, routing: Reduction, wire: Wire) -> Thunk:
+        dtype, order = call.operand.dtype, self._order
+        count = routing.piece * (1 if wire.converts else dtype.itemsize // wire.dtype.itemsize)
+        collective = Collective.REDUCE_SCATTER if routing.scatters else Collective.ALL_REDUCE
+        collective = collective if routing.root is None else Collective.REDUCE
+        launcher = self._nccl.launcher(collective, count, root=routing.root or 0, codes=wire.codes)
+        if wire.converts:
+            return Converting(Issuing(launcher, order), routing, dtype, wire, order)
+        if wire.divides and (result := call.result(self._health.position)):
+            launcher = dividing(launcher, result, routing.size, order)
+        return Issuing(launcher, order)
+
+    def _moving(self, call: Call, routing: Routing) -> Thunk:
+        nccl, me, itemsize = self._nccl, self._health.position, call.operand.dtype.itemsize
+        count = routing.piece * itemsize
+        if isinstance(routing, Concatenation):
+            return Issuing(nccl.launcher(Collective.ALL_GATHER, count), self._order)
+        if isinstance(routing, FanOut):
+            return Issuing(
+                nccl.launcher(Collective.BROADCAST, count, root=routing.root), self._order
             )
-        return thunk
+        outgoing, incoming = routing.outgoing(me), routing.incoming(me)
+        sends = [(t.target, t.source_start * itemsize, t.length * itemsize) for t in outgoing]
+        recvs = [(t.source, t.target_start * itemsize, t.length * itemsize) for t in incoming]
+        result = call.result(me)
+        cleared = result.nbytes if result and routing.clears and not recvs else 0
+        launcher = self._posting(sends, recvs, cleared)
+        return Issuing(launcher, self._order, partial(self._meet_new_peers, sends, recvs))
 
-    def _on_arrays(self, issue: nccl.Issue) -> Body:
-        def body(x: Array, out: Array) -> None:
-            source, target = (0 if array is None else array.data.ptr for array in (x, out))
-            issue(source, target, self._memory.stream().ptr)
+    def _posting(
+        self, sends: Sequence[Span], recvs: Sequence[Span], cleared: int = 0, is_marked: bool = True
+    ) -> object:
+        kind = Collective.SENDS_AND_RECVS
+        return self._nccl.launcher(kind, cleared, sends=sends, recvs=recvs, is_marked=is_marked)
 
-        return body
+    def _exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:
+        sent, due = (
+            [(peer, array.data.ptr, array.size) for peer, array in messages]
+            for messages in (sends, receives)
+        )
+        self._meet_new_peers(sent, due)
+        posting = Issuing(self._posting(sent, due, is_marked=False), self._order)
+        posting.launch((), (), self._memory.streams.current())
 
-    def _dividing(self, summing: Body, form: np.dtype, divisor: int) -> Body:
-        def body(x: Array, out: Array) -> None:
-            summing(x, out)
-            if out is not None:
-                self._memory.kernels.divide(out.view(form), divisor)
-
-        return body
+    def _meet_new_peers(self, sends: Sequence[Span], recvs: Sequence[Span]) -> None:
+        """NCCL connects a direction in its first message, and blocks the host until the peer comes.
+        So wait for that one here, where the wait has a deadline and can be given up."""
+        is_connected, health = self._nccl.is_connected, self._health
+        links = [
+            (span[0], is_send) for is_send, spans in enumerate((recvs, sends)) for span in spans
+        ]
+        new = [link for link in links if not is_connected[link]]
+        for peer, is_send in new:
+            health.tell(peer, ("first message", is_send), None)
+        for peer, is_send in new:
+            health.hear(peer, ("first message", 1 - is_send))
+            is_connected[peer, is_send] = True
 
     def _clear(self, routing: Routing, x: Array, out: Array) -> None:
         if out is not None:
             clear(routing, out, self._memory)
 
-    def _explaining(self, function: Callable[..., None]) -> Callable[..., None]:
-        def run(*arguments: object) -> None:
-            try:
-                function(*arguments)
-            except NcclError as error:
-                self._explain(error)
 
-        return run
-
-    def _explain(self, error: BaseException) -> NoReturn:
-        if not isinstance(error, NcclError):
-            raise error
-        self._health.check()  # if the watchdog aborted NCCL under us, its report says why
-        raise CollectiveError(f"NCCL failed ({error}); NCCL_DEBUG=WARN shows why") from None
-
-
-class _NcclThunk(Thunk):
-    def __init__(self, body: Body, monitor: DeviceMonitor) -> None:
-        self._body, self._monitor = body, monitor
-
-    def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
-        self._monitor.mark(stream, is_inside=True)
-        self._body(flat_array(inputs), flat_array(outputs))
-        self._monitor.mark(stream, is_inside=False)
-
-
-class _Posting(Thunk):
-    def __init__(self, peers: Sequence[int], exchange: Exchange, monitor: DeviceMonitor) -> None:
-        self._peers, self._exchange, self._monitor = peers, exchange, monitor
-
-    def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
-        messages = list(zip(self._peers, (r.view for r in (*inputs, *outputs)), strict=True))
-        self._monitor.mark(stream, is_inside=True)
-        post(self._exchange, messages[: len(inputs)], messages[len(inputs) :])
-        self._monitor.mark(stream, is_inside=False)
+def _is_all_to_all(call: Call) -> bool:
+    """Whether any rank may send to any other, by a rule on which all ranks agree."""
+    spec = call.spec
+    return "root" not in spec.options if spec.is_uneven else bool(spec.splits and spec.joins)
 
 
 class _OnHost(Thunk):

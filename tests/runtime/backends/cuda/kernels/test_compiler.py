@@ -33,7 +33,7 @@ def test_every_kernel_compiles(name, architecture, ranks):
     if name == "epilogue" or (name, architecture) in FUSED:
         epilogue = rms_norm(1000, BFLOAT16, BFLOAT16, 1e-6)
         module = replace(module, scatter=False, epilogue=epilogue, spans_blocks=ranks == 2)
-    kernel = "greet_peers" if name == "setup" else name
+    kernel = {"setup": "greet_peers", "wire": "from_wire"}.get(name, name)
     assert is_cubin_of(compile_module(module, architecture), kernel)
 
 

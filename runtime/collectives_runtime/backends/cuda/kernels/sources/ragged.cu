@@ -1,5 +1,5 @@
-// Any call with uneven pieces. Its slices are read from device memory, so neither the grid nor a
-// graph depends on them. The slices for one peer, each padded to packets, make one stream, which
+// Any call with uneven pieces. Its slices come with the launch or from device memory, and the grid
+// does not depend on them. The slices for one peer, each padded to packets, make one stream, which
 // goes through the mailbox in rounds.
 //
 // Each sender tells each receiver the size and place of every slice, in a packet that carries the
@@ -16,13 +16,20 @@ constexpr u32 SLICES = RANKS * PER_PEER;
 
 // In rows, with PER_PEER entries for each position.
 struct Table {
+  // Null for a table that came with the launch, in `own`.
   const INDEX_0* input_offsets;
   const INDEX_1* send_sizes;
   const INDEX_2* output_offsets;
   const INDEX_3* recv_sizes;
-  i64 input_rows, output_rows, row_bytes;
   // Otherwise an output offset is where a slice that this rank receives goes.
-  u32 sender_places;
+  u64 sender_places;
+  i64 input_rows, output_rows, row_bytes;
+  i64 own[4][MAX_RANKS];
+
+  template <u32 COLUMN, class Index>
+  i64 entry(const Index* column, u32 slice) const {
+    return PER_PEER > 1 || column ? i64(column[slice]) : own[COLUMN][slice];
+  }
 };
 
 // What a sender says of a slice.
@@ -95,8 +102,10 @@ class Ragged {
   bool offer_slices() const {
 #pragma unroll 1
     for (u32 slice = threadIdx.x; slice < SLICES; slice += blockDim.x) {
-      const i64 start = table_.input_offsets[slice], size = table_.send_sizes[slice];
-      const i64 place = table_.output_offsets[slice], due = table_.recv_sizes[slice];
+      const i64 start = table_.entry<0>(table_.input_offsets, slice);
+      const i64 size = table_.entry<1>(table_.send_sizes, slice);
+      const i64 place = table_.entry<2>(table_.output_offsets, slice);
+      const i64 due = table_.entry<3>(table_.recv_sizes, slice);
       shared_.expected[slice] = {due, place};
       if (size && (size < 0 || size > Offer::MOST || start < 0 || start > table_.input_rows - size))
         return sync_.refuse(OUTSIDE_INPUT, {args_.me(), slice, start, size});

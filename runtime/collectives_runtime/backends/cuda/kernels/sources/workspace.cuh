@@ -44,10 +44,6 @@ struct Status {
   u64 abort;  // set by the host to end all waits
   i64 number;  // of the call that failed
   u64 absent;  // a bit for each position that had not arrived
-  u64 nccl_marks;  // odd while a graph is inside an NCCL call
-  u64 nccl_started;
-  i64 nccl_number;
-  u32 nccl_collective, nccl_transfer;  // the same for eager calls: see monitor.py
   u64 verified;  // a bit for each peer whose mapping has been seen to work
   Refused refused;
 

@@ -1,0 +1,123 @@
+"""The order of a group's collectives on a GPU, which native/queue.c keeps."""
+
+import contextlib
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import cupy
+from cupy.cuda import runtime
+
+from collectives_runtime.algorithms.catalog import LaunchDimensions
+from collectives_runtime.algorithms.launch_dimensions import resident_blocks
+from collectives_runtime.algorithms.topology import Topology
+from collectives_runtime.backends.cuda.kernels.launches import in_nanoseconds
+from collectives_runtime.bootstrap.interface import Bootstrap
+from collectives_runtime.errors import CollectiveError
+from collectives_runtime.execution.address_computation import AddressComputationThunk
+from collectives_runtime.execution.order import Order
+from collectives_runtime.execution.schedulers import Regions, Scheduler
+from collectives_runtime.memory.streams import Request
+from collectives_runtime.ops.buckets import Bucket
+
+from . import driver, ipc
+from .memory import DeviceMemory
+from .monitor import DeviceMonitor
+from .streams import foreign_stream, using_stream
+
+
+class DeviceOrder(Order):
+    """It takes nothing from the GPU until a call does. It is also one of its lanes' `native`."""
+
+    def __init__(self, bootstrap: Bootstrap, memory: DeviceMemory, topology: Topology) -> None:
+        super().__init__(bootstrap)
+        self.bootstrap, self.memory, self.topology = bootstrap, memory, topology
+        self._share = resident_blocks(topology) if topology.ranks_per_gpu > 1 else 0
+        self.health.monitor = self.monitor = DeviceMonitor(memory, self.health, self._share)
+        self._buffers: dict[tuple[str, int], Any] = {}
+
+    @property
+    def queue(self) -> Any:
+        """With the deadline that the group has now."""
+        self.monitor.queue.timeout_ns = in_nanoseconds(self.health.timeout)
+        return self.monitor.queue
+
+    def schedule(self, thunk: AddressComputationThunk, dimensions: LaunchDimensions) -> Scheduler:
+        if thunk.blocks_host:
+            return super().schedule(thunk, dimensions)
+        # A list's later parts may have larger grids than its first.
+        blocks = self._share if len(thunk.pairings) > 1 else dimensions.blocks
+        return _OnStream(thunk, self, blocks if dimensions.blocks and blocks else 0)
+
+    def pack_natively(self, inner: object, bucket: Bucket) -> object:
+        if not bucket.row_bytes:
+            return None
+        return self.memory.kernels.packing_launcher(inner, bucket, partial(self.buffer, "packed"))
+
+    @contextlib.contextmanager
+    def as_one_call(self, arrays: object, nbytes: int) -> Iterator[None]:
+        streams = self.memory.streams
+        self.queue.enter(streams.current(), False, self._share)
+        try:
+            yield
+        finally:
+            launch = streams.launch(0, arrays, nbytes, is_async=False)
+            self.queue.leave(launch._replace(are_all_tensors=False))  # the program is among them
+
+    def buffer(self, purpose: str, nbytes: int) -> int:
+        """The address of scratch memory that the group's collectives use in turn."""
+        key = purpose, 1 << (nbytes - 1).bit_length()
+        if key not in self._buffers:
+            with self.memory.streams.scope(()), driver.relaxed_capture():
+                self._buffers[key] = cupy.cuda.Memory(key[1])
+        return self._buffers[key].ptr
+
+    def finish(self) -> None:
+        """Graphs may be running on streams that we have never seen. Waiting for the whole GPU
+        cannot be interrupted, so the known streams are polled first."""
+        if self.monitor.queue.was_captured and self.health.monitor and not self.health.refusal:
+            self.health.wait(self.monitor.is_idle, deadline=False)  # each call has its own
+            with self.memory.streams.scope(()):
+                runtime.deviceSynchronize()
+
+    def finish_at_exit(self) -> None:
+        with contextlib.suppress(CollectiveError), self.health.serving(0, in_background=True):
+            self.finish()
+
+    def leave(self) -> None:
+        if self._buffers:
+            ipc.retire(self._buffers, lambda: True)
+            self._buffers = {}
+
+
+class _OnStream(Scheduler):
+    """A blocking call goes to the current stream, and a non-blocking one to the group's own."""
+
+    starts_natively = True
+
+    def __init__(self, thunk: AddressComputationThunk, order: DeviceOrder, blocks: int) -> None:
+        self._thunk, self._order, self._queue, self._blocks = thunk, order, order.queue, blocks
+        self.pairings, self.follows_device_offsets = (
+            thunk.pairings,
+            thunk.inner.follows_device_offsets,
+        )
+        self.native = thunk.native and self._queue.launcher(thunk.native, blocks)
+
+    def run(self, inputs: Regions, outputs: Regions) -> None:
+        self._launch(inputs, outputs, is_async=False)
+
+    def start(self, inputs: Regions, outputs: Regions) -> Request:
+        return self._launch(inputs, outputs, is_async=True)
+
+    def _launch(self, inputs: Regions, outputs: Regions, *, is_async: bool) -> Request:
+        order, regions = self._order, (*inputs, *outputs)
+        if self._thunk.meets_on_host:
+            order.lanes.drain(None)
+        nbytes = sum(region.view.nbytes for region in regions)
+        launch = order.memory.streams.launch(
+            order.health.current, regions, nbytes, is_async=is_async
+        )
+        stream = self._queue.enter(launch.stream, is_async, self._blocks)
+        with using_stream(foreign_stream(stream)) if is_async else contextlib.nullcontext():
+            self._thunk.launch(inputs, outputs, stream)
+        return self._queue.leave(launch._replace(stream=stream))

@@ -1,0 +1,35 @@
+"""The C code in native/, which is compiled on first use. It needs no GPU."""
+
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from collectives_runtime.errors import CollectiveError
+from collectives_runtime.execution.dispatcher import LAUNCHER_HEADER
+from collectives_runtime.jit.extensions import load_extension
+
+_EXTENSION = "cuda_runtime", Path(__file__).with_name("native"), LAUNCHER_HEADER
+
+
+class Launch(NamedTuple):
+    """A call of the slow path's, as `struct launch` has it."""
+
+    stream: int
+    number: int
+    owners: Any = None
+    owned_bytes: int = 0
+    of_torch: bool = False
+    are_all_tensors: bool = False
+    is_async: bool = False
+
+
+def why_not_compiled() -> str | None:
+    result = load_extension(*_EXTENSION)
+    return result if isinstance(result, str) else None
+
+
+def native() -> ModuleType:
+    result = load_extension(*_EXTENSION)
+    if isinstance(result, str):
+        raise CollectiveError(result)
+    return result
