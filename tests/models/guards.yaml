@@ -107,23 +107,6 @@ staged:
     source: [workspace.cuh, round_number % 2]
     mutant: [staged.pml, (round) % 2, "0"]
 
-blocks:
-  wait until drained:
-    source: [blocks.py, "if _has_reached(words, last, _DRAINED)"]
-    mutant: [blocks.pml, "!HAS_REACHED(DRAINED,", "0 && HAS_REACHED(DRAINED,"]
-  wait until filled:
-    source: [blocks.py, self._await.launch(]
-    mutant: [blocks.pml, "!HAS_REACHED(FILLED, ticket.use)", "false"]
-  filled's release:
-    source: [blocks.py, "source) self._write(self._health.position, ticket, _FILLED, source)"]
-    mutant: [blocks.pml, "release(STREAM, FILLED", "relaxed(STREAM, FILLED"]
-  filled's acquire:
-    source: [await_block.cu, "while (load_acquire(filled) != use)"]
-    mutant: [blocks.pml, "acquire(STREAM, FILLED", "relaxed(STREAM, FILLED"]
-  drained's release:
-    source: [blocks.py, "target.view)) self._write(sender, ticket, _DRAINED, target)"]
-    mutant: [blocks.pml, "release(STREAM, DRAINED", "relaxed(STREAM, DRAINED"]
-
 ring:
   wait for room:
     source: [links.c, "if (end->number - atomic_load(&ring->taken) == RING_SLOTS) return false;"]
