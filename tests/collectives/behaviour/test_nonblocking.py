@@ -121,3 +121,16 @@ def test_a_call_on_a_pending_result_is_issued_at_once(world):
     if world.rank == 0:
         world.send(token, 1)
     assert [download(work.wait()).tolist() for work in works[::-1]] == [[27] * 4] * 3
+
+
+@pytest.mark.ranks(2)
+def test_two_groups_may_be_called_in_opposite_orders(world):
+    with world.split([[0, 1]]) as first, world.split([[0, 1]]) as second:
+        groups = [first, second]
+        if world.backend == "cuda":  # where a first call blocks the host, as on NCCL
+            for group in groups:
+                group.all_reduce(ones(world))
+            if group.recent_calls(1)[0].algorithm == "nccl":
+                pytest.skip("this back end gives NCCL all of a shared GPU's share")
+        works = [g.all_reduce(ones(world), async_op=True) for g in groups[:: 1 - 2 * world.rank]]
+        assert [download(work.wait())[0] for work in works] == [2, 2]

@@ -29,7 +29,7 @@ def test_our_arithmetic_works_in_bounded_chunks(world, monkeypatch, kind):
     with Trials(world) as check:
         for length in (3, 48, 51, 300) if kind == "reduce_scatter" else (1, 2, 48, 49, 301):
             in_place = kind in ("all_reduce", "reduce")
-            options = {"op": "min", "out": DENSE, "one_buffer": in_place, "through": through}
+            options = {"op": "xor", "out": DENSE, "one_buffer": in_place, "through": through}
             check(kind, (length,), "int16", **options)
     assert 30 < max(leases) <= 100
 

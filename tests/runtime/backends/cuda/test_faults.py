@@ -17,6 +17,7 @@ DEADLINE = 1.0
 
 def hurry(group):
     """Shorten the deadline, once NCCL has connected and the kernels are compiled."""
+    group.all_reduce(group.xp.ndarray(1, "float32"), algorithm="nccl")
     group.barrier()
     communicator = group._communicator
     communicator.health.timeout = DEADLINE
@@ -66,6 +67,7 @@ def test_mismatch_in_our_kernels(world, theirs):
         doomed.synchronize()
 
     with second_world(world) as doomed, pytest.raises(cc.MismatchError) as raised:
+        doomed.barrier()
         disagree()
     assert 'doomed.all_reduce(cupy.ndarray(256, "float32"))' in str(raised.value)
     assert (f"{theirs[1]}[{theirs[0]}]" if theirs else "barrier()") in str(raised.value)

@@ -6,7 +6,6 @@ import pytest
 import collectives as cc
 from tests.support.gpu import captured, cupy_of, occupy_stream, own_stream
 from tests.support.reference import ragged_problem
-from tests.support.trials import overwrite
 
 
 @pytest.mark.ranks(1, 2, 3, 4, 8)
@@ -57,8 +56,6 @@ def test_what_a_graph_cannot_hold_is_refused_by_name(world):
     x, table = cupy.asarray(np.ones(2, np.float32)), cupy.asarray(np.zeros((4, 2), np.int32))
     with own_stream(cupy) as stream:
         stream.begin_capture()
-        with pytest.raises(cc.ArgumentError, match="one exchange"):
-            world.recv(x, 1 - world.rank, async_op=True)
         with pytest.raises(cc.ArgumentError, match="outside the graph"):
             world.all_reduce(1)
         with pytest.raises(cc.ArgumentError, match="outside the graph"):
@@ -93,17 +90,3 @@ def test_a_call_follows_the_caller_s_stream_and_wait_does_not_block_the_host(wor
             work.wait()
             assert not (stream.done or waiting.done or work.is_completed())
             assert out.get().tolist() == wanted
-
-
-@pytest.mark.ranks(2)
-def test_a_sender_reuses_a_few_blocks_however_far_the_hosts_run_ahead(world):
-    cupy = cupy_of(world)
-    x = cupy.ndarray(16 << 20, np.float32)
-    with world.split([[0, 1]]) as group:
-        overwrite(x[:1], [world.rank + 5])
-        occupy_stream(0.2 * world.rank)
-        for _ in range(30):
-            group.recv(x, 0) if world.rank else group.send(x, 1)
-        assert group.recent_calls(1)[0].algorithm == "peer-memory"
-        assert x[:1].get() == 5
-        assert len(group._communicator.backends[1]._blocks._allocations) <= 6

@@ -55,7 +55,7 @@ def test_without_peer_atomics_every_call_shakes_hands(world):
 def test_one_rank_s_nccl_p2p_disable_holds_for_all(world, monkeypatch):
     x = cupy_of(world).asarray(np.ones(4, np.float32))
     monkeypatch.setenv("NCCL_P2P_DISABLE", str(int(world.rank == 1)))
-    with world.split([range(3)]) as group:
+    with second_world(world) as group:
         assert group.all_reduce(x).get().tolist() == [3] * 4
         assert (last_algorithm(group), exchanged_by(group, x)) == ("nccl", "nccl")
         with pytest.raises(cc.ArgumentError, match="NCCL_P2P_DISABLE=1"):

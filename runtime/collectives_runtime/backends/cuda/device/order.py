@@ -12,6 +12,7 @@ from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.algorithms.launch_dimensions import resident_blocks
 from collectives_runtime.algorithms.topology import Topology
 from collectives_runtime.backends.cuda.kernels.launches import in_nanoseconds
+from collectives_runtime.backends.cuda.nccl.settings import uses_loopback
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.errors import CollectiveError
 from collectives_runtime.execution.address_computation import AddressComputationThunk
@@ -45,9 +46,11 @@ class DeviceOrder(Order):
     def schedule(self, thunk: AddressComputationThunk, dimensions: LaunchDimensions) -> Scheduler:
         if thunk.blocks_host:
             return super().schedule(thunk, dimensions)
-        # A list's later parts may have larger grids than its first.
-        blocks = self._share if len(thunk.pairings) > 1 else dimensions.blocks
-        return _OnStream(thunk, self, blocks if dimensions.blocks and blocks else 0)
+        if dimensions.kernel:  # a list's later parts may have larger grids than its first
+            blocks = self._share if len(thunk.pairings) > 1 else dimensions.blocks or 0
+        else:
+            blocks = self._share if dimensions.algorithm == "nccl" and not uses_loopback() else 0
+        return _OnStream(thunk, self, blocks)
 
     def pack_natively(self, inner: object, bucket: Bucket) -> object:
         if not bucket.row_bytes:

@@ -99,10 +99,10 @@ def test_100000_mixed_calls_on_overlapping_groups_and_two_streams(world):
 @pytest.mark.parametrize("boundary", [2**31, 2**32])
 def test_the_sequence_number_wraps(world, boundary):
     cupy = cupy_of(world)
+    world.barrier()
     peers = world._communicator.backends[0].peer_memory.peers
     memory = cupy.cuda.UnownedMemory(peers.workspaces[peers.position], 8, None)
     counter = cupy.ndarray((), np.uint64, cupy.cuda.MemoryPointer(memory, 0))
-    world.barrier()
     counter.set(np.array((boundary - 9) << abi.SHARE_BITS, np.uint64))
     world._communicator.bootstrap.all_gather(0)
 
@@ -185,6 +185,7 @@ def test_all_ranks_fall_back_to_nccl_if_one_cannot_map(world, monkeypatch):
     with warnings.catch_warnings(record=True) as said:
         warnings.simplefilter("always")
         group = world.split([[0, 1]])
+        group.barrier()
     with group:
         assert group.all_reduce(cupy.asarray(np.ones(2, np.float32))).get().tolist() == [2, 2]
         assert group.recent_calls()[-1].algorithm == "nccl"
@@ -202,7 +203,8 @@ def test_closed_groups_give_back_their_memory_and_descriptors(world):
             with world.split([[1, 0]]) as group:
                 x = group.empty(32 << 20, "int8")
                 group.all_reduce(x, out=x)
-        world.barrier()
+        time.sleep(0.5)  # for the news that the peer has left them too
+        world.barrier(), world.barrier()
         return cupy.cuda.runtime.memGetInfo()[0], psutil.Process().num_fds()
 
     free, descriptors = after_groups(1)

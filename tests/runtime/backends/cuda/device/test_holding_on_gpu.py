@@ -82,7 +82,7 @@ def test_small_views_do_not_pile_up_their_large_arrays(world):
 
 def test_a_host_that_runs_ahead_holds_a_bounded_amount(world, monkeypatch):
     cupy = cupy_of(world)
-    monkeypatch.setattr(world._communicator.memory._in_flight, "_most_bytes", 64 << 20)
+    monkeypatch.setattr(world._communicator.memory.streams.native, "most_held_bytes", 64 << 20)
     inputs = []
     world.all_reduce(cupy.ndarray(8 << 20, np.float32))
     occupy_stream(0.3)
@@ -91,3 +91,32 @@ def test_a_host_that_runs_ahead_holds_a_bounded_amount(world, monkeypatch):
         world.all_reduce(x)
         inputs.append(weakref.ref(x))
         assert sum(ref() is not None for ref in inputs) <= 5
+
+
+def test_a_tensor_is_held_only_until_wait(world):
+    cupy_of(world)
+    torch = pytest.importorskip("torch")
+    world.all_reduce(torch.ones(4, device="cuda"))
+    torch.cuda._sleep(200_000_000)
+    for async_op in (False, True):
+        alive = weakref.ref(x := torch.ones(4, device="cuda"))
+        result = world.all_reduce(x, async_op=async_op)
+        del x
+        if async_op:
+            assert alive() is not None
+            result.wait()
+        assert alive() is None and not torch.cuda.current_stream().query()
+
+
+def test_nothing_is_freed_during_a_capture(world):
+    cupy, torch = cupy_of(world), pytest.importorskip("torch")
+    x, graph = torch.ones(4, device="cuda"), torch.cuda.CUDAGraph()
+    world.all_reduce(x)
+    with cupy.cuda.using_allocator(None):  # so that dropping an array calls cudaFree
+        occupy_stream(0.02)
+        world.all_reduce(cupy.ndarray(4, np.float32))
+    with torch.cuda.graph(graph):
+        time.sleep(0.1)
+        total = world.all_reduce(x)
+    graph.replay()
+    assert total.tolist() == [2] * 4
