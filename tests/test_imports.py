@@ -1,6 +1,7 @@
 """The rules on what may import what."""
 
 import ast
+import functools
 import graphlib
 import importlib.util
 from collections import Counter
@@ -20,6 +21,11 @@ SOURCES = {
 }
 
 
+@functools.cache
+def tree_of(path):
+    return ast.parse(path.read_bytes())
+
+
 def nodes_that_run(node):
     """Late imports too, but not those that only a type checker sees."""
     if not (isinstance(node, ast.If) and ast.unparse(node.test) == "TYPE_CHECKING"):
@@ -31,7 +37,7 @@ def nodes_that_run(node):
 def imports_of(module):
     path = SOURCES[module]
     package = module if path.name == "__init__.py" else module.rpartition(".")[0]
-    for node in nodes_that_run(ast.parse(path.read_bytes())):
+    for node in nodes_that_run(tree_of(path)):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
@@ -68,19 +74,19 @@ def test_only_a_group_touches_its_communicator():
         is_private = isinstance(node, ast.Attribute) and node.attr == "_communicator"
         return is_private and ast.unparse(node.value) != "self"
 
-    trees = {module: ast.parse(path.read_bytes()) for module, path in SOURCES.items()}
+    trees = {module: tree_of(path) for module, path in SOURCES.items()}
     culprits = {module for module, tree in trees.items() if any(map(reaches_in, ast.walk(tree)))}
     assert culprits <= {"collectives.api.group"}
 
 
 def test_no_two_public_classes_share_a_name():
-    bodies = (ast.parse(path.read_bytes()).body for path in SOURCES.values())
+    bodies = (tree_of(path).body for path in SOURCES.values())
     names = Counter(node.name for body in bodies for node in body if isinstance(node, ast.ClassDef))
     assert [name for name, count in names.items() if count > 1 and name[0] != "_"] == []
 
 
 def imported_packages(path):
-    for node in ast.walk(ast.parse(path.read_bytes())):
+    for node in ast.walk(tree_of(path)):
         if isinstance(node, ast.Import):
             yield from (alias.name.partition(".")[0] for alias in node.names)
         elif isinstance(node, ast.ImportFrom) and node.level == 0:
