@@ -18,7 +18,7 @@ lengths = pytest.mark.parametrize("length", [300, abi.RING_BYTES // 2 + 1])
 
 
 def pair_of(world, length, algorithm):
-    """An array of this rank's number plus 1, and one of zeros, once both directions are connected."""
+    """This rank's number plus 1, and zeros, once both directions are connected."""
     x, out = (cupy_of(world).asarray(np.full(length, v, np.float32)) for v in (world.rank + 1, 0))
     peer, token = 1 - world.rank, cupy_of(world).ndarray(1, np.float32)
     world.exchange([(token, peer)], [(token, peer)], algorithm=algorithm)
