@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from collectives_runtime.algorithms.topology import Topology
 from collectives_runtime.arguments import as_flag, as_int, as_ints, as_messages, as_seconds
 from collectives_runtime.errors import ArgumentError, CollectiveError
-from collectives_runtime.execution.plan import Invoke, never
+from collectives_runtime.execution.plan import NO_PLAN, Attempts
 from collectives_runtime.execution.work import Work
 from collectives_runtime.faults.callers import user_frame
 from collectives_runtime.faults.flight_recorder import CallRecord, Counter
@@ -26,6 +26,9 @@ if TYPE_CHECKING:
 
 Counts = Sequence[int] | None
 
+#: Asking these for a shape would raise, which takes longer than a small call.
+_SHAPELESS = frozenset((list, float, int, bool, complex))
+
 
 class Group:
     """Ranks that make the same calls in the same order. From `cc.init`, `split` or `subgroup`.
@@ -41,8 +44,8 @@ class Group:
         self._caller: Callable[[int], FrameType] = _getframe
         self._cache, self._objects = PlanCache(communicator), Objects(communicator)
         self._plans, self._checking = self._cache.plans, self._cache.checking
-        self._last_all_reduce: tuple[str, str, Invoke] = "", "", never
-        self._last_rms_norm: tuple[object, str, Invoke] = "", "", never
+        self._last_all_reduce: tuple[str, str, Attempts] = "", "", NO_PLAN
+        self._last_rms_norm: tuple[object, str, Attempts] = "", "", NO_PLAN
         self._number = new_number(self)
 
     @property
@@ -103,19 +106,20 @@ class Group:
         [[3, 30], [3, 30], [3, 30]]
         """
         # This is the call for which a tenth of a microsecond counts, and it is often repeated.
-        last_op, last_algorithm, attempt = self._last_all_reduce
-        if op is last_op and algorithm is last_algorithm and not async_op:
-            result = attempt(x, out, self._caller(1))
+        last_op, last_algorithm, last = self._last_all_reduce
+        if op is last_op and algorithm is last_algorithm:
+            result = (last.attempt_start if async_op else last.attempt)(x, out, self._caller(1))
             if result is not NotImplemented:
                 return result
-        try:
-            plan = self._plans[x.shape, x.dtype, "all_reduce", algorithm, op]
-        except MISSES:
-            plan = None
-        if plan is None or async_op:
-            return self._run(("all_reduce", algorithm, op), x, out, async_op)
-        self._last_all_reduce = op, algorithm, plan.attempt
-        return plan.run(x, out, self._caller(1))
+        if type(x) not in _SHAPELESS:
+            try:
+                plan = self._plans[x.shape, x.dtype, "all_reduce", algorithm, op]
+            except MISSES:
+                pass
+            else:
+                self._last_all_reduce = op, algorithm, plan
+                return (plan.start if async_op else plan.run)(x, out, self._caller(1))
+        return self._run(("all_reduce", algorithm, op), x, out, async_op)
 
     def all_reduce_rms_norm(
         self,
@@ -138,13 +142,14 @@ class Group:
         [[0.75, -1.5], [0.75, -1.5]]
         """
         inputs = x, residual, weight
-        last_eps, last_algorithm, attempt = self._last_rms_norm
-        if type(eps) is float and eps == last_eps and algorithm is last_algorithm and not async_op:
+        last_eps, last_algorithm, last = self._last_rms_norm
+        if type(eps) is float and eps == last_eps and algorithm is last_algorithm:
+            attempt = last.attempt_start if async_op else last.attempt
             result = attempt(inputs, out, self._caller(1))
             if result is not NotImplemented:
                 return result
         plan = self._cache.for_rms_norm(inputs, eps, algorithm)
-        self._last_rms_norm = float(eps), algorithm, plan.attempt
+        self._last_rms_norm = float(eps), algorithm, plan
         return (plan.start if async_op else plan.run)(inputs, out, self._caller(1))
 
     def reduce(
@@ -308,14 +313,25 @@ class Group:
         axes = as_int(split_axis, "split_axis"), as_int(concat_axis, "concat_axis")
         if send_counts is None and recv_counts is None:
             return self._run(("all_to_all", algorithm, *axes), x, out, async_op)
-        with self._checking("all_to_all"):
-            if send_counts is None or any(axes):
+        caller = self._caller(1)
+        try:
+            latest: Attempts = self._plans[x.shape[1:], x.dtype, algorithm]
+        except MISSES:
+            latest = NO_PLAN
+        if send_counts is None or axes != (0, 0):
+            with self._checking("all_to_all"):
                 raise ArgumentError("uneven pieces need send_counts, and lie along axis 0")
-            send_counts = as_counts(send_counts, "send_counts", self.size)
-            if recv_counts is None:
-                recv_counts = self._objects.recv_counts(x, send_counts, out, algorithm)
+        if recv_counts is None:
+            with self._checking("all_to_all"):
+                if latest.takes_counts(x, out, send_counts) is not True:
+                    send_counts = as_counts(send_counts, "send_counts", self.size)
+                    self._objects.check_all_to_all(x, send_counts, out, algorithm)
+                recv_counts = self._objects.recv_counts(x, send_counts, out, caller)
+        result = latest.attempt_counts(x, out, caller, async_op, send_counts, recv_counts)
+        if result is not NotImplemented:
+            return result
         plan = self._cache.for_uneven_all_to_all(x, send_counts, recv_counts, algorithm)
-        return (plan.start if async_op else plan.run)(x, out, self._caller(1))
+        return (plan.start if async_op else plan.run)(x, out, caller)
 
     def ragged_all_to_all(
         self,
@@ -380,11 +396,23 @@ class Group:
 
     def send(self, x: Any, peer: int, *, algorithm: str = "auto", async_op: bool = False) -> Any:
         """Send to `peer`'s `recv`, for which this waits. Messages to one peer match in order."""
-        return self._run(("send", algorithm, as_int(peer, "peer"), 0), x, None, async_op)
+        peer = peer if type(peer) is int else as_int(peer, "peer")
+        try:
+            plan = self._plans[x.shape, x.dtype, "send", algorithm, peer, 0]
+        except MISSES:
+            plan = None
+        plan = plan or self._cache.find(("send", algorithm, peer, 0), x)
+        return (plan.start if async_op else plan.run)(x, None, self._caller(1))
 
     def recv(self, out: Any, peer: int, *, algorithm: str = "auto", async_op: bool = False) -> Any:
         """Fill `out` from `peer`'s `send` of the same shape and type, and return it."""
-        return self._run(("recv", algorithm, as_int(peer, "peer"), 0), out, out, async_op)
+        peer = peer if type(peer) is int else as_int(peer, "peer")
+        try:
+            plan = self._plans[out.shape, out.dtype, "recv", algorithm, peer, 0]
+        except MISSES:
+            plan = None
+        plan = plan or self._cache.find(("recv", algorithm, peer, 0), out)
+        return (plan.start if async_op else plan.run)(out, out, self._caller(1))
 
     def exchange(
         self,
@@ -404,9 +432,7 @@ class Group:
         >>> on_ranks(3, shift)
         [[2], [0], [1]]
         """
-        (xs, targets), (outs, sources) = as_messages(sends, "sends"), as_messages(recvs, "recvs")
-        plan = self._cache.for_exchange(xs, outs, targets + sources, algorithm)
-        return (plan.start if async_op else plan.run)(xs, outs, self._caller(1))
+        return self._exchange(sends, recvs, algorithm, async_op, False, self._caller(1))
 
     def all_gather_object(self, obj: Any) -> list[Any]:
         """Every rank's `obj`, by position. They are pickled, so ranks must trust each other.
@@ -427,7 +453,7 @@ class Group:
         """Block until all ranks are here, with their earlier collectives finished."""
         if async_op:
             return self._communicator.start_barrier()
-        self._communicator.barrier()
+        self._communicator.barrier(self._caller(1))
         return None
 
     def synchronize(self) -> None:
@@ -498,7 +524,7 @@ class Group:
         """Close this group and those split from it. Collective; a second close does nothing."""
         self._cache.clear()
         self._objects.clear()
-        self._last_all_reduce = self._last_rms_norm = "", "", never
+        self._last_all_reduce = self._last_rms_norm = "", "", NO_PLAN
         self._communicator.close()
 
     def __enter__(self) -> Self:
@@ -518,22 +544,48 @@ class Group:
     def _run(
         self, call_key: CallKey, x: Any, out: Any, async_op: bool, counts: Counts = None
     ) -> Any:
+        caller = self._caller(2)
         try:
-            plan = self._plans[(x.shape, x.dtype, *call_key)]
+            plan = None if type(x) in _SHAPELESS else self._plans[(x.shape, x.dtype, *call_key)]
         except MISSES:
             plan = None
         if counts is not None:
             plan = self._cache.for_counts(call_key, x, out, counts)
         elif not plan:
-            if type(x) is list and not async_op:  # reading its shapes here would outlast the call
-                result = self._cache.latest_list(call_key, len(x))(x, out, self._caller(2))
+            if type(x) is list:  # reading its shapes here would outlast the call
+                last = self._cache.latest_list(call_key, len(x))
+                result = (last.attempt_start if async_op else last.attempt)(x, out, caller)
                 if result is not NotImplemented:
                     return result
-            if takes_number(call_key, x):
-                with self._checking(call_key[0]):
-                    return self._objects.on_number(call_key, x, out, async_op)
+            elif takes_number(call_key, x):
+                return self._objects.on_number(call_key, x, out, async_op, caller)
             plan = self._cache.find(call_key, x)
-        return (plan.start if async_op else plan.run)(x, out, self._caller(2))
+        return (plan.start if async_op else plan.run)(x, out, caller)
+
+    def _exchange(
+        self,
+        sends: Any,
+        recvs: Any,
+        algorithm: str,
+        async_op: bool,
+        has_tags: bool,
+        caller: FrameType,
+    ) -> Any:
+        try:
+            latest = self._cache.exchanges[len(sends), len(recvs), algorithm]
+        except MISSES:
+            latest = []
+        for plan in latest:
+            result = plan.attempt_messages(sends, recvs, caller, async_op, has_tags)
+            if result is not NotImplemented:
+                return result
+        tags = []
+        if has_tags:
+            tags = [as_int(tag, "a tag") for *_, tag in (*sends, *recvs)]
+            sends, recvs = ([message[:2] for message in side] for side in (sends, recvs))
+        (xs, targets), (outs, sources) = as_messages(sends, "sends"), as_messages(recvs, "recvs")
+        plan = self._cache.for_exchange(xs, outs, targets + sources, algorithm, tags)
+        return (plan.start if async_op else plan.run)(xs, outs, caller)
 
 
 def is_usable(group: Group) -> bool:
@@ -566,7 +618,19 @@ def subgroup_with_timeout(group: Group, members: Sequence[int], timeout: float) 
 
 def transfer_with_tag(group: Group, name: str, x: Any, peer: int, tag: int) -> Work:
     """Start a "send" or "recv" that has a mismatch unless its peer's has the same tag."""
-    return group._run((name, "auto", peer, tag), x, x if name == "recv" else None, True)
+    try:
+        plan = group._plans[x.shape, x.dtype, name, "auto", peer, tag]
+    except MISSES:
+        plan = None
+    plan = plan or group._cache.find((name, "auto", peer, tag), x)
+    return plan.start(x, x, group._caller(1))  # a send has no use for `out`
+
+
+def exchange_with_tags(
+    group: Group, sends: Sequence[tuple[Any, int, int]], recvs: Sequence[tuple[Any, int, int]]
+) -> Work:
+    """Start an `exchange` of (array, peer, tag). Each message is like `transfer_with_tag`'s."""
+    return group._exchange(sends, recvs, "auto", True, True, group._caller(1))
 
 
 def close_calmly(group: Group) -> None:

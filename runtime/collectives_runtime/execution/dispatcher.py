@@ -6,7 +6,9 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
 
 from collectives_runtime.faults.flight_recorder import Activity
 from collectives_runtime.faults.health import Health
@@ -15,13 +17,16 @@ from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.tensors import numpy_dtype
 from collectives_runtime.memory.windows import Window
 from collectives_runtime.ops.calls import Call
+from collectives_runtime.ops.uneven import row_bytes_of
 
-from .schedulers import Scheduler
 from .work import Work
+
+if TYPE_CHECKING:
+    from .schedulers import Scheduler
 
 _SOURCES = Path(__file__).with_name("native")
 #: For the C code of back ends.
-LAUNCHER_HEADER = _SOURCES / "launcher.h"
+LAUNCHER_HEADER, HOST_COPIES_HEADER = _SOURCES / "launcher.h", _SOURCES / "host_copies.h"
 
 
 def native_dispatcher() -> ModuleType | str:
@@ -31,7 +36,7 @@ def native_dispatcher() -> ModuleType | str:
 
 def dispatcher_for(
     call: Call,
-    scheduler: Scheduler,
+    scheduler: "Scheduler",
     memory: Memory,
     health: Health,
     activity: Activity,
@@ -42,9 +47,15 @@ def dispatcher_for(
     if scheduler.native is None or memory.streams.is_profiled:
         return None
     inputs, results = call.inputs(health.position), call.results(health.position)
-    native, sizes = native_dispatcher(), [info.size for info in (*inputs, *results)]
-    if isinstance(native, str) or not (sizes and all(sizes)):
+    native, arrays, hooks = native_dispatcher(), (*inputs, *results), memory.streams.device_hooks
+    if isinstance(native, str) or any(len(info.shape) > native.MOST_AXES for info in arrays):
         return None
+    row_bytes = row_bytes_of(call)
+    # On a GPU, a call without arrays has nothing to tell whose stream it is on.
+    if not (row_bytes or all(info.size for info in arrays)) or (hooks and not arrays):
+        return None
+    messages = (call.items or ()) if call.links else ()
+    addressees = [(message.options["peer"], message.options["tag"]) for message in messages]
     if hasattr(sys.modules.get("torch"), "Tensor"):
         _introduce_torch(native, sys.modules["torch"])
     offsets = dict(enumerate(pairing.in_place_offset for pairing in scheduler.pairings))
@@ -55,12 +66,18 @@ def dispatcher_for(
         recorder=health.recorder.hooks(activity),
         otherwise=otherwise,
         window_type=Window,
-        device=memory.streams.device_hooks,
+        device=hooks,
         inputs=tuple((*info, offsets.get(index)) for index, info in enumerate(inputs)),
         outputs=tuple((*info, None) for info in results),
         takes_lists=call.is_plural,
         gives_tuple=call.spec.has_several_results,
-        needs_out=call.spec.needs_out or not inputs,
+        needs_out=call.spec.needs_out or bool(results and not inputs),
+        keeps_out=call.spec.needs_out and call.links is None,
+        starts_natively=scheduler.starts_natively,
+        addressees=np.array(addressees, np.int64).tobytes(),
+        row_bytes=row_bytes,
+        position=health.position,
+        group_size=call.group_size,
         work_type=Work,
         gate=ctypes.addressof(scheduler.gate) if scheduler.gate is not None else 0,
         owner=scheduler,

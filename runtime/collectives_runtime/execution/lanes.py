@@ -91,6 +91,10 @@ class Lanes:
         self.undelivered: dict[Request, None] = {}
         self.native: list[NativeTransfers] = []
 
+    @property
+    def has_threads(self) -> bool:
+        return not self._why_no_threads
+
     def require_threads(self) -> None:
         if self._why_no_threads:
             raise ArgumentError(

@@ -6,10 +6,11 @@ from typing import Any
 
 from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.faults.callers import user_frame
-from collectives_runtime.faults.flight_recorder import CONTROL
+from collectives_runtime.faults.flight_recorder import CONTROL, Activity
 from collectives_runtime.faults.health import Health
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.ops.calls import Call
+from collectives_runtime.ops.uneven import with_counts
 
 from .dispatcher import dispatcher_for
 from .schedulers import Scheduler
@@ -18,12 +19,32 @@ from .slow_path import SlowPath
 Invoke = Callable[[Any, Any, FrameType], Any]
 
 
-def never(x: Any, out: Any, caller: FrameType) -> Any:
-    """The `attempt` of no plan."""
+def _never(*arguments: Any) -> Any:
     return NotImplemented
 
 
-class Plan:
+class Attempts:
+    """Ways to make a call whose arguments may belong to another plan. If they do, or need the slow
+    path to be checked, each does nothing and gives NotImplemented."""
+
+    def __init__(self, dispatcher: Any = None) -> None:
+        #: Like `Plan.run` and `Plan.start`.
+        self.attempt: Invoke = getattr(dispatcher, "attempt", _never)
+        self.attempt_start: Invoke = getattr(dispatcher, "attempt_start", _never)
+        #: Of an exchange. Takes the sends, the recvs, the frame, `async_op`, and whether a message
+        #: has a tag after its peer.
+        self.attempt_messages: Callable[..., Any] = getattr(dispatcher, "attempt_messages", _never)
+        #: Of an uneven all-to-all, with any counts. Takes `x`, `out`, the frame, `async_op`,
+        #: `send_counts` and `recv_counts`.
+        self.attempt_counts: Callable[..., Any] = getattr(dispatcher, "attempt_counts", _never)
+        #: Takes `x`, `out` and `send_counts`, and gives True if only `recv_counts` could be wrong.
+        self.takes_counts: Callable[..., Any] = getattr(dispatcher, "takes_counts", _never)
+
+
+NO_PLAN = Attempts()
+
+
+class Plan(Attempts):
     """The native dispatcher launches what it can, and hands the rest to the slow path.
 
     `x` is a sequence in a call with several inputs, and both `x` and `out` are in a plural one.
@@ -42,16 +63,12 @@ class Plan:
         #: A list has one for each large array and each bucket, and is recorded with the first.
         self.parts = dimensions, *later_parts
         inputs, results = call.inputs(health.position), call.results(health.position)
-        activity = health.recorder.activity(
-            call.spec.name,
-            str(call),
-            dimensions if call.operands else CONTROL,
-            sum(info.nbytes for info in (inputs if call.links is None else call.operands)),
-            call.links,
-            call.fingerprint,
-        )
+        activity = _activity(dimensions, health, call)
         slow = SlowPath(call, inputs, results, scheduler, memory, health, activity)
         dispatcher = dispatcher_for(call, scheduler, memory, health, activity, slow.launch)
+        super().__init__(dispatcher)
+        if not all(info.size for info in (*inputs, *results)):  # launchers need counts for those
+            dispatcher, self.attempt, self.attempt_start = None, _never, _never
 
         #: Takes `x`, `out` and the user's frame. Returns the result, which is `out` if that is
         #: given, or None on a rank that has none.
@@ -62,8 +79,6 @@ class Plan:
         )
         #: Like `run`, as a later step of the call that was recorded last.
         self.resume = slow.launch
-        #: Like `run`, for an `x` that may belong to another plan, and then gives NotImplemented.
-        self.attempt: Invoke = dispatcher.attempt if dispatcher else never
 
     def __call__(self, x: Any, *, out: Any) -> Any:
         return self.run(x, out, user_frame())
@@ -83,3 +98,19 @@ class Plan:
             return invoke
 
         self.run, self.start = checking("run"), checking("start")
+
+
+def _activity(dimensions: LaunchDimensions, health: Health, call: Call) -> Activity:
+    def for_counts(counts: bytes) -> Activity:
+        return _activity(dimensions, health, with_counts(call, memoryview(counts).cast("q")))
+
+    sent = call.inputs(health.position) if call.links is None else call.operands
+    return health.recorder.activity(
+        call.spec.name,
+        str(call),
+        dimensions if call.operands else CONTROL,
+        sum(info.nbytes for info in sent),
+        call.links,
+        call.fingerprint,
+        for_counts,
+    )

@@ -14,6 +14,7 @@ from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.transfers import link_of
 
 from .address_computation import AddressComputationThunk, Pairing, Spans
+from .dispatcher import native_dispatcher
 from .lanes import Lanes
 from .thunks import Thunk
 from .work import AllOf
@@ -50,18 +51,26 @@ class InLane(Scheduler):
     """A collective on the host."""
 
     def __init__(self, thunk: AddressComputationThunk, lanes: Lanes, health: Health) -> None:
-        self.native, self.pairings, self.gate = thunk.native, thunk.pairings, lanes.collectives
-        self._thunk, self._lanes, self._health = thunk, lanes, health
+        self._thunk, self._lanes, self.pairings = thunk, lanes, thunk.pairings
+        self._follow = partial(_follow_pending, lanes, health)
+        if thunk.native and not isinstance(native := native_dispatcher(), str):
+            pending, submit = ctypes.addressof(lanes.collectives), partial(lanes.submit, None)
+            self.native = native.in_lane(thunk.native, pending, self._follow, submit)
+            self.starts_natively = lanes.has_threads
 
     def run(self, inputs: Regions, outputs: Regions) -> None:
         if not self._lanes.is_idle(None):
-            self._lanes.drain(None)
-            self._health.check()
+            self._follow()
         self._thunk.launch(inputs, outputs, 0)
 
     def start(self, inputs: Regions, outputs: Regions) -> Request:
         self._lanes.require_threads()
         return self._lanes.submit(None, partial(self._thunk.launch, inputs, outputs, 0))
+
+
+def _follow_pending(lanes: Lanes, health: Health) -> None:
+    lanes.drain(None)
+    health.check()
 
 
 class ByDirection(Scheduler):

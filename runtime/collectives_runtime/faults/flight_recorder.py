@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import deque
-from collections.abc import Callable, Set
+from collections.abc import Callable, Iterator, Set
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -52,6 +52,8 @@ class Activity:
     links: tuple[Link, ...] | None
     #: Equal on ranks that agree on the call.
     fingerprint: int
+    #: Gives the activity of the same call with other counts, as the native dispatcher records them.
+    with_counts: "Callable[[bytes], Activity] | None" = None
 
 
 class CallRecord(NamedTuple):
@@ -72,12 +74,14 @@ class CallRecord(NamedTuple):
 
 #: A call's number, what it was, and the instruction that made it. Lines are looked up only on need.
 Entry = tuple[int, Activity, CodeType, int]
+#: As it is stored. Counts that follow replace the activity's own, and are spelt out only on need.
+StoredEntry = Entry | tuple[int, Activity, CodeType, int, bytes]
 
 
 class RecorderHooks(NamedTuple):
     """What the native dispatcher needs in order to record, as native/recorder.h reads it."""
 
-    append: Callable[[Entry], None]
+    append: Callable[[StoredEntry], None]
     activity: Activity
     #: Two addresses.
     numbers: int
@@ -91,13 +95,13 @@ class FlightRecorder:
 
     def __init__(self, members: tuple[int, ...], parent: "FlightRecorder | None" = None) -> None:
         self.members = members
-        self.entries: deque[Entry] = parent.entries if parent else deque(maxlen=CAPACITY)
+        self.entries: deque[StoredEntry] = parent.entries if parent else deque(maxlen=CAPACITY)
         self.counters: dict[tuple[str, str], Tally] = {}
         self._numbers = _Numbers()
         #: The call that made the group, which is its call 0.
         self._origin: Entry | None = parent.find(parent.current) if parent else None
         #: Calls in lanes that have not finished, oldest first. They may outlast `entries`.
-        self._pending: dict[object, Entry] = {}
+        self._pending: dict[object, StoredEntry] = {}
 
     @property
     def count(self) -> int:
@@ -122,11 +126,20 @@ class FlightRecorder:
         nbytes: int = 0,
         links: tuple[Link, ...] | None = None,
         fingerprint: int | None = None,
+        with_counts: Callable[[bytes], Activity] | None = None,
     ) -> Activity:
         counter = self.counters.setdefault((collective, dimensions.algorithm), Tally())
         fingerprint = fingerprint_of(description) if fingerprint is None else fingerprint
         return Activity(
-            self, collective, description, dimensions, nbytes, counter, links, fingerprint
+            self,
+            collective,
+            description,
+            dimensions,
+            nbytes,
+            counter,
+            links,
+            fingerprint,
+            with_counts,
         )
 
     def hooks(self, activity: Activity) -> RecorderHooks:
@@ -152,44 +165,62 @@ class FlightRecorder:
 
     def retract(self) -> None:
         """Forget the call just recorded, which was refused before anything was sent."""
-        entry, numbers = self.find(self.current), self._numbers
+        stored, numbers = self._find(self.current), self._numbers
         if numbers.current > 0:
             numbers.count -= 1
         else:
             numbers.transfer_count -= 1
         numbers.current = numbers.count
-        if entry:
-            self.entries.remove(entry)
-            entry[1].counter.calls -= 1
-            entry[1].counter.bytes -= entry[1].nbytes
+        if stored:
+            self.entries.remove(stored)
+            activity = _spelt_out(stored)[1]
+            activity.counter.calls -= 1
+            activity.counter.bytes -= activity.nbytes
 
     def find(self, number: int) -> Entry | None:
-        if number == 0:
-            return self._origin
-        # The copies are atomic, which matters to the watchdog's thread.
-        entries = chain(reversed(self.entries.copy()), self._pending.copy().values())
-        return next((e for e in entries if e[0] == number and e[1].recorder is self), None)
+        return _spelt_out(stored) if (stored := self._find(number)) else None
 
     def keep_current(self) -> Callable[[], object]:
         """Note the call just recorded as pending, until the function returned is called."""
         token, latest = object(), self.entries[-1]
-        if entry := latest if latest[1].recorder is self else self.find(self.current):
+        if entry := latest if latest[1].recorder is self else self._find(self.current):
             self._pending[token] = entry
         return partial(self._pending.pop, token, None)
 
     def oldest_pending(self) -> CallRecord | None:
-        return next(map(as_record, self._pending.copy().values()), None)
+        return next((as_record(_spelt_out(stored)) for stored in self._all_pending()), None)
 
     def find_transfer(self, links: Set[Link]) -> Entry | None:
         """The oldest that is pending on one of `links`, or else the latest that was."""
-        entries = chain(self._pending.copy().values(), reversed(self.entries.copy()))
+        entries = chain(self._all_pending(), reversed(self.entries.copy()))
         own = (entry for entry in entries if entry[1].recorder is self)
-        return next((entry for entry in own if links & set(entry[1].links or ())), None)
+        return next((_spelt_out(e) for e in own if links & set(e[1].links or ())), None)
+
+    def latest_first(self, *, all_groups: bool) -> Iterator[Entry]:
+        entries = reversed(self.entries.copy())
+        return (_spelt_out(e) for e in entries if all_groups or e[1].recorder is self)
 
     def recent(self, limit: int, *, all_groups: bool) -> list[CallRecord]:
         """Oldest first."""
-        entries = (e for e in reversed(self.entries.copy()) if all_groups or e[1].recorder is self)
-        return [as_record(entry) for entry in islice(entries, limit)][::-1]
+        return list(map(as_record, islice(self.latest_first(all_groups=all_groups), limit)))[::-1]
+
+    def _find(self, number: int) -> StoredEntry | None:
+        if number == 0:
+            return self._origin
+        # The copies are atomic, which matters to the watchdog's thread.
+        entries = chain(reversed(self.entries.copy()), self._all_pending())
+        return next((e for e in entries if e[0] == number and e[1].recorder is self), None)
+
+    def _all_pending(self) -> list[StoredEntry]:
+        return list(self._pending.copy().values())
+
+
+def _spelt_out(stored: StoredEntry) -> Entry:
+    if len(stored) == 4:
+        return stored
+    number, activity, code, instruction, counts = stored
+    assert activity.with_counts
+    return number, activity.with_counts(counts), code, instruction
 
 
 def as_record(entry: Entry) -> CallRecord:

@@ -21,7 +21,7 @@ def condense(recorders: Sequence[FlightRecorder]) -> History:
     """From the recorders of the world and its groups. Repeats of a call share its latest line."""
     world, line_of = recorders[0], cache(line_number)
     repeats: Counter[str] = Counter()
-    for _, activity, code, instruction in reversed(world.entries.copy()):
+    for _, activity, code, instruction in world.latest_first(all_groups=True):
         words = [activity.description]
         if activity.dimensions.algorithm != "control":
             words.append(f"by {activity.dimensions.algorithm}")

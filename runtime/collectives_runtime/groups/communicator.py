@@ -4,6 +4,7 @@ import contextlib
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -102,8 +103,11 @@ class Communicator:
             self._planner.open_for(call)
         return self.plan(call)
 
-    def barrier(self) -> None:
-        self._block_on(self._barrier)
+    def barrier(self, caller: FrameType) -> None:
+        if self.memory.is_device:
+            self._block_on(self._barrier)
+        else:  # where a blocking call follows the pending ones by itself
+            self._barrier.run(None, None, caller)
 
     def start_barrier(self) -> Work:
         return self._barrier.start(None, None, user_frame())

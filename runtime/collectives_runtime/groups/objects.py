@@ -5,23 +5,36 @@ import operator
 import pickle
 import struct
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from types import FrameType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from collectives_runtime.algorithms.catalog import parse_algorithm
 from collectives_runtime.arguments import as_int, as_position
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.execution.plan import Plan
+from collectives_runtime.execution.slow_path import refused
+from collectives_runtime.faults.callers import user_frame
 from collectives_runtime.faults.diagnosis import Cause
+from collectives_runtime.faults.health import Health
 from collectives_runtime.faults.wording import headline
+from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import info_of
+from collectives_runtime.ops.calls import ArrayInfo, Call, Shape
 from collectives_runtime.ops.numerics import check_reducible, identity, simplest_form
 from collectives_runtime.ops.specs import Announcement, check_call, check_scan, spec_of
-from collectives_runtime.ops.uneven import COUNTED, UNEVEN_ALL_TO_ALL, check_send_counts, rows_of
+from collectives_runtime.ops.uneven import (
+    COUNTED,
+    UNEVEN_ALL_TO_ALL,
+    SwapOfCounts,
+    as_counts,
+    check_send_counts,
+    rows_of,
+)
 
 from .communicator import Communicator
-from .plan_cache import CallKey
+from .plan_cache import MISSES, CallKey
 
 #: A fingerprint, a length, and bytes. A number or a short text needs no second step.
 _HEADER = struct.Struct("qq112s")
@@ -42,8 +55,37 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 
 def takes_number(call_key: CallKey, x: Any) -> bool:
     """NumPy's scalars are arrays."""
-    is_number = isinstance(x, _NUMBERS) and not isinstance(x, np.generic)
+    is_number = type(x) in _NUMBERS or (isinstance(x, _NUMBERS) and not isinstance(x, np.generic))
     return is_number and call_key[0] in ("all_reduce", "reduce", "broadcast", "scan")
+
+
+class _Step:
+    """A small collective between two arrays on the host, wherever the group's arrays live. What a
+    rank sends starts with the fingerprint, because NCCL does not compare that."""
+
+    def __init__(self, communicator: Communicator, call: Call) -> None:
+        self._plan, self._memory = communicator.plan(call), communicator.memory
+        self.health, self.fingerprint = communicator.health, call.fingerprint
+        self.x, self.out = (np.zeros(*info) for info in (call.operand, *call.results(0)))
+
+    def run(self, caller: FrameType) -> None:
+        if self._memory.is_device:
+            run = self._plan.run
+            self.out[...] = _through(
+                self._memory, self.health, lambda x: run(x, None, caller), self.x
+            )
+        else:
+            self._plan.run(self.x, self.out, caller)
+
+
+class _NumberCall(NamedTuple):
+    announcement: _Step
+    #: None in a broadcast.
+    op: str | None
+    #: The positions whose numbers make this rank's result, or None if it gets none.
+    sources: slice | None
+    #: The result where those are none.
+    identity: Any = None
 
 
 class Objects:
@@ -52,40 +94,45 @@ class Objects:
     def __init__(self, communicator: Communicator) -> None:
         self._communicator, self._memory = communicator, communicator.memory
         self._me, self._size = communicator.position, communicator.size
-        self._announcement = functools.lru_cache(64)(self._plan_announcement)
+        cached = functools.lru_cache(64)
+        self._announcement = cached(self._plan_announcement)
+        self._swap_of_counts = cached(self._plan_swap_of_counts)
+        self._number_calls: dict[tuple[type, CallKey], _NumberCall] = {}
 
     def clear(self) -> None:
         self._announcement.cache_clear()
+        self._swap_of_counts.cache_clear()
+        self._number_calls.clear()
 
     def all_gather(self, obj: Any, name: str = "all_gather_object", detail: str = "") -> list[Any]:
-        return list(map(pickle.loads, self._gather_bytes(name, detail, _pickled(obj))))
+        payloads = self._gather_bytes(self._announcement(name, detail), _pickled(obj), user_frame())
+        return list(map(pickle.loads, payloads))
 
-    def broadcast(self, obj: Any, root: Any, name: str = "broadcast_object") -> Any:
+    def broadcast(self, obj: Any, root: Any) -> Any:
         root = as_position(root, "root", self._size)
         payload = _pickled(obj) if root == self._me else b""
-        return pickle.loads(self._gather_bytes(name, f"root={root}", payload)[root])
+        announcement = self._announcement("broadcast_object", f"root={root}")
+        return pickle.loads(self._gather_bytes(announcement, payload, user_frame())[root])
 
-    def on_number(self, call_key: CallKey, x: Any, out: Any, async_op: bool) -> Any:
+    def on_number(
+        self, call_key: CallKey, x: Any, out: Any, async_op: bool, caller: FrameType
+    ) -> Any:
         """In Python's own arithmetic, so that an int never wraps."""
-        if out is not None or async_op:
-            raise ArgumentError("out and async_op need an array; convert x with world.xp.asarray")
-        name, algorithm, *values = call_key
-        spec = spec_of(name)
-        parse_algorithm(algorithm, spec)
-        options = dict(zip(spec.options, values, strict=True))
-        if not spec.reduces:
-            return self.broadcast(x, options["root"], name)
-        dtype = np.dtype(next(kind for kind in _NUMBERS if isinstance(x, kind)))
-        op, exclusive = options["op"], options.get("exclusive")
-        check_reducible(np.dtype(float) if op == "avg" and dtype.kind == "i" else dtype, op)
-        check_scan(op, bool(exclusive))
-        reader = as_position(options.get("root", self._me), "root", self._size)
-        words = ["a number", *(f"{option}={value!r}" for option, value in options.items())]
-        numbers = self.all_gather(x, name, ", ".join(words))
-        if reader != self._me:
+        try:
+            call = None if out is not None or async_op else self._number_calls[type(x), call_key]
+        except MISSES:
+            call = None
+        try:
+            announcement, op, sources, identity = call or self._plan_number(
+                call_key, x, out, async_op
+            )
+            payloads = self._gather_bytes(announcement, _pickled(x), caller)
+        except ArgumentError as error:
+            raise refused(call_key[0], self._communicator.health, error) from None
+        if sources is None:
             return None
-        numbers = numbers if exclusive is None else numbers[: self._me + 1 - exclusive]
-        return _fold(numbers, op) if numbers else identity(dtype, op).item()
+        numbers = list(map(pickle.loads, payloads[sources]))
+        return identity if not numbers else _fold(numbers, op) if op else numbers[0]
 
     def of_color(self, color: Any, key: Any) -> list[int]:
         """The positions that give this rank's color, in order."""
@@ -97,8 +144,8 @@ class Objects:
         ]
         return sorted(alike, key=lambda at: given[at][1])
 
-    def recv_counts(self, x: Any, sent: list[int], out: Any, algorithm: Any) -> list[int]:
-        """For an all_to_all, which is first checked as far as it can be."""
+    def check_all_to_all(self, x: Any, sent: list[int], out: Any, algorithm: Any) -> None:
+        """As far as can be done without `recv_counts`."""
         info = info_of(x, "x")
         check_send_counts(info, sent)
         alone = [count * (position == self._me) for position, count in enumerate(sent)]
@@ -112,44 +159,90 @@ class Objects:
                 room = info_of(self._memory.locate(out, "out", written=True).view, "out")
                 if not room.shape or rows_of(room) != rows_of(info):
                     raise ArgumentError(f"out is {room}, but must be {rows_of(info)}; pass that")
-        detail = f"{rows_of(info)}, recv_counts=None"
-        due = [theirs[self._me] for theirs in self.all_gather(sent, "all_to_all", detail)]
-        if out is not None and room.shape[0] != sum(due):
-            health = self._communicator.health
-            trouble = f"rank {health.rank} is sent {due} rows, but its out has {room.shape[0]}"
+
+    def recv_counts(self, x: Any, sent: Any, out: Any, caller: FrameType) -> list[int]:
+        """For an all_to_all that has been checked."""
+        shape, dtype = (x.shape, x.dtype) if type(x) is np.ndarray else info_of(x, "x")
+        swap, counts = self._swap_of_counts(shape[1:], dtype)
+        counts[...] = sent if type(sent) in (list, np.ndarray) else as_counts(sent, "", self._size)
+        swap.run(caller)
+        words, health = swap.out.tolist(), swap.health
+        if words[::2].count(swap.fingerprint) < self._size:
+            health.give_up(Cause.MISMATCH)
+        due = words[1::2]
+        if out is not None and (room := info_of(out, "out").shape[0]) != sum(due):
+            trouble = f"rank {health.rank} is sent {due} rows, but its out has {room}"
             health.give_up(Cause.COUNTS, detail=trouble)
         return due
 
-    def _gather_bytes(self, name: str, detail: str, payload: bytes) -> list[bytes]:
-        plan, health = self._announcement(name, detail), self._communicator.health
-        header = _HEADER.pack(plan.call.fingerprint, len(payload), payload[:_INLINE_BYTES])
-        gathered = self._run(lambda x: plan(x, out=None), header)
-        fingerprints, lengths, heads = zip(*_HEADER.iter_unpack(gathered), strict=True)
-        if set(fingerprints) != {plan.call.fingerprint}:  # which NCCL does not compare
-            health.give_up(Cause.MISMATCH)
-        counts, tails = [max(length - _INLINE_BYTES, 0) for length in lengths], b""
+    def _gather_bytes(self, announcement: _Step, payload: bytes, caller: FrameType) -> list[bytes]:
+        fingerprint = announcement.fingerprint
+        _HEADER.pack_into(announcement.x.data, 0, fingerprint, len(payload), payload)
+        announcement.run(caller)
+        payloads, counts = [], []
+        for theirs, length, head in _HEADER.iter_unpack(announcement.out.data):
+            if theirs != fingerprint:
+                announcement.health.give_up(Cause.MISMATCH)
+            payloads.append(head[:length])
+            counts.append(length - _INLINE_BYTES if length > _INLINE_BYTES else 0)
         if any(counts):
-            rest = check_call(
-                COUNTED["all_gather"], (sum(counts),), "u1", self._size, counts=counts
-            )
-            resume = self._communicator.plan(rest).resume
-            tails = self._run(lambda x: resume(x, None), payload[_INLINE_BYTES:])
-        payloads, start = [], 0
-        for head, length, count in zip(heads, lengths, counts, strict=True):
-            payloads.append(head[:length] + tails[start : start + count])
-            start += count
+            tails = self._gather_tails(payload[_INLINE_BYTES:], counts)
+            return [head + tail for head, tail in zip(payloads, tails, strict=True)]
         return payloads
 
-    def _run(self, gather: Callable[[Any], Any], data: bytes) -> bytes:
-        memory = self._memory
-        with memory.streams.scope(()):
-            gathered = memory.to_host(gather(memory.from_host(np.frombuffer(data, np.uint8))))
-        self._communicator.health.check()
-        return gathered.tobytes()
+    def _gather_tails(self, own: bytes, counts: list[int]) -> list[bytes]:
+        rest = check_call(COUNTED["all_gather"], (sum(counts),), "u1", self._size, counts=counts)
+        resume = partial(self._communicator.plan(rest).resume, out=None)
+        tails = _through(self._memory, self._communicator.health, resume, np.frombuffer(own, "u1"))
+        return [tail.tobytes() for tail in np.split(tails, np.cumsum(counts[:-1], dtype=int))]
 
-    def _plan_announcement(self, name: str, detail: str) -> Plan:
+    def _plan_number(self, call_key: CallKey, x: Any, out: Any, async_op: bool) -> _NumberCall:
+        if out is not None or async_op:
+            raise ArgumentError("out and async_op need an array; convert x with world.xp.asarray")
+        name, algorithm, *values = call_key
+        spec = spec_of(name)
+        parse_algorithm(algorithm, spec)
+        options = dict(zip(spec.options, values, strict=True))
+        root = as_position(options.get("root", self._me), "root", self._size)
+        if spec.reduces:
+            dtype = np.dtype(next(kind for kind in _NUMBERS if isinstance(x, kind)))
+            op, exclusive = options["op"], options.get("exclusive")
+            check_reducible(np.dtype(float) if op == "avg" and dtype.kind == "i" else dtype, op)
+            check_scan(op, bool(exclusive))
+            words = ["a number", *(f"{option}={value!r}" for option, value in options.items())]
+            sources = slice(None if exclusive is None else self._me + 1 - exclusive)
+            call = _NumberCall(
+                self._announcement(name, ", ".join(words)),
+                op,
+                sources if root == self._me else None,
+                identity(dtype, op).item() if exclusive else None,
+            )
+        else:
+            call = _NumberCall(
+                self._announcement(name, f"root={root}"), None, slice(root, root + 1)
+            )
+        self._number_calls[type(x), call_key] = call
+        return call
+
+    def _plan_announcement(self, name: str, detail: str) -> _Step:
         call = check_call(Announcement(name, detail), (_HEADER.size,), "u1", self._size)
-        return self._communicator.plan(call)
+        return _Step(self._communicator, call)
+
+    def _plan_swap_of_counts(self, row: Shape, dtype: np.dtype) -> tuple[_Step, np.ndarray]:
+        """Also gives the place for this rank's counts."""
+        spec = SwapOfCounts(f"{rows_of(ArrayInfo((0, *row), dtype))}, recv_counts=None")
+        swap = _Step(self._communicator, check_call(spec, (2 * self._size,), "i8", self._size))
+        swap.x[::2] = swap.fingerprint
+        return swap, swap.x[1::2]
+
+
+def _through(
+    memory: Memory, health: Health, run: Callable[[Any], Any], values: np.ndarray
+) -> np.ndarray:
+    with memory.streams.scope(()):
+        result = memory.to_host(run(memory.from_host(values)))
+    health.check()
+    return result
 
 
 def _pickled(obj: Any) -> bytes:
@@ -162,7 +255,7 @@ def _pickled(obj: Any) -> bytes:
 
 
 def _fold(numbers: Sequence[Any], op: str) -> Any:
-    if all(isinstance(number, bool) for number in numbers):
+    if type(numbers[0]) is bool and all(type(number) is bool for number in numbers):
         op = simplest_form(np.dtype(bool), op)[1]
     total = functools.reduce(_COMBINE[op], numbers)
     return total / len(numbers) if op == "avg" else total

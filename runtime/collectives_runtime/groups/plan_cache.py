@@ -8,7 +8,7 @@ import numpy as np
 
 from collectives_runtime.arguments import as_ints
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.execution.plan import Invoke, Plan, never
+from collectives_runtime.execution.plan import NO_PLAN, Attempts, Plan
 from collectives_runtime.execution.slow_path import is_sequence, refused
 from collectives_runtime.faults.health import Health
 from collectives_runtime.memory.foreign import borrow, inspect
@@ -34,6 +34,8 @@ CallKey = tuple[Any, ...]
 
 #: Shapes may change on every call, so the cache has a bound.
 _MAX_PLANS = 1024
+#: Trying that many costs less than looking one up by all its shapes.
+_MAX_EXCHANGES = 8
 #: What looking up a plan raises, also for an argument that has no shape or cannot be hashed.
 MISSES = (KeyError, AttributeError, TypeError, RuntimeError)
 
@@ -44,13 +46,17 @@ class PlanCache:
     def __init__(self, communicator: Communicator) -> None:
         self._communicator, self._size = communicator, communicator.size
         #: Those on one array are under `(x.shape, x.dtype, *call_key)`. The latest on a list is
-        #: also under `(len(x), call_key)`.
+        #: also under `(len(x), call_key)`, and the latest uneven all-to-all, which takes any
+        #: counts, under `(x.shape[1:], x.dtype, algorithm)`.
         self.plans: dict[Hashable, Plan] = {}
+        #: The latest few under `(len(sends), len(recvs), algorithm)`, the very latest first.
+        self.exchanges: dict[Hashable, list[Plan]] = {}
         #: Uneven calls keep only the latest plan of each kind.
         self._latest: dict[OpSpec, tuple[object, Plan]] = {}
 
     def clear(self) -> None:
         self.plans.clear()
+        self.exchanges.clear()
         self._latest.clear()
 
     def checking(self, name: str) -> "_Checking":
@@ -72,12 +78,11 @@ class PlanCache:
             self._keep((x.shape, x.dtype, *call_key), plan)
         return plan
 
-    def latest_list(self, call_key: CallKey, length: int) -> Invoke:
-        """The `attempt` of the latest plan for such a list."""
+    def latest_list(self, call_key: CallKey, length: int) -> Attempts:
         try:
-            return self.plans[length, call_key].attempt
+            return self.plans[length, call_key]
         except MISSES:
-            return never
+            return NO_PLAN
 
     def for_scattered(self, call_key: CallKey, out: Any) -> Plan:
         """Of a scatter, on a rank that has only its piece."""
@@ -123,7 +128,10 @@ class PlanCache:
                 name: as_counts(counts, name, self._size)
                 for name, counts in (("send_counts", sent), ("recv_counts", due))
             }
-            return self._reused(spec, [x], (algorithm, options), check)
+            plan = self._reused(spec, [x], (algorithm, options), check)
+        with contextlib.suppress(AttributeError):
+            self._keep((x.shape[1:], x.dtype, algorithm), plan)
+        return plan
 
     def for_ragged(
         self, x: Any, out: Any, indices: Sequence[Any], algorithm: Any
@@ -146,20 +154,31 @@ class PlanCache:
         return plan, [x, *on_gpu] if on_gpu else x
 
     def for_exchange(
-        self, sends: Sequence[Any], recvs: Sequence[Any], peers: Sequence[int], algorithm: Any
+        self,
+        sends: Sequence[Any],
+        recvs: Sequence[Any],
+        peers: Sequence[int],
+        algorithm: Any,
+        tags: Sequence[int] = (),
     ) -> Plan:
-        """`peers` are those of the sends, and then those of the recvs."""
+        """`peers` and `tags` are those of the sends, and then those of the recvs."""
 
         def check() -> Call:
             infos = [*_infos(sends, "sends"), *_infos(recvs, "recvs")]
             messages = list(zip(infos, peers, strict=True))
             return check_exchange(
-                messages[: len(sends)], messages[len(sends) :], self._size, algorithm
+                messages[: len(sends)], messages[len(sends) :], self._size, algorithm, tags
             )
 
-        return self._cached(
-            EXCHANGE.name, lambda: (_keys(sends), _keys(recvs), algorithm, *peers), check
+        plan = self._cached(
+            EXCHANGE.name, lambda: (_keys(sends), _keys(recvs), algorithm, *peers, *tags), check
         )
+        if len(self.exchanges) > _MAX_PLANS // _MAX_EXCHANGES:
+            self.exchanges.clear()
+        key = len(sends), len(recvs), algorithm
+        if plan not in (latest := self.exchanges.get(key, [])):
+            self.exchanges[key] = [plan, *latest][:_MAX_EXCHANGES]
+        return plan
 
     def for_rms_norm(self, inputs: Sequence[Any], eps: Any, algorithm: Any) -> Plan:
         def check() -> Call:

@@ -1,6 +1,6 @@
 """The specs of calls in which only some ranks take part."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -79,7 +79,7 @@ class SendsAndRecvs(OpSpec):
     def describe(self, call: Call, most_arrays: int | None = None) -> str:
         def messages(is_send: bool) -> str:
             items = (item for item in call.items or () if link_of(item).is_send == is_send)
-            return abridged([f"({i.operand}, {link_of(i).peer})" for i in items], most_arrays)
+            return abridged(list(map(_as_message, items)), most_arrays)
 
         return self.spell(call, [f"sends={messages(True)}", f"recvs={messages(False)}"], {})
 
@@ -102,14 +102,22 @@ def link_of(call: Call) -> Link:
     return Link(call.options["peer"], call.spec is SEND)
 
 
+def _as_message(call: Call) -> str:
+    tag = f", tag={call.options['tag']}" if call.options["tag"] else ""
+    return f"({call.operand}, {link_of(call).peer}{tag})"
+
+
 def check_exchange(
     sends: Sequence[tuple[ArrayInfo, int]],
     recvs: Sequence[tuple[ArrayInfo, int]],
     group_size: int,
     algorithm: Any,
+    tags: Iterable[int] = (),
 ) -> Call:
+    """`tags` are those of the sends, and then those of the recvs."""
+    tags = iter(tags)
     items = tuple(
-        check_call(spec, *info, group_size, algorithm, peer=peer)
+        check_call(spec, *info, group_size, algorithm, peer=peer, tag=next(tags, 0))
         for spec, messages in ((SEND, sends), (RECV, recvs))
         for info, peer in messages
     )

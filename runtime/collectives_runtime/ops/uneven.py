@@ -3,7 +3,7 @@
 import math
 from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import accumulate
 from typing import Any, ClassVar
 
@@ -12,7 +12,7 @@ from collectives_runtime.errors import ArgumentError
 
 from .calls import ArrayInfo, Call, OpSpec, Shape, abridged, check_axis
 from .routes import Ragged, Routing, Run, SliceTable, View, axis_first
-from .specs import check_call
+from .specs import AllToAll, check_call
 
 
 class Counted(OpSpec):
@@ -156,6 +156,16 @@ class UnevenAllToAll(_RowsToAll):
         return 1
 
 
+@dataclass(frozen=True)
+class SwapOfCounts(AllToAll):
+    """How the ranks of an uneven all-to-all learn their `recv_counts`."""
+
+    detail: str
+
+    def describe(self, call: Call, most_arrays: int | None = None) -> str:
+        return f"{self.name}({self.detail})"
+
+
 class RaggedAllToAll(_RowsToAll):
     """Its operands are `x` and `out`, and then the four index arrays if they are on the GPU. If
     they are not, they are its options."""
@@ -190,6 +200,19 @@ class RaggedAllToAll(_RowsToAll):
 
 
 UNEVEN_ALL_TO_ALL, RAGGED_ALL_TO_ALL = UnevenAllToAll(), RaggedAllToAll()
+
+
+def row_bytes_of(call: Call) -> int:
+    """Of a call whose counts can be arguments of its launch; else 0."""
+    shape, dtype = call.operand
+    return ArrayInfo(shape[1:], dtype).nbytes if call.spec is UNEVEN_ALL_TO_ALL else 0
+
+
+def with_counts(call: Call, counts: Sequence[int]) -> Call:
+    """Such a call with other counts, which are those sent and then those received."""
+    sent, due = list(counts[: call.group_size]), list(counts[call.group_size :])
+    x = ArrayInfo(_with_length(call.operand.shape, 0, sum(sent)), call.operand.dtype)
+    return replace(call, operands=(x,), options={"send_counts": sent, "recv_counts": due})
 
 
 def check_ragged(

@@ -9,7 +9,9 @@ import numpy as np
 import pytest
 
 import collectives as cc
+from collectives.api.group import exchange_with_tags
 from collectives_runtime.execution.plan import SlowPath
+from collectives_runtime.groups.planner import Planner
 from collectives_runtime.ops.specs import check_call
 from tests.support.emulator import EmulatedGroup, on_device
 from tests.support.trials import download, upload
@@ -63,29 +65,32 @@ def test_fit_operands_are_dispatched(world, kind, form):
 
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize("kind", ["array", "tensor"])
-def test_the_dispatcher_and_the_slow_path_agree_on_every_window(world, kind):
+def test_every_window_is_dispatched(world, kind):
     transports_of(world)
     values = np.arange(24, dtype=np.int32).reshape(3, 2, 4)
     buffer = as_kind(world, kind, values)
     for sizes in itertools.product(range(1, 4), range(1, 3), range(1, 5)):
+        world.all_reduce(upload(world, np.zeros(sizes, np.int32)))
         view = values[min(1, 3 - sizes[0]) :][: sizes[0], : sizes[1], 4 - sizes[2] :]
         with slow_path() as declined:
             total = world.all_reduce(cc.dynamic_slice(buffer, (1, -5, 99), sizes))
         assert total.tolist() == (2 * view).tolist()
-        assert declined.called != view.flags.c_contiguous
+        assert not declined.called
 
 
 @pytest.mark.ranks(2)
 def test_a_call_keeps_no_reference(world):
     transports_of(world)
     x, out = upload(world, np.ones(4, np.float32)), upload(world, np.ones(4, np.float32))
-    window = cc.dynamic_slice(x, (0,), (4,))
+    window, gaps = cc.dynamic_slice(x, (0,), (4,)), x[::2]
 
     def counts():
         for _ in range(5):
             world.all_reduce(window, out=out), world.all_reduce(x), world.all_reduce(x, out=x)
+            world.all_reduce(gaps, out=gaps, async_op=True).wait()
+            world.all_to_all(gaps, send_counts=[1, 1], recv_counts=[1, 1], out=gaps)
         world.synchronize()
-        return [sys.getrefcount(held) for held in (x, out, window, x.dtype)]
+        return [sys.getrefcount(held) for held in (x, out, window, gaps, x.dtype)]
 
     assert counts() == counts()
 
@@ -109,9 +114,10 @@ def test_a_launch_gets_the_stream_and_number(lonely):
 @pytest.mark.ranks(2)
 def test_both_roads_leave_the_same_record(world):
     transports_of(world)
+    world.all_reduce(upload(world, np.ones(4, np.float32)))
     before = sum(counter.bytes for counter in world.counters().values())
     x = upload(world, np.ones(8, np.float32))
-    for operand in (x[:4], x[::2]):
+    for operand in (x[:4], x[::2].view(type("Subclass", (type(x),), {}))):
         world.all_reduce(operand)
     dispatched, staged = world.recent_calls(2)
     assert dispatched._replace(number=dispatched.number + 1) == staged
@@ -119,9 +125,7 @@ def test_both_roads_leave_the_same_record(world):
     assert sum(counter.bytes for counter in world.counters().values()) == before + 32
 
 
-@pytest.mark.parametrize(
-    "reason", ["context", "fault", "device", "overlap", "strides", "alignment"]
-)
+@pytest.mark.parametrize("reason", ["context", "fault", "device", "overlap", "alignment"])
 def test_a_launch_that_needs_more_than_a_launch_is_declined(lonely, reason):
     group, plan, launch = lonely
     memory, buffer = group.memories[0], np.ones(16, np.float32)
@@ -129,7 +133,6 @@ def test_a_launch_that_needs_more_than_a_launch_is_declined(lonely, reason):
     group.statuses[0].fault += reason == "fault"
     outs = {
         "overlap": buffer[1:5],
-        "strides": buffer[8::2],
         "alignment": buffer.view(np.uint8)[33:49].view(np.float32),
     }
     out = on_device(outs.get(reason, buffer[8:12]), device=int(reason == "device"))
@@ -175,3 +178,97 @@ def test_a_repeated_call_is_not_taken_for_one_that_differs(world):
         assert [total([1, 2]) for _ in range(3)] == [[2, 4]] * 3
         assert differing() == wanted
         assert world.recent_calls(1)[0].number == before + 4
+
+
+@contextlib.contextmanager
+def natively():
+    """Around calls that must neither be planned nor be declined."""
+    with (
+        slow_path() as declined,
+        mock.patch.object(Planner, "plan", autospec=True, side_effect=Planner.plan) as planned,
+    ):
+        yield
+    assert not declined.called
+    assert not planned.called
+
+
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("kind", ["array", "tensor"])
+@pytest.mark.parametrize("async_op", [False, True])
+def test_new_counts_need_no_new_plan(world, kind, async_op):
+    transports_of(world)
+    me, rng = world.rank, np.random.default_rng(0)
+
+    def run(counts, *, knows=True, has_out=False):
+        starts = np.cumsum(counts, axis=1) - counts
+        xs = [np.arange(6 * sum(row)).reshape(-1, 2, 3) + 1000 * p for p, row in enumerate(counts)]
+        wanted = np.concatenate([x[starts[p, me] :][: counts[p, me]] for p, x in enumerate(xs)])
+        got = world.all_to_all(
+            as_kind(world, kind, xs[me]),
+            send_counts=counts[me].tolist(),
+            recv_counts=counts[:, me] if knows else None,
+            out=as_kind(world, kind, 0 * wanted) if has_out else None,
+            async_op=async_op,
+        )
+        got = got.wait() if async_op else got
+        assert (tuple(got.shape), got.tolist()) == (wanted.shape, wanted.tolist())
+
+    for _ in range(3):
+        run(np.ones((world.size, world.size), int), knows=False)
+    for most, has_out in itertools.product((1, 2, 5, 9000), (False, True)):
+        counts = rng.integers(0, most, (world.size, world.size))
+        with natively():
+            run(counts, has_out=has_out)
+        if world.backend == "host":
+            with natively():
+                run(counts, knows=False, has_out=has_out)
+        options = f"send_counts={counts[me].tolist()}, recv_counts={counts[:, me].tolist()}"
+        shown = world.recent_calls(1)[0].description
+        assert shown == f"all_to_all(int64[{counts[me].sum()},2,3], {options})"
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize(
+    ("sent", "due", "message"),
+    [
+        ([1, 2], [1, 2], "add up to 3"),
+        ([3, -1], [3, -1], "at least 0"),
+        ([True, True], [1, 1], "must be an integer"),
+        ([1, 1], [2, 2], "sends itself 1 rows"),
+        ([1, 1], [1, 1, 0], "3 entries for 2 ranks"),
+    ],
+)
+def test_bad_counts_are_refused_after_good_ones(world, sent, due, message):
+    x = upload(world, np.ones(2))
+    for _ in range(2):
+        world.all_to_all(x, send_counts=[1, 1], recv_counts=[1, 1])
+    with pytest.raises(cc.ArgumentError, match=message):
+        world.all_to_all(x, send_counts=sent, recv_counts=due)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("kind", ["array", "tensor"])
+def test_strided_and_non_blocking_collectives_are_dispatched_in_order(world, kind):
+    transports_of(world)
+    grid = as_kind(world, kind, np.arange(12.0).reshape(3, 4))
+    for _ in range(2):
+        world.all_reduce(grid[:, 3])
+    with natively():
+        world.all_reduce(grid[:, 0], out=grid[:, 1], async_op=True)
+        world.all_reduce(grid[:, 1], out=grid[:, 2], async_op=True)
+        total = world.all_reduce(grid[:, 2])
+    assert grid.tolist() == [[0, 0, 0, 3], [4, 8, 16, 7], [8, 16, 32, 11]]
+    assert total.tolist() == [0, 32, 64]
+
+
+@pytest.mark.ranks(2)
+def test_exchanges_that_alternate_are_told_apart(world):
+    peer, got = 1 - world.rank, []
+    xs = [upload(world, np.full(length, world.rank + length)) for length in (1, 2)]
+    for x, tag in [*itertools.product(xs, (0, 7))] * 3:
+        (out,) = exchange_with_tags(world, [(x, peer, tag)], [(0 * x, peer, tag)]).wait()
+        assert download(out).tolist() == [peer + x.size] * x.size
+        got.append("tag=7" in world.recent_calls(1)[0].description)
+    assert got == [False, True] * 6
+    with pytest.raises(cc.ArgumentError, match="list of pairs"):
+        world.exchange([(xs[0], peer, 0)], [(0 * xs[0], peer, 0)])

@@ -4,10 +4,11 @@ from pathlib import Path
 from types import ModuleType
 
 from collectives_runtime.errors import CollectiveError
-from collectives_runtime.execution.dispatcher import LAUNCHER_HEADER
+from collectives_runtime.execution.dispatcher import HOST_COPIES_HEADER, LAUNCHER_HEADER
 from collectives_runtime.jit.extensions import load_extension
 
-_EXTENSION = "shared_memory_kernels", Path(__file__).with_name("native"), LAUNCHER_HEADER
+_SOURCES = Path(__file__).with_name("native")
+_EXTENSION = "shared_memory_kernels", _SOURCES, LAUNCHER_HEADER, HOST_COPIES_HEADER
 
 
 def unusable_reason() -> str | None:

@@ -16,11 +16,12 @@ from collectives_runtime.execution.schedulers import ByDirection, Scheduler
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.faults.diagnosis import Cause
 from collectives_runtime.faults.health import Health
+from collectives_runtime.faults.wording import counts_differ
 from collectives_runtime.memory.host import HostMemory
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.numerics import simplest_form
-from collectives_runtime.ops.routes import Reduction, Routing
+from collectives_runtime.ops.routes import Ragged, Reduction, Routing
 
 from .compiler import kernels
 from .links import SharedLinks
@@ -66,8 +67,13 @@ class SharedMemoryBackend(Backend):
         self._map(workspace_bytes(size))
         self._links: SharedLinks | None = SharedLinks(bootstrap)
 
+    def takes(self, routing: Routing) -> bool:
+        return not isinstance(routing, Ragged) or bool(routing.row and not routing.sender_places)
+
     def prepare(self, call: Call, routing: Routing, dimensions: LaunchDimensions) -> Thunk:
-        operand, result = call.operand, call.result(self._position)
+        operand, result, row = call.operand, call.result(self._position), 0
+        if isinstance(routing, Ragged):
+            row, routing = routing.row, routing.as_seen_from(self._position)
         collective = kernels().Collective(
             channel=self._channel,
             fingerprint=call.fingerprint,
@@ -75,6 +81,7 @@ class SharedMemoryBackend(Backend):
             out_bytes=result.nbytes if result else 0,
             piece_bytes=routing.piece * operand.dtype.itemsize,
             scatters=not routing.is_multicast,
+            row_bytes=row * operand.dtype.itemsize,
             **_protocol(routing, operand.dtype, self._position),
         )
         gets_identity = routing.op and result and not routing.incoming(self._position)
@@ -181,9 +188,12 @@ def _wait(bootstrap: Bootstrap, segments: dict[int, Segment], channel: Any, out:
         raise
 
 
-def _fail(health: Health, is_mismatch: bool) -> None:
+def _fail(health: Health, is_mismatch: bool, sender: int = -1, sent: int = 0, due: int = 0) -> None:
     if is_mismatch:
         health.give_up(Cause.MISMATCH)
+    if sent != due:
+        detail = counts_differ(health.members[sender], health.rank, sent, due)
+        health.give_up(Cause.COUNTS, detail=detail)
     health.check()
     raise CollectiveError(
         "this rank is already in a call of this group; give each thread a group of its own"

@@ -27,8 +27,8 @@ extern struct torch {
 
 #define FOR_EACH_NAME(X)                                                                          \
   X(_c_contiguous) X(buffer) X(data) X(device) X(device_id) X(dtype) X(extents) X(is_conj)        \
-  X(is_neg) X(ptr) X(shape) X(starts) X(refusal) X(check) X(interrupted)        \
-  X(requires_grad)
+  X(is_neg) X(ptr) X(shape) X(starts) X(strides) X(refusal) X(check) X(interrupted) X(recorder)   \
+  X(requires_grad) X(retract) X(tolist)
 
 #define DECLARE_NAME(name) PyObject *name;
 extern struct names {

@@ -45,8 +45,9 @@ struct operand {
   PyObject *whole_shape;
   int shift_count;
   struct shift shifts[MAX_SHIFTS];
-  // On a GPU, where the bytes only stand for an array with gaps: the copies that fill an input's
-  // or spread an output's. The launcher that chooses the stream makes them there.
+  // Where the bytes only stand for an array with gaps: the copies that fill an input's or spread
+  // an output's. The launcher that orders the call makes them, on a GPU on the stream that it
+  // chooses. They are valid until it returns.
   const struct copy *copies;
   int copy_count;
 };
@@ -63,15 +64,19 @@ struct launch {
   int x_count, out_count;
   // In the flight recorder.
   int64_t number;
-  // By position, in place of the counts with which the launcher was made; or NULL.
+  PyObject *entry;
+  // By position, in place of the counts with which the launcher was made; or NULL. They are valid
+  // until it returns. An operand that they leave empty has the address NULL.
   const struct slice *slices;
+  int slice_count;
 
   // The current stream, and whether it is PyTorch's.
   void *stream;
   bool of_torch;
 
-  // What owns the operands' memory: borrowed, and each may be None. A new result is left out of a
-  // blocking call, because it comes from the pool of the stream that writes it.
+  // What owns the operands' memory: `x`, `out`, and a tuple of stand-ins. Borrowed, and each may be
+  // None. A new result is left out of a blocking call, because it comes from the pool of the stream
+  // that writes it.
   PyObject *owners[3];
   int64_t owned_bytes;
   bool are_all_tensors;

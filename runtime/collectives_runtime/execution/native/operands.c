@@ -3,133 +3,20 @@
 #include <stdlib.h>
 #include <string.h>
 
-// A dense array of any library.
-struct array {
-  char *data;
-  bool is_on_device, is_tensor, is_read_only;
-  // A strong reference, or NULL.
-  PyArray_Descr *dtype;
-};
+#include "stand_ins.h"
 
-static int64_t entry(PyObject *tuple, int axis) {
-  return PyLong_AsLongLong(PyTuple_GET_ITEM(tuple, axis));
-}
-
-// A NULL `shape` stands for that of a scalar.
-static int axis_count(PyObject *shape) { return shape ? PyTuple_GET_SIZE(shape) : 0; }
-
-static bool has_shape(int ndim, const int64_t *lengths, PyObject *shape) {
-  if (ndim != axis_count(shape)) return false;
-  for (int axis = 0; axis < ndim; axis++)
-    if (lengths[axis] != entry(shape, axis)) return false;
-  return true;
-}
-
-// Takes over `found`.
-static bool is_shape(PyObject *found, PyObject *shape) {
-  bool equal = found && PyTuple_Check(found) && PyTuple_GET_SIZE(found) == axis_count(shape);
-  for (int axis = 0; equal && axis < axis_count(shape); axis++)
-    equal = entry(found, axis) == entry(shape, axis);
-  Py_XDECREF(found);
-  return equal;
-}
-
-static bool take_dtype(PyObject *dtype, struct array *array) {
-  if (dtype && !PyArray_DescrCheck(dtype)) Py_CLEAR(dtype);
-  return (array->dtype = (PyArray_Descr *)dtype);
-}
-
-static bool read_numpy(PyArrayObject *object, PyObject *shape, struct array *array) {
-  array->data = PyArray_BYTES(object), array->is_read_only = !PyArray_ISWRITEABLE(object);
-  return PyArray_IS_C_CONTIGUOUS(object) &&
-         has_shape(PyArray_NDIM(object), (const int64_t *)PyArray_DIMS(object), shape) &&
-         take_dtype(Py_NewRef(PyArray_DESCR(object)), array);
-}
-
-static bool find_cupy(PyObject *object, const struct device *device, char **data) {
-  PyObject *pointer = PyObject_GetAttr(object, names.data);
-  int64_t index = -1, address = 0;
-  bool found = pointer && take_int(PyObject_GetAttr(pointer, names.device_id), &index) &&
-               take_int(PyObject_GetAttr(pointer, names.ptr), &address);
-  Py_XDECREF(pointer);
-  *data = (char *)address;
-  return found && index == device->index;
-}
-
-static bool read_cupy(PyObject *object, const struct device *device, PyObject *shape,
-                      struct array *array) {
-  array->is_on_device = true;
-  return is_same(PyObject_GetAttr(object, names._c_contiguous), Py_True) &&
-         find_cupy(object, device, &array->data) &&
-         is_shape(PyObject_GetAttr(object, names.shape), shape) &&
-         take_dtype(PyObject_GetAttr(object, names.dtype), array);
-}
-
-// NumPy's type for a tensor whose DLPack type is `code`.
-static PyObject *dtype_of(PyObject *tensor, uint32_t code) {
-  enum { MOST = 32 };
-  static uint32_t codes[MOST];
-  static PyObject *dtypes[MOST];
-  static int count;
-  for (int k = 0; k < count; k++)
-    if (codes[k] == code) return Py_NewRef(dtypes[k]);
-  PyObject *theirs = PyObject_GetAttr(tensor, names.dtype);
-  PyObject *dtype = theirs ? PyObject_CallOneArg(torch.numpy_dtype, theirs) : NULL;
-  Py_XDECREF(theirs);
-  if (dtype && count < MOST) codes[count] = code, dtypes[count++] = Py_NewRef(dtype);
-  return dtype;
-}
-
-static bool read_tensor(PyObject *object, const struct device *device, PyObject *shape,
-                        struct array *array) {
-  struct dl_tensor tensor;
-  if (torch.api->describe(object, &tensor) || !tensor.data) return false;
-  array->data = (char *)tensor.data + tensor.byte_offset, array->is_tensor = true;
-  array->is_on_device =
-      device && tensor.device_kind == device->kind && tensor.device_index == device->index;
-  if (!array->is_on_device && tensor.device_kind != DLPACK_CPU) return false;
-  if (!has_shape(tensor.ndim, tensor.shape, shape)) return false;
-  int64_t stride = 1;
-  for (int axis = tensor.ndim; axis--; stride *= tensor.shape[axis])
-    if (tensor.shape[axis] != 1 && tensor.strides[axis] != stride) return false;
-
-  if (!take_dtype(dtype_of(object, tensor.dtype), array)) return false;
-  // DLPack does not tell of the two flags by which a tensor's values differ from its memory.
-  return is_same(PyObject_CallMethodNoArgs(object, names.is_neg), Py_False) &&
-         (array->dtype->kind != 'c' ||
-          is_same(PyObject_CallMethodNoArgs(object, names.is_conj), Py_False));
-}
-
-// The caller releases `array->dtype`, whatever the outcome.
-static bool read_array(PyObject *object, const struct device *device, PyObject *shape,
-                       struct array *array) {
-  PyTypeObject *type = Py_TYPE(object);
-  *array = (struct array){0};
-  if (type == &PyArray_Type) return read_numpy((PyArrayObject *)object, shape, array);
-  if (device && type == device->array_type) return read_cupy(object, device, shape, array);
-  if (type == torch.tensor_type || type == torch.parameter_type)
-    return read_tensor(object, device, shape, array);
-  return false;
-}
-
-// The slow path warns of that.
-static bool would_cut_gradient(PyObject *tensor) {
-  return !is_same(PyObject_GetAttr(tensor, names.requires_grad), Py_False) &&
-         (PyErr_Occurred() || !is_same(PyObject_CallNoArgs(torch.is_grad_enabled), Py_False));
-}
-
-static bool read_buffer(PyObject *object, PyObject *shape, const struct expectation *expected,
+static bool read_buffer(PyObject *object, const struct shape *shape,
+                        const struct expectation *expected, struct array *array,
                         struct operand *operand) {
-  struct array array;
-  bool fits = read_array(object, expected->device, shape, &array) &&
-              (array.dtype == expected->dtype || PyArray_EquivTypes(array.dtype, expected->dtype));
-  Py_XDECREF(array.dtype);
-  operand->address = array.data, operand->tensor = array.is_tensor ? object : NULL;
+  if (!read_array(object, expected->device, array) || !is_same_shape(&array->shape, shape) ||
+      !(array->dtype == expected->dtype || PyArray_EquivTypes(array->dtype, expected->dtype)))
+    return false;
+  operand->tensor = array->is_tensor ? object : NULL;
   // A misaligned element would fault in NCCL.
-  bool is_misaligned = array.is_on_device && (uintptr_t)array.data % expected->dtype->elsize;
-  return fits && array.is_on_device == !!expected->device && !is_misaligned &&
-         !(expected->is_written ? array.is_read_only
-                                : array.is_tensor && would_cut_gradient(object));
+  bool is_misaligned = array->is_on_device && (uintptr_t)array->data % expected->dtype->elsize;
+  return array->is_on_device == !!expected->device && !is_misaligned &&
+         !(expected->is_written ? array->is_read_only
+                                : array->is_tensor && would_cut_gradient(object));
 }
 
 // Of a start that the host can read.
@@ -140,127 +27,94 @@ static uint64_t clamp(const struct shift *shift) {
   return value & shift->sign_bit ? 0 : value < shift->limit ? value : shift->limit;
 }
 
-// Moves the operand by `start` steps of `stride` bytes; or, if only the GPU knows it, adds a shift.
-static bool apply_start(PyObject *start, int64_t limit, int64_t stride,
-                        const struct expectation *expected, struct operand *operand) {
+// Moves `buffer` to the window's start on one axis; or, if only the GPU knows that, adds a shift.
+static bool apply_start(PyObject *start, int axis, const struct expectation *expected,
+                        struct array *buffer, struct operand *operand, struct findings *findings) {
+  int64_t limit = buffer->shape.lengths[axis] - expected->shape.lengths[axis];
+  int64_t stride = buffer->strides[axis];
   if (PyLong_CheckExact(start)) {
     int64_t value = PyLong_AsLongLong(start);
-    operand->address += stride * (value < 0 ? 0 : value < limit ? value : limit);
+    buffer->data += stride * (value < 0 ? 0 : value < limit ? value : limit);
     return value != -1 || !PyErr_Occurred();
   }
   struct array array;
-  bool fits = read_array(start, expected->device, NULL, &array) &&
-              PyDataType_ISINTEGER(array.dtype) && PyDataType_ISNOTSWAPPED(array.dtype);
-  struct shift shift = {array.data, limit, stride, 0, 0};
-  if (fits) {
-    shift.width = array.dtype->elsize;
-    shift.sign_bit = (uint64_t)PyDataType_ISSIGNED(array.dtype) << (8 * shift.width - 1);
-  }
-  Py_XDECREF(array.dtype);
-  if (!fits || !limit) return fits;
+  if (!read_array(start, expected->device, &array) || array.shape.ndim ||
+      !PyDataType_ISINTEGER(array.dtype) || !PyDataType_ISNOTSWAPPED(array.dtype))
+    return false;
+  struct shift shift = {array.data, limit, stride, array.dtype->elsize, 0};
+  shift.sign_bit = (uint64_t)PyDataType_ISSIGNED(array.dtype) << (8 * shift.width - 1);
+  if (!limit) return true;
   if (!array.is_on_device) {
-    operand->address += stride * clamp(&shift);
+    buffer->data += stride * (int64_t)clamp(&shift);
   } else {
-    if (operand->shift_count == expected->most_shifts) return false;
+    if (operand->shift_count == expected->most_shifts || stride < 0) return false;
     operand->shifts[operand->shift_count++] = shift;
+    findings->has_arrays |= !array.is_tensor;
   }
   return true;
 }
 
-static bool place_window(PyObject *extents, PyObject *starts, const struct expectation *expected,
-                         struct operand *operand) {
-  int64_t stride = expected->dtype->elsize;
-  bool is_cut = false;
-  for (int axis = axis_count(extents); axis--;) {
-    int64_t extent = entry(extents, axis), size = entry(expected->shape, axis);
-    // In one run of memory, every axis outside a cut one has a single entry.
-    if (is_cut && size > 1) return false;
-    if (!apply_start(PyTuple_GET_ITEM(starts, axis), extent - size, stride, expected, operand))
-      return false;
-    is_cut |= size < extent;
-    stride *= extent;
-  }
-  return true;
-}
-
-static bool read_window(PyObject *window, const struct expectation *expected,
-                        struct operand *operand) {
-  if (!is_shape(PyObject_GetAttr(window, names.shape), expected->shape)) return false;
+static bool read_window(PyObject *window, const struct expectation *expected, struct array *array,
+                        struct operand *operand, struct findings *findings) {
+  struct shape shape, extents;
+  if (!take_shape(PyObject_GetAttr(window, names.shape), &shape) ||
+      !is_same_shape(&shape, &expected->shape) ||
+      !take_shape(PyObject_GetAttr(window, names.extents), &extents))
+    return false;
   PyObject *buffer = PyObject_GetAttr(window, names.buffer);
-  PyObject *extents = buffer ? PyObject_GetAttr(window, names.extents) : NULL;
-  PyObject *starts = extents ? PyObject_GetAttr(window, names.starts) : NULL;
-  bool fits = starts && read_buffer(buffer, extents, expected, operand) &&
-              place_window(extents, starts, expected, operand);
+  PyObject *starts = buffer ? PyObject_GetAttr(window, names.starts) : NULL;
+  bool fits = starts && read_buffer(buffer, &extents, expected, array, operand);
+  for (int axis = shape.ndim; fits && axis--;)
+    fits = apply_start(PyTuple_GET_ITEM(starts, axis), axis, expected, array, operand, findings);
+  array->shape = shape;
   Py_XDECREF(buffer);
-  Py_XDECREF(extents);
   Py_XDECREF(starts);
   return fits;
 }
 
-bool read_operand(PyObject *object, const struct expectation *expected, struct operand *operand) {
+static bool is_dense(const struct array *array) {
+  int64_t stride = array->dtype->elsize;
+  for (int axis = array->shape.ndim; axis--; stride *= array->shape.lengths[axis])
+    if (array->shape.lengths[axis] != 1 && array->strides[axis] != stride) return false;
+  return true;
+}
+
+bool read_operand(PyObject *object, const struct expectation *expected, struct operand *operand,
+                  struct findings *findings) {
+  struct array array;
   bool is_window = Py_TYPE(object) == expected->window_type;
   operand->shift_count = operand->copy_count = 0;
-  operand->whole_shape = is_window ? NULL : expected->shape;
-  if (is_window ? !read_window(object, expected, operand)
-                : !read_buffer(object, expected->shape, expected, operand))
+  operand->whole_shape = is_window ? NULL : expected->shape_tuple;
+  if (is_window ? !read_window(object, expected, &array, operand, findings)
+                : !read_buffer(object, &expected->shape, expected, &array, operand))
     return false;
+  findings->tensors += array.is_tensor, findings->has_arrays |= !array.is_tensor;
+  operand->address = expected->bytes ? array.data : NULL;
   operand->end = operand->address + expected->bytes;
+  if (!expected->bytes) return operand->shift_count = 0, true;
+  if (!is_dense(&array)) return want_stand_in(&array, expected, operand, &findings->stand_ins);
   for (int k = 0; k < operand->shift_count; k++)
     operand->end += operand->shifts[k].limit * operand->shifts[k].stride;
   return true;
 }
 
-static PyObject *dense_strides(PyObject *shape) {
-  PyObject *strides = PyTuple_New(axis_count(shape));
-  int64_t stride = 1;
-  for (int axis = axis_count(shape); strides && axis--; stride *= entry(shape, axis)) {
-    PyObject *step = PyLong_FromLongLong(stride);
-    if (step) PyTuple_SET_ITEM(strides, axis, step);
-    else Py_CLEAR(strides);
-  }
-  return strides;
+static bool has_shape_of(const struct operand *x, const struct expectation *expected) {
+  return x->whole_shape && expected->shape_tuple &&
+         PyObject_RichCompareBool(x->whole_shape, expected->shape_tuple, Py_EQ) == 1;
 }
 
-// The quickest of PyTorch's ways to allocate any shape.
-static PyObject *empty_strided(struct expectation *expected, PyObject *like) {
-  if (!expected->tensor_options) {
-    expected->tensor_options = Py_BuildValue(
-        "NNN(OO)", dense_strides(expected->shape), PyObject_GetAttr(like, names.dtype),
-        PyObject_GetAttr(like, names.device), names.dtype, names.device);
-    if (!expected->tensor_options) return NULL;
-  }
-  PyObject **options = PySequence_Fast_ITEMS(expected->tensor_options);
-  PyObject *arguments[] = {expected->shape, options[0], options[1], options[2]};
-  return PyObject_Vectorcall(torch.empty_strided, arguments, 2, options[3]);
-}
-
-static PyObject *new_tensor(struct expectation *expected, const struct operand *x, char **data) {
-  bool is_alike = x->whole_shape && is_shape(Py_NewRef(x->whole_shape), expected->shape);
-  PyObject *result = is_alike ? PyObject_CallOneArg(torch.empty_like, x->tensor)
-                              : empty_strided(expected, x->tensor);
-  struct dl_tensor tensor;
-  if (result && Py_TYPE(result) == torch.tensor_type && !torch.api->describe(result, &tensor))
-    *data = tensor.data;
-  return result;
-}
-
-PyObject *new_result(struct expectation *expected, const struct operand *x,
+PyObject *new_result(const struct expectation *expected, const struct operand *x,
                      struct operand *operand) {
-  PyObject *shape = expected->shape, *dtype = (PyObject *)expected->dtype, *result;
-  operand->address = NULL, operand->shift_count = operand->copy_count = 0;
-  if (x->tensor) {
-    result = new_tensor(expected, x, &operand->address);
-  } else if (expected->device) {
-    PyObject *type = (PyObject *)expected->device->array_type;
-    result = PyObject_CallFunctionObjArgs(type, shape, dtype, NULL);
-    if (result && !find_cupy(result, expected->device, &operand->address)) Py_CLEAR(result);
-  } else {
-    npy_intp lengths[NPY_MAXDIMS];
-    for (int axis = 0; axis < axis_count(shape); axis++) lengths[axis] = entry(shape, axis);
-    result = PyArray_Empty(axis_count(shape), lengths, (PyArray_Descr *)Py_NewRef(dtype), false);
-    if (result) operand->address = PyArray_BYTES((PyArrayObject *)result);
-  }
-  if (!operand->address) Py_CLEAR(result);
+  char *data = NULL;
+  PyObject *result =
+      !x->tensor ? new_array(&expected->shape, expected->dtype, expected->device, &data)
+      : has_shape_of(x, expected)
+          ? new_tensor_like(x->tensor, &data)
+          : new_tensor(&expected->shape, x->tensor, expected->tensor_options, &data);
+  operand->address = expected->bytes ? data : NULL;
+  operand->end = operand->address + expected->bytes;
+  operand->tensor = x->tensor ? result : NULL, operand->whole_shape = expected->shape_tuple;
+  operand->shift_count = operand->copy_count = 0;
   return result;
 }
 

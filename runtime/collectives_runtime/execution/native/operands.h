@@ -1,9 +1,7 @@
-// Reading where a NumPy array, a CuPy array, a tensor or a window lies.
+// Where an array or a window lies, and whether a call's operands get in each other's way.
 #pragma once
 
-#include "common.h"
-#include "device.h"
-#include "launcher.h"
+#include "arrays.h"
 
 // What an operand must be.
 struct expectation {
@@ -11,23 +9,33 @@ struct expectation {
   const struct device *device;
   PyTypeObject *window_type;
   PyArray_Descr *dtype;
-  // A tuple of ints.
-  PyObject *shape;
+  // The shape as a tuple; NULL if it is one call's own.
+  PyObject *shape_tuple;
   int64_t bytes;
   int most_shifts;
   bool is_written;
   // Of an input: the bytes to the output of the same index, if the two may overlap in that way.
   int64_t in_place_offset;
-  // Of an output: its strides, PyTorch's type and its device; made for the first new tensor.
-  PyObject *tensor_options;
+  // Where `new_tensor` keeps its options.
+  PyObject **tensor_options;
+  struct shape shape;
 };
 
-// False for anything but one run of memory that is as expected. An exception may then be set.
-bool read_operand(PyObject *object, const struct expectation *expected, struct operand *operand);
+// What reading finds out about all operands of a call.
+struct findings {
+  int tensors;
+  // Whether some of the GPU's memory that the call reads is not a tensor's.
+  bool has_arrays;
+  struct stand_in *stand_ins;
+};
 
-// An array, or a tensor if `x` is one. NULL also if it has no memory, as under a mode of
-// PyTorch's that only traces.
-PyObject *new_result(struct expectation *expected, const struct operand *x,
+// False unless it is as expected, and an exception may then be set. One with gaps joins the
+// `stand_ins`, and until they are allocated it covers its gaps too.
+bool read_operand(PyObject *object, const struct expectation *expected, struct operand *operand,
+                  struct findings *findings);
+
+// An array, or a tensor if `x` is one.
+PyObject *new_result(const struct expectation *expected, const struct operand *x,
                      struct operand *operand);
 
 // Whether writing the outputs leaves each other, the inputs, and all offsets intact until they have

@@ -18,5 +18,7 @@ struct recorder {
 // The recorder borrows from `hooks`.
 bool parse_recorder(PyObject *hooks, struct recorder *recorder);
 
-// As FlightRecorder.record, but gives 0 after an error.
-int64_t record(const struct recorder *recorder, PyFrameObject *caller);
+// As FlightRecorder.record, but gives the entry, or NULL after an error. `counts` is NULL, or the
+// bytes of those that replace the activity's own.
+PyObject *record(const struct recorder *recorder, PyFrameObject *caller, PyObject *counts,
+                 int64_t bytes, int64_t *number);

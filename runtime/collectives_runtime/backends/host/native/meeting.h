@@ -62,9 +62,14 @@ struct group {
   uint32_t step;
   // Takes over a wait that has grown long. Returns false to give up.
   bool (*wait_patiently)(struct group *);
+  // After COUNTS_DIFFER.
+  struct {
+    int sender;
+    size_t sent_bytes, due_bytes;
+  } difference;
 };
 
-enum outcome { DONE, MISMATCH, GAVE_UP };
+enum outcome { DONE, MISMATCH, COUNTS_DIFFER, GAVE_UP };
 
 static inline const uintptr_t *segment_row(const struct group *group, size_t segment) {
   return group->segments + segment * (1 + group->size);

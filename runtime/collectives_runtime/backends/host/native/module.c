@@ -15,7 +15,7 @@ typedef struct {
   struct group group;
   // The bytes of `group.segments`, and whatever keeps those segments mapped. NULL when closed.
   PyObject *memory;
-  // Python's `wait(channel, out)`, and `fail(is_mismatch)`, which always raises.
+  // Python's `wait(channel, out)`, and `fail(is_mismatch, *difference_in_rows)`, which raises.
   PyObject *wait, *fail;
   // Set while a call runs without the GIL.
   PyThreadState *thread;
@@ -64,7 +64,11 @@ static bool run_on_channel(Channel *self, const struct call *call, char *x, char
     self->is_busy = false;
     Py_DECREF(memory);
   }
-  if (outcome != DONE && !PyErr_Occurred())
+  if (outcome == COUNTS_DIFFER)
+    Py_XDECREF(PyObject_CallFunction(self->fail, "Oinn", Py_False, self->group.difference.sender,
+                                     self->group.difference.sent_bytes / call->row_bytes,
+                                     self->group.difference.due_bytes / call->row_bytes));
+  else if (outcome != DONE && !PyErr_Occurred())
     Py_XDECREF(PyObject_CallOneArg(self->fail, outcome == MISMATCH ? Py_True : Py_False));
   return outcome == DONE;
 }
@@ -135,26 +139,41 @@ static PyTypeObject ChannelType = {
     .tp_methods = channel_methods,
 };
 
-static enum launch_outcome launch(struct launcher *launcher, struct launch *call) {
+static void follow_slices(const struct launch *launch, struct call *call, struct route *routes) {
+  call->routes = routes, call->piece_bytes = 0;
+  call->x_bytes = launch->x->end - launch->x->address;
+  call->out_bytes = launch->out->end - launch->out->address;
+  for (int rank = 0; rank < launch->slice_count; rank++) {
+    struct slice slice = launch->slices[rank];
+    routes[rank].incoming = (struct transfer){0, slice.recv_start, slice.recv_bytes};
+    routes[rank].outgoing = (struct transfer){slice.send_start, 0, slice.send_bytes};
+    if ((size_t)slice.send_bytes > call->piece_bytes) call->piece_bytes = slice.send_bytes;
+  }
+}
+
+static enum launch_outcome launch(struct launcher *launcher, struct launch *launch) {
   Collective *self = (Collective *)((char *)launcher - offsetof(Collective, launcher));
-  bool is_done = run_on_channel(self->channel, &self->call, call->x->address, call->out->address);
+  struct call call = self->call;
+  struct route routes[launch->slice_count + 1];
+  if (launch->slices) follow_slices(launch, &call, routes);
+  bool is_done = run_on_channel(self->channel, &call, launch->x->address, launch->out->address);
   return is_done ? LAUNCHED : FAILED;
 }
 
 static PyObject *collective_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   static char *names[] = {"channel",  "fingerprint", "x_bytes", "out_bytes", "piece_bytes",
                           "scatters", "kernel",      "root",    "routes",    "clears",
-                          NULL};
+                          "row_bytes", NULL};
   struct call call = {.root = EVERY_RANK};
   PyObject *channel, *routes = NULL;
   int scatters, clears = 0;
   const char *kernel = NULL;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!Innnp|siSp", names, &ChannelType, &channel,
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!Innnp|siSpn", names, &ChannelType, &channel,
                                    &call.fingerprint, &call.x_bytes, &call.out_bytes,
                                    &call.piece_bytes, &scatters, &kernel, &call.root, &routes,
-                                   &clears))
+                                   &clears, &call.row_bytes))
     return NULL;
-  call.scatters = scatters, call.clears = clears;
+  call.scatters = scatters, call.clears = clears, call.is_ragged = call.row_bytes;
   if (routes) call.routes = (const struct route *)PyBytes_AS_STRING(routes);
   if (kernel && !(call.kernel = find_kernel(kernel)))
     return PyErr_Format(PyExc_LookupError, "there is no kernel %s", kernel);

@@ -136,9 +136,45 @@ static enum outcome reduce_in_two_shots(struct group *group, const struct call *
   return DONE;
 }
 
+// In a ragged call, this starts the cell that a rank fills for each peer before they first meet.
+struct offer {
+  _Alignas(32) size_t source_start;
+  size_t length, longest;
+};
+
+static size_t offer_bytes(const struct call *call) { return call->is_ragged * sizeof(struct offer); }
+
+static char *piece_of(const struct group *group, const struct call *call, int sender, uint32_t step,
+                      int receiver) {
+  return cell_of(group, sender, step, call->scatters ? receiver : 0) + offer_bytes(call);
+}
+
 // A piece that is the same for all its readers is staged once, across all cells.
 static size_t move_round_bytes(const struct group *group, const struct call *call) {
-  return group->cell_bytes * (call->scatters ? 1 : group->size);
+  return group->cell_bytes * (call->scatters ? 1 : group->size) - offer_bytes(call);
+}
+
+static void make_offers(const struct group *group, const struct call *call) {
+  for (int rank = 0; rank < group->size; rank++) {
+    struct transfer transfer = call->routes[rank].outgoing;
+    *(struct offer *)cell_of(group, group->position, group->step + 1, rank) =
+        (struct offer){transfer.source_start, transfer.length, call->piece_bytes};
+  }
+}
+
+// Completes `call`, which then has its `routes` there. False if a length is not the one due.
+static bool take_offers(struct group *group, struct call *call, struct route *routes) {
+  for (int rank = 0; rank < group->size; rank++) {
+    struct offer offer = *(struct offer *)cell_of(group, rank, group->step, group->position);
+    routes[rank] = call->routes[rank], routes[rank].incoming.source_start = offer.source_start;
+    if (offer.longest > call->piece_bytes) call->piece_bytes = offer.longest;
+    if (offer.length == routes[rank].incoming.length) continue;
+    group->difference.sender = rank, group->difference.sent_bytes = offer.length;
+    group->difference.due_bytes = routes[rank].incoming.length;
+    return false;
+  }
+  call->routes = routes;
+  return true;
 }
 
 static void stage_pieces(const struct group *group, const struct call *call, const char *x,
@@ -147,7 +183,7 @@ static void stage_pieces(const struct group *group, const struct call *call, con
     struct transfer transfer = call->routes[rank].outgoing;
     size_t bytes = portion(transfer.length, at, move_round_bytes(group, call));
     if (!bytes || rank == group->position) continue;
-    copy(cell_of(group, group->position, group->step + 1, call->scatters ? rank : 0),
+    copy(piece_of(group, call, group->position, group->step + 1, rank),
          x + transfer.source_start + at, bytes, false);
     if (!call->scatters) return;
   }
@@ -166,7 +202,7 @@ static void pull_pieces(const struct group *group, const struct call *call, char
     if (!bytes) continue;
     char *target = out + transfer.target_start + at;
     char *source = inputs[rank] ? inputs[rank] + transfer.source_start + at
-                                : cell_of(group, rank, group->step, call->scatters ? me : 0);
+                                : piece_of(group, call, rank, group->step, me);
     if (call->kernel) sources[count++] = source, total = target, total_bytes = bytes;
     else if (target != source) copy(target, source, bytes, false);
   }
@@ -175,14 +211,17 @@ static void pull_pieces(const struct group *group, const struct call *call, char
 }
 
 // Each rank copies what it is due from the others' inputs, and writes only its own output.
-static enum outcome move(struct group *group, const struct call *call, char *x, char *out) {
+static enum outcome move(struct group *group, struct call *call, char *x, char *out) {
   struct greeting own = {.fingerprint = call->fingerprint};
   if (call->piece_bytes > SMALL_BYTES) own.x = place_of(group, x, call->x_bytes);
   bool stages = own.x.segment == UNMAPPED;
 
+  if (call->is_ragged) make_offers(group, call);
   if (stages) stage_pieces(group, call, x, 0);
   enum outcome outcome = enter(group, own);
   if (outcome != DONE) return outcome;
+  struct route routes[group->size];
+  if (call->is_ragged && !take_offers(group, call, routes)) return COUNTS_DIFFER;
 
   char *inputs[group->size];
   bool uses_cells = false, uses_arrays = false, receives = false;
@@ -202,7 +241,8 @@ static enum outcome move(struct group *group, const struct call *call, char *x, 
     if (uses_cells && !meet(group)) return GAVE_UP;
     pull_pieces(group, call, inputs, out, at);
   }
-  return !uses_arrays || meet(group) ? DONE : GAVE_UP;
+  // A rank that has refused an offer stays away, so that the others fail too.
+  return !(uses_arrays || call->is_ragged) || meet(group) ? DONE : GAVE_UP;
 }
 
 bool peers_may_write(const struct call *call) {
@@ -210,7 +250,10 @@ bool peers_may_write(const struct call *call) {
 }
 
 enum outcome run_call(struct group *group, const struct call *call, char *x, char *out) {
-  if (call->routes) return move(group, call, x, out);
+  if (call->routes) {
+    struct call own = *call;
+    return move(group, &own, x, out);
+  }
   if (call->x_bytes <= SMALL_BYTES) return reduce_in_one_shot(group, call, x, out);
   return reduce_in_two_shots(group, call, x, out);
 }

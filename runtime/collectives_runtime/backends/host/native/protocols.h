@@ -37,6 +37,10 @@ struct call {
   const struct route *routes;
   // Whether an output that nothing reaches gets zeros.
   bool clears;
+  // Whether each rank knows only its own routes, less the starts in its peers' inputs. Its
+  // `piece_bytes` then need cover only what it sends.
+  bool is_ragged;
+  size_t row_bytes;
 };
 
 // Whether peers write to an output that is mapped.

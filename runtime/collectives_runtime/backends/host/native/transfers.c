@@ -1,7 +1,7 @@
 #define PY_SSIZE_T_CLEAN
 #include "transfers.h"
 
-#include "launcher.h"
+#include "host_copies.h"
 #include "links.h"
 
 typedef struct {
@@ -56,11 +56,14 @@ static enum launch_outcome launch(struct launcher *launcher, struct launch *call
   Transfers *self = (Transfers *)((char *)launcher - offsetof(Transfers, launcher));
   struct batch *batch = &self->batch;
   if (!claim(self)) return FAILED;
+  make_copies(call->x, call->x_count);
   for (int k = 0; k < batch->count; k++) {
     const struct operand *array = batch->messages[k].is_send ? x++ : out++;
     batch->progress[k] = (struct progress){.data = array->address};
   }
-  return run_claimed(self) ? LAUNCHED : FAILED;
+  if (!run_claimed(self)) return FAILED;
+  make_copies(call->out, call->out_count);
+  return LAUNCHED;
 }
 
 static PyObject *transfers_run(Transfers *self, PyObject *addresses) {
