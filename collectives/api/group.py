@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from collectives_runtime.algorithms.topology import Topology
 from collectives_runtime.arguments import as_flag, as_int, as_ints, as_messages, as_seconds
-from collectives_runtime.errors import ArgumentError, CollectiveError
+from collectives_runtime.errors import ArgumentError
 from collectives_runtime.execution.plan import NO_PLAN, Attempts
 from collectives_runtime.execution.work import Work
 from collectives_runtime.faults.callers import user_frame
@@ -521,7 +521,9 @@ class Group:
         return {key: Counter(c.calls, c.bytes) for key, c in counters.items() if c.calls}
 
     def close(self) -> None:
-        """Close this group and those split from it. Collective; a second close does nothing."""
+        """Finish this rank's calls, and leave this group and those split from it.
+
+        It waits for no other rank, and a second close does nothing."""
         self._cache.clear()
         self._objects.clear()
         self._last_all_reduce = self._last_rms_norm = "", "", NO_PLAN
@@ -538,7 +540,7 @@ class Group:
     ) -> None:
         if error is None:
             self.close()
-        else:  # the other ranks are not closing, so waiting for them would hide the error
+        else:  # waiting for calls that may never end would hide the error
             self._communicator.abandon()
 
     def _run(
@@ -594,8 +596,13 @@ def is_usable(group: Group) -> bool:
 
 
 def abandon(group: Group) -> None:
-    """Leave `group` without waiting for its other ranks."""
+    """Leave `group` at once, whatever calls are pending."""
     group._communicator.abandon()
+
+
+def abort(group: Group) -> None:
+    """Close `group`, but give up on the calls that do not end within a second."""
+    group._communicator.abort()
 
 
 def gpu_of(group: Group) -> int:
@@ -631,15 +638,3 @@ def exchange_with_tags(
 ) -> Work:
     """Start an `exchange` of (array, peer, tag). Each message is like `transfer_with_tag`'s."""
     return group._exchange(sends, recvs, "auto", True, True, group._caller(1))
-
-
-def close_calmly(group: Group) -> None:
-    """Close it, and raise a failure only if that has cost this rank a result unawares."""
-    health = group._communicator.health
-    was_observed = health.observed
-    try:
-        group.close()
-    except CollectiveError:
-        has_lost = health.has_lost_a_call or (health.monitor and health.monitor.lost_results)
-        if has_lost and not was_observed:
-            raise

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collectives.api.group import Group, abandon, called_through_torch, close_calmly, gpu_of
+from collectives.api.group import Group, abort, called_through_torch, gpu_of
 from collectives.torch_plugin import NAME
 
 from .batches import Batches
@@ -89,16 +89,16 @@ class ProcessGroupBase(dist.ProcessGroup):
         return work
 
     def shutdown(self) -> None:
-        if sys.exception():  # the other ranks are not closing, and waiting would hide the error
+        if sys.exception():  # waiting for calls that may never end would hide the error
             self.abort()
             return
         for group in () if self._is_borrowed else self.groups:
-            close_calmly(group)
+            group.close()
         self._stop_completers()
 
     def abort(self) -> None:
         for group in () if self._is_borrowed else self.groups:
-            abandon(group)
+            abort(group)
         if not self._is_borrowed:
             self._stop_completers()
 

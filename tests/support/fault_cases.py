@@ -5,12 +5,13 @@ As a program, this runs every case on the host back end and saves each rank's er
 
 import pickle
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 
 import collectives as cc
-from tests.support.fault_tools import X, error_from, hurry, start, wait_for_failure
+from tests.support.fault_tools import X, error_from, health_of, hurry, start, wait_for_failure
 
 ODD_RANK = 1
 SQUARE = np.ones((3, 3), np.float32)
@@ -107,11 +108,6 @@ MISMATCHES = {
         lambda g: g.barrier(),
         ("all_reduce(", "barrier()"),
     ),
-    "close": (
-        lambda g: g.all_reduce(X),
-        lambda g: g.close(),
-        ("all_reduce(", "close()"),
-    ),
 }
 
 #: What ranks 0 and 2 wait in, while rank 1 stays away.
@@ -120,8 +116,8 @@ WAITS = {
     "broadcast": lambda g: g.broadcast(X),
     "barrier": lambda g: g.barrier(),
     "split": lambda g: g.split([[0, 2]]),
+    "subgroup": lambda g: g.subgroup([0, 1, 2]),
     "empty": lambda g: g.empty(4, "int8"),
-    "close": lambda g: g.close(),
     "send": lambda g: g.send(X, ODD_RANK),
     "recv": lambda g: g.recv(X.copy(), ODD_RANK),
 }
@@ -207,6 +203,34 @@ def one_rank_does_not_close(world):
     return world.all_reduce(X).tolist()
 
 
+def closing_before_the_others(world):
+    group = hurry(world.split([[0, 1, 2]]), 0.1)
+    if world.rank != ODD_RANK:
+        group.close()
+    world.barrier()
+    time.sleep(0.3)
+    was_left = health_of(group).have_all_left()
+    world.barrier()
+    group.close()
+    while not health_of(group).have_all_left():
+        time.sleep(0.01)
+    return was_left
+
+
+def calls_that_need_a_rank_which_closed(world):
+    groups = [world.split([[0, 1, 2]]) for _ in range(3)]
+    if world.rank == ODD_RANK:
+        errors = [group.close() for group in groups]
+    else:
+        errors = [
+            error_from(groups[0].all_reduce, X),
+            error_from(groups[1].recv, X.copy(), ODD_RANK),
+            error_from(groups[2].subgroup, [0, 1, 2]),
+        ]
+    world.barrier()
+    return errors
+
+
 def refused_argument(world):
     error = world.rank == ODD_RANK and error_from(world.all_reduce, X, out=X[:2])
     return error, world.all_reduce(X).tolist()
@@ -233,6 +257,8 @@ CASES = {
             late_in_a_subgroup,
             exception_in_a_with_block,
             one_rank_does_not_close,
+            closing_before_the_others,
+            calls_that_need_a_rank_which_closed,
             refused_argument,
             closing_twice,
         )

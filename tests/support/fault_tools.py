@@ -49,6 +49,13 @@ def wait_for_failure(group):
         time.sleep(0.01)
 
 
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never came to hold"
+        time.sleep(0.01)
+
+
 def error_from(call, *args, **options):
     try:
         call(*args, **options)

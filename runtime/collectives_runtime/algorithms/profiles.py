@@ -1,17 +1,18 @@
 """Tuning profiles: what `collectives tune` measured, stored by the topology that it holds for."""
 
+import glob
 import json
 import os
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 
 from collectives_runtime.arguments import as_int
 from collectives_runtime.jit.cache import write_atomically
 from collectives_runtime.ops.specs import spec_of
-from collectives_runtime.stored_json import read_document
+from collectives_runtime.stored_json import parse_document
 
 from .catalog import parse_algorithm
 
@@ -58,24 +59,45 @@ def save_profile(key: str, choices: Iterable[Choice]) -> Path:
     return path
 
 
-def load_profile(key: str, check: Callable[[Choice], object] = id) -> Profile | None:
+def read_profiles() -> dict[str, bytes | OSError]:
+    """Each saved file by name, or why it cannot be read."""
+    files: dict[str, bytes | OSError] = {}
+    for name in glob.glob("*.json", root_dir=(directory := profile_path("any").parent)):
+        try:
+            files[name] = (directory / name).read_bytes()
+        except OSError as error:
+            files[name] = error
+    return files
+
+
+def load_profile(
+    key: str,
+    check: Callable[[Choice], object] = id,
+    files: Mapping[str, bytes | OSError] | None = None,
+    *,
+    warns: bool = True,
+) -> Profile | None:
     """The profile for `key`, if a sound one exists. `check` raises for a choice that cannot run."""
     path = profile_path(key)
+    content = (read_profiles() if files is None else files).get(path.name)
+    if content is None:
+        return None
     try:
-        document = read_document(path, FORMAT)
+        if isinstance(content, OSError):
+            raise OSError(str(content))
+        document = parse_document(content, FORMAT)
         if document["key"] != key:
             raise ValueError(f"it was measured on {document['key']!r}, not {key!r}")
         choices = _read_choices(document["choices"])
         for choice in choices:
             check(choice)
-    except FileNotFoundError:
-        return None
     except (OSError, ValueError, TypeError, KeyError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-        warnings.warn(
-            f"ignoring the tuning profile {path}: {cause}; run `collectives tune` again",
-            stacklevel=1,
-        )
+        if warns:
+            warnings.warn(
+                f"ignoring the tuning profile {path}: {cause}; run `collectives tune` again",
+                stacklevel=1,
+            )
         return None
     return Profile(choices)
 

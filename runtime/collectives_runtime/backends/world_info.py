@@ -1,6 +1,7 @@
 """What all groups of one world have in common."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from collectives_runtime.algorithms.topology import Placement, Topology, topology_of
 from collectives_runtime.memory.interface import Memory
@@ -18,6 +19,8 @@ class WorldInfo:
     tuned: bool = False
     #: Plan for this in place of the hardware that was found.
     topology: Topology | None = None
+    #: The files of `collectives tune`, as rank 0 read them in init.
+    profiles: Mapping[str, bytes | OSError] = field(default_factory=dict, compare=False)
 
     def topology_for(self, members: tuple[int, ...]) -> Topology:
         return self.topology or topology_of(self.placements, members)

@@ -17,7 +17,7 @@ class Bootstrap(Protocol):
         """Every rank's `value` by position, or MismatchError if the fingerprints differ."""
 
     def roll_call(self, fingerprint: int, positions: Sequence[int]) -> None:
-        """Wait for these other positions alone, and compare fingerprints with them."""
+        """Wait for these other positions alone, and compare fingerprints. Each names this one."""
 
     def subgroup(self, positions: Sequence[int], name: Key) -> "Bootstrap":
         """Called by its members alone, once they have agreed. `name` is for `Health.child`."""
@@ -28,5 +28,5 @@ class Bootstrap(Protocol):
     def progress(self) -> None:
         """Move messages that peers may be waiting for, while this rank waits for something else."""
 
-    def close(self) -> None:
-        """Release resources. All ranks have agreed to."""
+    def flush(self) -> None:
+        """See that what this rank has said gets out even if it exits now. Waits for no rank."""

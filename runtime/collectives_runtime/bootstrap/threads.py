@@ -11,6 +11,8 @@ from collectives_runtime.errors import CollectiveError
 from collectives_runtime.faults.clock import wait_in_naps
 from collectives_runtime.faults.diagnosis import Cause, Fault, Question, RankStatus
 from collectives_runtime.faults.health import Health, Key, is_in_background
+from collectives_runtime.faults.neighbours import Process
+from collectives_runtime.faults.out_of_band import Departure
 from collectives_runtime.ops.calls import Link
 
 from .turns import Turns, letting_others_run
@@ -62,8 +64,8 @@ class Cluster:
         #: Those that have not been woken.
         self._asleep: set[_Wait] = set()
         self._healths: dict[tuple[Key, int], Health] = {}
-        self._departures: dict[Key, dict[int, int]] = {}
-        self._told: dict[Hashable, deque[Any]] = defaultdict(deque)
+        self._departures: dict[Key, dict[int, Departure]] = {}
+        self._told: dict[Key, dict[Hashable, deque[Any]]] = defaultdict(lambda: defaultdict(deque))
 
     def meet(
         self,
@@ -142,11 +144,25 @@ class Cluster:
         with self._lock:
             self._healths[health.key, health.rank] = health
 
-    def unregister(self, health: Health) -> None:
+    def watch(self, processes: Sequence[Process | None]) -> None:
+        """A thread that ends says so."""
+
+    def retire(self, health: Health) -> None:
         with self._lock:
-            del self._healths[health.key, health.rank]
+            departures, members = self._departures.get(health.key, {}), health.members
+            if len(departures) < len(members):
+                return
+            healths = self._members_of(health)
+            if all(theirs.is_closed and not theirs.monitor for theirs in healths):
+                for theirs in healths:
+                    del self._healths[health.key, theirs.rank]
+                del self._departures[health.key]
+                self._told.pop(health.key, None)
 
     def listen(self) -> None:
+        """Threads hear at once."""
+
+    def expect(self) -> None:
         """Threads hear at once."""
 
     def why_silent(self, health: Health) -> str | None:
@@ -172,19 +188,24 @@ class Cluster:
                 self._wake(theirs.rank)
 
     def tell(self, health: Health, rank: int, topic: Hashable, value: Any) -> None:
-        self._told[health.key, health.rank, rank, topic].append(value)
+        self._told[health.key][health.rank, rank, topic].append(value)
 
     def heard(self, health: Health, rank: int, topic: Hashable) -> list[Any]:
-        values = self._told[health.key, rank, health.rank, topic]
+        values = self._told[health.key][rank, health.rank, topic]
         return [values.popleft()] if values else []
 
-    def leave(self, health: Health, finished: int) -> None:
+    def leave(self, health: Health, departure: Departure) -> None:
         with self._lock:
             self._wake(health.rank)
-            self._departures.setdefault(health.key, {})[health.rank] = finished
+            departures = self._departures.setdefault(health.key, {})
+            departures[health.rank] = departure
+            if len(departures) == len(health.members):
+                for theirs in self._members_of(health):
+                    theirs.note_all_left(departures.values())
 
     def departures(self, health: Health) -> Mapping[int, int]:
-        return self._departures.get(health.key, {})
+        heard = self._departures.get(health.key, {}).copy()
+        return {rank: how.finished for rank, how in heard.items() if rank != health.rank}
 
     def _members_of(self, health: Health) -> list[Health]:
         found = (self._healths.get((health.key, rank)) for rank in health.members)
@@ -206,8 +227,9 @@ class ThreadBootstrap:
 
     def roll_call(self, fingerprint: int, positions: Sequence[int]) -> None:
         health = self.health
-        ranks = sorted([health.rank, *(health.members[position] for position in positions)])
-        self._cluster.meet(health, frozenset(ranks), ranks, fingerprint, None, list)
+        for peer in sorted(health.members[position] for position in positions):
+            pair = sorted([health.rank, peer])
+            self._cluster.meet(health, frozenset(pair), pair, fingerprint, None, list)
 
     def carry(self, link: Link, fingerprint: int, array: Any) -> None:
         """Copy the sender's array into the receiver's, once both are here."""
@@ -226,8 +248,8 @@ class ThreadBootstrap:
     def progress(self) -> None:
         """Threads have no messages on their way."""
 
-    def close(self) -> None:
-        """Threads hold nothing."""
+    def flush(self) -> None:
+        """Threads hear at once."""
 
 
 def _carry(arrays: list[Any]) -> None:

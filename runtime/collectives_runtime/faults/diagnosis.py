@@ -10,9 +10,11 @@ from collectives_runtime.ops.calls import Link
 
 from .flight_recorder import CallRecord
 from .history import History
+from .out_of_band import DEAD
 from .wording import merge_alike, name_group, name_ranks
 
 _MOST_STORIES = 16
+_HAS_LEFT = "has left the group, by closing it, by exiting or by an exception"
 
 
 class Cause(enum.Enum):
@@ -24,7 +26,7 @@ class Cause(enum.Enum):
     DEADLINE = enum.auto()
     #: Every simulated rank that still runs is waiting.
     DEADLOCK = enum.auto()
-    #: A rank exited, or left the group's `with` block by an exception.
+    #: A rank has closed the group, exited or died.
     DEPARTURE = enum.auto()
     #: The library lost its connection to a rank.
     CONNECTION = enum.auto()
@@ -77,6 +79,7 @@ def diagnose(
     involved: Sequence[int],
     rank: int,
     statuses: Mapping[int, RankStatus],
+    departures: Mapping[int, int],
     timeout: float,
     why_silent: str | None,
 ) -> CollectiveError:
@@ -87,9 +90,15 @@ def diagnose(
     what = f"{own.collective} in {name_group(own.members)}" if own else "a call"
     silent = f"no answer ({why_silent or 'dead, stopped, cut off, or holding the GIL'})"
 
+    def story(rank: int, is_missing: bool) -> str:
+        if rank in statuses:
+            return _story(statuses[rank], is_missing)
+        if rank in departures:
+            return "has died" if departures[rank] == DEAD.finished else _HAS_LEFT
+        return silent
+
     def stories(missing: Sequence[int]) -> str:
-        told = {r: _story(statuses[r], r in missing) if r in statuses else silent for r in involved}
-        merged = merge_alike(told)
+        merged = merge_alike({r: story(r, r in missing) for r in involved})
         lines = [f"\n  {ranks}: {story}" for ranks, story in merged[:_MOST_STORIES]]
         return "".join(lines) + "\n  and more" * (len(merged) > _MOST_STORIES)
 
@@ -154,7 +163,7 @@ def _story(status: RankStatus, is_missing: bool) -> str:
     if call and not is_missing:
         return str(call)
     if status.has_left:
-        now = "has left the group, by exiting or by an exception"
+        now = _HAS_LEFT
     elif call and call.number > 0:
         return f"has issued the call, but had not started it: {call}"
     elif last and last.source == location:

@@ -6,7 +6,7 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -17,6 +17,8 @@ from . import clock
 from .diagnosis import Cause, Fault, Question, RankStatus, diagnose
 from .flight_recorder import FlightRecorder, as_record
 from .fork import never_destroy_in_child, refusal_in_child
+from .neighbours import Process
+from .out_of_band import DEAD, Departure
 from .wording import headline, name_group
 
 #: Names a group on all its ranks: its parent's key, and what tells it from its siblings.
@@ -24,6 +26,7 @@ Key = tuple[int, ...]
 
 #: How often a waiting rank looks up from its wait, to hear news of the others.
 _LISTEN_SECONDS = 0.02
+_NAP_SECONDS = 1e-4
 
 _in_this_process: weakref.WeakSet["Health"] = weakref.WeakSet()
 
@@ -43,10 +46,6 @@ def is_in_background() -> bool:
     return _serving.in_background
 
 
-class Deserted(CollectiveError):
-    """Ranks left without closing the group, after all their calls. `close` takes this calmly."""
-
-
 class FaultChannel(Protocol):
     """The other ranks, as far as they can be reached outside any collective."""
 
@@ -55,10 +54,17 @@ class FaultChannel(Protocol):
 
     def register(self, health: "Health") -> None: ...
 
-    def unregister(self, health: "Health") -> None: ...
+    def watch(self, processes: Sequence[Process | None]) -> None:
+        """Those of the world's ranks, to notice when one dies."""
+
+    def retire(self, health: "Health") -> None:
+        """This rank has closed the group. Answer for it until all have left, and then forget it."""
 
     def listen(self) -> None:
         """Take in what the others have said."""
+
+    def expect(self) -> None:
+        """A peer is about to say something."""
 
     def ask(self, health: "Health", question: Question) -> dict[int, RankStatus]:
         """What the ranks that answer in time, and this one, say.
@@ -75,11 +81,12 @@ class FaultChannel(Protocol):
     def heard(self, health: "Health", rank: int, topic: Hashable) -> list[Any]:
         """Take the oldest value that `rank` has told, if there is one."""
 
-    def leave(self, health: "Health", finished: int) -> None:
-        """Tell the group that this rank takes part in no collective after number `finished`."""
+    def leave(self, health: "Health", departure: Departure) -> None:
+        """Tell the group."""
 
     def departures(self, health: "Health") -> Mapping[int, int]:
-        """The ranks that have left, each with its `finished`."""
+        """The other ranks that have left or died, each with its `Departure.finished`. What they
+        sent before has had time to arrive."""
 
 
 class Monitor(Protocol):
@@ -138,6 +145,11 @@ class Health:
         self.blocked_since: float | None = None
         self.has_left = False
         self.is_closed = False
+        #: Whether all ranks have left or died.
+        self.is_deserted = False
+        #: Whether all ranks have left with no message on its way.
+        self.is_settled = False
+        self._is_unmapped = False
         #: Holds GPU memory of a group that was left, to which peers may write until the world ends.
         self.still_mapped: object = None
         #: Each frees what peers need until the group has failed, or all of them have left it.
@@ -218,18 +230,19 @@ class Health:
                 return
             if fault.cause is Cause.MISMATCH:
                 self._mismatch_at = fault.number
-            elif self._is_deserted(fault):
-                self.adopt(Deserted(f"{name_group(self.members)} is closed"))
-                return
             involved, entry = self.members, self.recorder.find(fault.number)
             links = (entry and entry[1].links) or ()
-            if peers := sorted({self.members[link.peer] for link in links} - {self.rank}):
-                fault = replace(fault, absent=fault.absent or tuple(peers))
-                involved = (self.rank, *fault.absent)
             statuses = self.channel.ask(self, Question(fault.number, self.position, links))
             statuses[self.rank] = replace(statuses[self.rank], call=entry and as_record(entry))
-            why_silent = self.channel.why_silent(self)
-            error = diagnose(fault, involved, self.rank, statuses, self.timeout, why_silent)
+            if entry and (peers := sorted({self.members[k.peer] for k in links} - {self.rank})):
+                absent = fault.absent or tuple(peers)
+                if entry[1].collective == "subgroup" and fault.cause is not Cause.MISMATCH:
+                    # Its members wait only for the first of them, which may be waiting too.
+                    came = {r for r in statuses if statuses[r].fingerprint == entry[1].fingerprint}
+                    absent = tuple(rank for rank in peers if rank not in came) or absent
+                fault, involved = replace(fault, absent=absent), (self.rank, *absent)
+            why_silent, gone = self.channel.why_silent(self), self.channel.departures(self)
+            error = diagnose(fault, involved, self.rank, statuses, gone, self.timeout, why_silent)
             if self.can_fail:  # or else another rank's verdict came while we were asking
                 self.channel.announce(self, error, statuses)
                 self.adopt(error)
@@ -254,22 +267,34 @@ class Health:
         """This rank will not finish the last `unfinished` collectives that it has issued."""
         if not self.has_left:
             self.has_left = True
-            self.channel.leave(self, self.recorder.count - unfinished)
+            is_settled = self.failed_at is None and not self.recorder.oldest_pending()
+            finished = max(self.recorder.count - unfinished, 0)
+            self.channel.leave(self, Departure(finished, is_settled, self.monitor is not None))
 
-    def mark_closed(self) -> None:
-        self.is_closed = True
-        if self.refusal is None:
-            self.refusal = ArgumentError(f"{name_group(self.members)} is closed; make a new one")
+    def close(self, *, unfinished: int = 0) -> None:
+        """Leave, refuse further calls, and stop those that are pending on the host."""
+        if not self.is_closed:
+            self.refusal = self.refusal or ArgumentError(
+                f"{name_group(self.members)} is closed; make a new one"
+            )
+            self.leave(unfinished=unfinished)
+            if self.pending:
+                self.pending.leave()
+            self.is_closed = True
+            self.channel.retire(self)
 
-    def retire(self) -> None:
-        """All ranks have closed the group, so there is nothing more to watch or to tell."""
-        self.monitor, self.has_left = None, True
-        self.mark_closed()
-        self.channel.unregister(self)
+    def note_all_left(self, departures: Collection[Departure]) -> None:
+        """From the channel."""
+        self.is_settled = all(how.is_settled for how in departures)
+        self._is_unmapped = not any(how.maps_peers for how in departures)
+        self.is_deserted = True
 
     def have_all_left(self) -> bool:
-        """After which no peer touches this rank's memory."""
-        return self.has_left and len(self.channel.departures(self)) == len(self.members) - 1
+        """After which no peer touches this rank's memory. Dead ranks have left. It never holds if
+        one has left with work on its GPU."""
+        if not self.is_deserted:
+            self.channel.listen()
+        return self._is_unmapped
 
     def tell(self, position: int, topic: Hashable, value: Any) -> None:
         """Send one peer a small value, from any thread and without waiting."""
@@ -281,8 +306,11 @@ class Health:
 
         def has_come() -> bool:
             heard.extend(self.channel.heard(self, self.members[position], topic))
+            if not heard:
+                time.sleep(_NAP_SECONDS)  # spinning would keep the GIL from a store's thread
             return bool(heard)
 
+        self.channel.expect()
         self.wait(has_come, lambda: [position])
         return heard[0]
 
@@ -293,14 +321,15 @@ class Health:
     def disown(self) -> None:
         """In a forked child: refuse all calls, and let `close` tell nobody."""
         self.still_mapped = self.still_mapped, self.monitor
-        self.refusal, self.has_left = refusal_in_child(), True
+        self.refusal, self.has_left, self.is_closed = refusal_in_child(), True, True
         self.monitor, self.failed_at, self.observed = None, None, False
 
     def notice_departures(self) -> None:
         """Fail if this rank has issued a collective that a rank which left will never join."""
+        if not (self.can_fail and (departures := self.channel.departures(self))):
+            return
         issued = self.recorder.count
-        gone = {r: n for r, n in self.channel.departures(self).items() if n < issued}
-        if gone:
+        if gone := {r: n for r, n in departures.items() if DEAD.finished < n < issued}:
             self.fail(Fault(Cause.DEPARTURE, min(gone.values()) + 1, tuple(gone)))
 
     def status(self, question: Question) -> RankStatus:
@@ -339,11 +368,11 @@ class Health:
                 self.channel.listen()
                 self.notice_departures()
                 self.check()
-                departures = self.channel.departures(self)
-                if departures and (gone := [p for p in absent() if self.members[p] in departures]):
-                    self.give_up(Cause.DEPARTURE, gone)
-                if deadline and waited > self.timeout and not done():
-                    self.give_up(Cause.DEADLINE, absent())
+                gone = self._gone_among(absent, may_need_all=deadline and self.current >= 0)
+                if gone or (deadline and waited > self.timeout):
+                    if done():
+                        return
+                    self.give_up(Cause.DEPARTURE if gone else Cause.DEADLINE, gone or absent())
 
     @contextlib.contextmanager
     def blocking(self) -> Iterator[None]:
@@ -357,10 +386,14 @@ class Health:
             if was_sound and self.failed_at is not None:
                 self.check()  # the call came back only because it was aborted, or too late
 
-    def _is_deserted(self, fault: Fault) -> bool:
-        entry, gone = self.recorder.find(fault.number), self.channel.departures(self)
-        is_closing = entry is not None and entry[1].collective == "close"
-        return is_closing and any(rank in gone for rank in fault.absent)
+    def _gone_among(self, absent: Callable[[], Iterable[int]], *, may_need_all: bool) -> list[int]:
+        """A rank that left has said which collectives it finished. A dead one has not."""
+        departures, members = self.channel.departures(self), self.members
+        if not departures:
+            return []
+        if (awaited := list(absent())) or not may_need_all:
+            return [position for position in awaited if members[position] in departures]
+        return [p for p, rank in enumerate(members) if departures.get(rank) == DEAD.finished]
 
 
 def _disown_all() -> None:

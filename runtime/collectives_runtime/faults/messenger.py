@@ -15,25 +15,29 @@ from .diagnosis import Question, RankStatus
 from .exit import say
 from .health import Health, Key
 from .history import History, compare, condense
-from .mailbox import Mailbox
+from .neighbours import Neighbours, Process
+from .out_of_band import DEAD, Departure, Departures, OutOfBand
 
 #: How long ranks get to answer a question.
 ANSWER_SECONDS = 2.0
 #: A rank that leaves by an exception gets this long to show it, before others add their own.
 LEAVING_SECONDS = 1.0
+#: What a rank sent before it died gets this long to arrive.
+DYING_SECONDS = 0.5
 
-#: What an inquiry is about: a group, or None for the end of the job.
+#: What an inquiry or a departure is about: a group, or None for the end of the job.
 Topic = Key | None
 
 
 class Messenger:
     """One rank's `FaultChannel`. Any thread may use it."""
 
-    def __init__(self, mailbox: Mailbox) -> None:
-        self.mailbox, self.rank, self.size = mailbox, mailbox.rank, mailbox.size
+    def __init__(self, out_of_band: OutOfBand) -> None:
+        self.out_of_band, self.rank, self.size = out_of_band, out_of_band.rank, out_of_band.size
         self.groups: dict[Key, Health] = {}
-        #: Ranks that have finished with this world, as all do when their processes end.
-        self.finished: set[int] = set()
+        self.neighbours = Neighbours()
+        #: Whether this rank has finished with the world, as all do when their processes end.
+        self.has_said_goodbye = False
         #: Ranks that have not answered the latest `ping`.
         self.unresponsive: set[int] = set()
         #: The messages of the errors on which some rank has printed a report.
@@ -45,31 +49,44 @@ class Messenger:
         self.end_was_reported = False
         self._main_thread = threading.get_ident()
         self._lock = threading.RLock()
-        #: By group and rank: when we heard that it left, and the last collective it finished.
-        self._departures: dict[Key, dict[int, tuple[float, int]]] = {}
+        #: By rank: when we heard that it left, and how.
+        self._departures: dict[Topic, dict[int, tuple[float, Departure]]] = {}
+        #: The groups that this rank has left, and some other has not.
+        self._left: dict[Key, Health] = {}
+        self._deaths = 0
         self._leaders: dict[Topic, int] = {}
         self._answers: dict[Topic, dict[int, Any]] = {}
-        #: What threads that may not use the mailbox have to tell: a rank, and the message.
-        self._untold: deque[tuple[int, tuple[Any, ...]]] = deque()
-        #: By group, sender and topic.
-        self._told: dict[tuple[Key, int, Hashable], deque[Any]] = {}
+        #: By group, and then by sender and topic.
+        self._told: dict[Key, dict[tuple[int, Hashable], deque[Any]]] = {}
 
     def register(self, health: Health) -> None:
         self.groups[health.key] = health
 
-    def unregister(self, health: Health) -> None:
-        del self.groups[health.key]
+    def watch(self, processes: Sequence[Process | None]) -> None:
+        self.neighbours = Neighbours(processes)
+
+    def forget(self, health: Health) -> None:
+        with self._lock:
+            for by_group in (self._departures, self._leaders, self._answers, self._told):
+                by_group.pop(health.key, None)
+            del self.groups[health.key]
 
     def listen(self) -> None:
         with self._lock:
-            while self._untold and self.mailbox.is_open:
-                rank, message = self._untold.popleft()
-                self.mailbox.post([rank], message)
-            for sender, message in self.mailbox.poll():
+            for sender, message in self.out_of_band.poll():
                 self._handle(sender, *message)
+            for topic, departures in self.out_of_band.published():
+                self._note(topic, departures)
+            if (deaths := len(self._heard_dead())) > self._deaths:
+                self._deaths = deaths
+                for key in list(self._left):
+                    self._note(key, {})
+
+    def expect(self) -> None:
+        self.out_of_band.expect()
 
     def why_silent(self, health: Health) -> str | None:
-        return self.mailbox.why_silent(waits_on_host=health.monitor is None)
+        return self.out_of_band.why_silent(waits_on_host=health.monitor is None)
 
     def ask(self, health: Health, question: Question) -> dict[int, RankStatus]:
         answers = self.inquire(health.key, health.members, question, lambda: not health.can_fail)
@@ -84,28 +101,55 @@ class Messenger:
         self._send(health.members, "failure", health.key, error)
 
     def tell(self, health: Health, rank: int, topic: Hashable, value: Any) -> None:
-        self._untold.append((rank, ("told", health.key, (topic, value))))
-        self.listen()
+        self._send([rank], "told", health.key, (topic, value))
 
     def heard(self, health: Health, rank: int, topic: Hashable) -> list[Any]:
-        self.mailbox.expect()
         with self._lock:
             self.listen()
-            values = self._told.get((health.key, rank, topic))
-            return [values.popleft()] if values else []
+            told = self._told.get(health.key, {})
+            if not (values := told.get((rank, topic))):
+                return []
+            if len(values) == 1:
+                del told[rank, topic]
+            return [values.popleft()]
 
-    def leave(self, health: Health, finished: int) -> None:
-        self._send(health.members, "departure", health.key, finished)
+    def leave(self, health: Health, departure: Departure) -> None:
+        with self._lock:
+            self._left[health.key] = health
+            self._publish(health.key, health.members, departure)
 
     def departures(self, health: Health) -> dict[int, int]:
-        heard = self._departures.get(health.key, {}).copy()
-        latest = clock.now() - LEAVING_SECONDS
-        return {rank: finished for rank, (when, finished) in heard.items() if when < latest}
+        heard, dead = self._departures.get(health.key), self._heard_dead()
+        if not (heard or dead):
+            return {}
+        heard, latest = dict(heard or ()), clock.now() - LEAVING_SECONDS
+        gone = {rank: how.finished for rank, (when, how) in heard.items() if when < latest}
+        for rank in dead.intersection(health.members):
+            gone[rank] = heard[rank][1].finished if rank in heard else DEAD.finished
+        gone.pop(self.rank, None)
+        return gone
 
     def say_goodbye(self) -> None:
-        if self.rank not in self.finished:
-            self.finished.add(self.rank)
-            self._send(range(self.size), "goodbye", None, None)
+        if not self.has_said_goodbye:
+            self.has_said_goodbye = True
+            self.out_of_band.detach()
+            self._publish(None, range(self.size), Departure())
+
+    def finished(self) -> set[int]:
+        """The ranks that have said goodbye, or never will."""
+        return {*self._departures.get(None, {}).copy(), *self.neighbours.dead()}
+
+    def gone(self) -> set[int]:
+        """The ranks from which no message will come."""
+        topics = self._departures.copy().values()
+        told = {rank for heard in topics for rank, (_, how) in heard.copy().items() if how == DEAD}
+        return told.union(self.neighbours.dead())
+
+    def write_off(self, ranks: set[int]) -> None:
+        """Have no rank wait at its exit for these."""
+        with self._lock:
+            self.out_of_band.publish(None, range(self.size), dict.fromkeys(ranks, DEAD))
+            self._note(None, dict.fromkeys(ranks, DEAD))
 
     def ping(self, ranks: set[int]) -> None:
         self.unresponsive = ranks.copy()
@@ -125,21 +169,21 @@ class Messenger:
         A rank that has been asked yields to the asker. Ranks that ask at the same moment each get
         the other's question before its answer, and the higher one yields.
         """
-        while self.mailbox.is_open and not is_settled():
+        while self.out_of_band.is_open and not is_settled():
             answers: dict[int, Any] = {}
             with self._lock:
                 self.listen()
                 if self._leaders.setdefault(topic, self.rank) == self.rank:
                     self._answers[topic] = answers
                     self._send(ranks, "question", topic, question)
-            end = clock.now() + ANSWER_SECONDS
-            while self._leaders[topic] == self.rank and not is_settled():
-                if len(answers) == len(ranks) - 1 or clock.now() > end:
+            end, awaited = clock.now() + ANSWER_SECONDS, set(ranks) - self.gone() - {self.rank}
+            while self._leaders.get(topic) == self.rank and not is_settled():
+                if awaited <= answers.keys() or clock.now() > end:
                     return answers.copy()
                 self._pause()
             while not is_settled() and clock.now() < end + ANSWER_SECONDS:
                 self._pause()
-            del self._leaders[topic]  # if nothing is settled, the leader is stuck itself
+            self._leaders.pop(topic, None)  # if nothing is settled, the leader is stuck itself
         return {}
 
     def _healths(self) -> list[Health]:
@@ -151,7 +195,30 @@ class Messenger:
 
     def _send(self, ranks: Sequence[int], *message: Any) -> None:
         with self._lock:
-            self.mailbox.post(ranks, message)
+            self.out_of_band.post(ranks, message)
+
+    def _heard_dead(self) -> set[int]:
+        latest = clock.now() - DYING_SECONDS
+        return {rank for rank, when in self.neighbours.dead().items() if when < latest}
+
+    def _publish(self, topic: Topic, ranks: Sequence[int], own: Departure) -> None:
+        """With the deaths on this host, which the ranks of other hosts cannot see."""
+        with self._lock:
+            dead = self._heard_dead().intersection(ranks) - self._departures.get(topic, {}).keys()
+            self.out_of_band.publish(topic, ranks, {self.rank: own} | dict.fromkeys(dead, DEAD))
+            self._note(topic, {self.rank: own})
+
+    def _note(self, topic: Any, departures: Departures) -> None:
+        if topic is not None and topic not in self.groups and self.rank in departures:
+            return  # an echo, after the group was forgotten
+        heard, now = self._departures.setdefault(topic, {}), clock.now()
+        for rank, how in departures.items():
+            heard.setdefault(rank, (now, how))
+        if health := self._left.get(topic):
+            dead = self._heard_dead().intersection(health.members) - heard.keys()
+            if len(heard) + len(dead) == len(health.members):
+                del self._left[topic]
+                health.note_all_left([*(how for _, how in heard.values()), *[DEAD] * len(dead)])
 
     def _status(self, health: Health, question: Question) -> RankStatus:
         location = whereabouts(self._main_thread)
@@ -168,20 +235,17 @@ class Messenger:
                 else:
                     self.was_asked_early = self.last_words is None
                     self._send([sender], "answer", topic, (self.history(), self.last_words))
-            case "answer":
+            case "answer" if topic in self._answers:
                 self._answers[topic][sender] = content
             case "failure" if health:
                 self.reported.add(str(content))
                 health.adopt(content)
-            case "departure":
-                self._departures.setdefault(topic, {})[sender] = clock.now(), content
             case "told":
-                self._told.setdefault((topic, sender, content[0]), deque()).append(content[1])
+                told = self._told.setdefault(topic, {})
+                told.setdefault((sender, content[0]), deque()).append(content[1])
             case "ping":
                 self._send([sender], "pong", None, None)
             case "pong":
                 self.unresponsive.discard(sender)
             case "end":
                 self.end_was_reported = True
-            case "goodbye":
-                self.finished.add(sender)

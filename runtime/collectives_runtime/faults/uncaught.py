@@ -83,7 +83,8 @@ def _end_job(rank: int, error: BaseException, *, is_shown: bool) -> NoReturn:
     fallback = threading.Timer(_PATIENCE_SECONDS, end, [report])
     try:
         fallback.start()
-        world = max(watchdog.running[::-1], key=lambda open_: open_.size, default=None)
+        worlds = [world for world in watchdog.running[::-1] if not world.has_said_goodbye]
+        world = max(worlds, key=lambda open_: open_.size, default=None)
         if world and (words.is_echo or not world.was_asked_early):
             report = _joint_report(world, rank, words)
         if report is None:

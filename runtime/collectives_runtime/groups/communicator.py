@@ -1,6 +1,8 @@
 """One rank's end of a group: a bootstrap, and back ends in order of preference."""
 
 import contextlib
+import hashlib
+import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
@@ -20,15 +22,19 @@ from collectives_runtime.execution.order import Order
 from collectives_runtime.execution.plan import Plan
 from collectives_runtime.execution.work import Work
 from collectives_runtime.faults.callers import user_frame
-from collectives_runtime.faults.health import Deserted, Key
+from collectives_runtime.faults.health import Key
+from collectives_runtime.faults.wording import name_group
 from collectives_runtime.memory.foreign import Array
-from collectives_runtime.ops.calls import ArrayInfo, Call
+from collectives_runtime.ops.calls import ArrayInfo, Call, fingerprint_of
 from collectives_runtime.ops.numerics import as_dtype
 from collectives_runtime.ops.replica_groups import check_ids, format_groups, parse_groups
 from collectives_runtime.ops.specs import Barrier
 from collectives_runtime.ops.transfers import RollCall
 
 from .planner import Planner
+
+#: How long `abort` lets calls that are under way go on.
+_ABORT_SECONDS = 1.0
 
 
 class Communicator:
@@ -39,7 +45,7 @@ class Communicator:
         connect: Connect,
         parent: "Communicator | None" = None,
     ) -> None:
-        """Collective, as part of init or split."""
+        """Local: its back ends get their resources in the first call that needs them."""
         self.job, self.memory, self.bootstrap = job, job.memory, bootstrap
         self.health = health = bootstrap.health
         self.members, self.position = health.members, health.position
@@ -51,7 +57,7 @@ class Communicator:
         self.before_teardown: list[Callable[[], None]] = []
         self._connect, self._parent = connect, parent
         self._children: list[Communicator] = []
-        self._subgroups_made: Counter[tuple[int, ...]] = Counter()
+        self._subgroups_made: Counter[bytes] = Counter()
         #: By address: the order number that all ranks share, and the array.
         self._allocations: dict[int, tuple[int, Array]] = {}
         if parent:
@@ -61,10 +67,9 @@ class Communicator:
             health.pending = self.order.lanes
             self._planner = planner = Planner(job, self.backends, self.order)
             if job.tuned and self.size > 1:
-                # One rank reads, so all agree even if their disks do not.
-                first = self.position == 0
-                profile = load_profile(self.profile_key, planner.check_choice) if first else None
-                planner.profile = self.share(profile)[0]
+                planner.profile = load_profile(
+                    self.profile_key, planner.check_choice, job.profiles, warns=self.position == 0
+                )
         except BaseException as error:
             health.interrupted(error)
             self.abandon()
@@ -139,20 +144,23 @@ class Communicator:
                 "none twice; ranks that are not members do not call it"
             )
         others = tuple(position for position in positions if position != self.position)
-        call, recorder = (
-            Call(RollCall("subgroup", str(list(positions)), others), (), 0),
-            self.health.recorder,
-        )
         self._wait_for_collectives()
         self.health.check()
-        activity = recorder.activity(call.spec.name, str(call), links=call.links)
-        recorder.record(activity, user_frame())
-        with self._in_step():
-            self.bootstrap.roll_call(call.fingerprint, others)
-        self._subgroups_made[positions] += 1
-        return self._child(
-            positions, (-self._subgroups_made[positions], len(positions), *positions), timeout
+        call = Call(RollCall("subgroup", str(list(positions)), others), (), 0)
+        # Short, because every message in the new group carries its name.
+        digest = hashlib.blake2b(str(call).encode(), digest_size=7).digest()
+        name = -1 - self._subgroups_made[digest], int.from_bytes(digest)
+        fingerprint, recorder = fingerprint_of(str(name)), self.health.recorder
+        activity = recorder.activity(
+            call.spec.name, str(call), links=call.links, fingerprint=fingerprint
         )
+        recorder.record(activity, user_frame())
+        peers = others if self.position == min(positions) else [min(positions)]
+        with self._in_step():
+            for _ in range(2):  # the first member hears from all, and then they from it
+                self.bootstrap.roll_call(fingerprint, peers)
+        self._subgroups_made[digest] += 1
+        return self._child(positions, name, timeout)
 
     def empty(self, shape: Any, dtype: Any) -> Array:
         shape, dtype = as_shape(shape), as_dtype(dtype)
@@ -199,44 +207,73 @@ class Communicator:
             child.finish_pending()
 
     def close(self) -> None:
-        """Collective on a sound group. On a failed one it is local, and releases nothing that a
-        peer might still touch."""
+        """Finish this rank's own calls, and leave. Raises only if one of those has failed."""
         try:
             while self._children:
                 self._children[-1].close()
-            self._raise_unseen_failures()
+            self._finish_own_calls()
             if self.usable:
-                self.synchronize()  # so that giving up on a rank that has left aborts no result
                 self._drop_graphs()
-                self.agree_on("close")
                 self.health.monitor = None
                 with self._in_step():
                     for backend in self.backends:
                         backend.close()
                 self._allocations.clear()
-                self.health.retire()
-                self.bootstrap.close()
-        except Deserted:
-            pass
         finally:
             self.abandon()
 
+    def abort(self) -> None:
+        """Close, but give up on the calls that do not end at once, and raise nothing for them."""
+        timer = threading.Timer(_ABORT_SECONDS, self._cut_short)
+        timer.start()
+        try:
+            with contextlib.suppress(CollectiveError):
+                self.close()
+        finally:
+            timer.cancel()
+            timer.join()
+
     def abandon(self) -> None:
-        """Leave without the others, whose next call in this group then fails."""
+        """Leave at once. The GPU goes on with its calls, and keeps all that peers might touch."""
         for child in self._children[::-1]:
             child.abandon()
-        unfinished = self.order.lanes.collectives.value
-        self.health.mark_closed()
-        self.health.leave(unfinished=unfinished)
-        self.order.lanes.leave()
+        health, was_closed = self.health, self.health.is_closed
+        if health.monitor:
+            health.still_mapped = self
+        health.close(unfinished=self.order.lanes.collectives.value)
         for backend in self.backends:
             backend.abandon()
         self._drop_graphs()
-        if self.health.monitor:  # on a GPU, and not closed in step
-            self.health.still_mapped = self
         if self._parent:
             self._parent._children.remove(self)
             self._parent = None
+        if not was_closed:
+            self.bootstrap.flush()
+
+    def _finish_own_calls(self) -> None:
+        health = self.health
+        if health.observed or health.is_closed:
+            if health.hides_garbage:
+                health.check()
+            return
+        self.order.lanes.finish()
+        self._wait_for_device()
+        health.poll()
+        monitor = health.monitor
+        if health.failed_at is not None and (
+            health.has_lost_a_call or (monitor and (not monitor.is_idle() or monitor.lost_results))
+        ):
+            health.check()
+
+    def _cut_short(self) -> None:
+        for child in self._children.copy():
+            child._cut_short()
+        health = self.health
+        unfinished = max(self.order.lanes.collectives.value, health.monitor is not None)
+        if self.usable:
+            health.adopt(CollectiveError(f"{name_group(self.members)} was aborted"))
+            health.observed = True
+            health.leave(unfinished=unfinished)
 
     def _child(
         self, positions: Sequence[int], name: Key, timeout: float | None = None

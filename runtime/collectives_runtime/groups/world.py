@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from collectives_runtime.algorithms.profiles import read_profiles
 from collectives_runtime.algorithms.topology import Placement, Topology, rank_on_host
 from collectives_runtime.backends import simulated
 from collectives_runtime.backends.cuda.device import discovery
@@ -23,6 +24,7 @@ from collectives_runtime.bootstrap.threads import Cluster, RankThread, ThreadBoo
 from collectives_runtime.errors import ArgumentError, CollectiveError
 from collectives_runtime.faults.callers import user_frame
 from collectives_runtime.faults.health import Health
+from collectives_runtime.faults.neighbours import this_process
 from collectives_runtime.faults.wording import headline, name_ranks
 from collectives_runtime.memory.host import HostMemory
 from collectives_runtime.memory.interface import Memory
@@ -76,21 +78,26 @@ def start_world(
         options = f"backend={backend!r}, check={check}, tuned={tuned}, topology={topology}"
         activity = bootstrap.health.recorder.activity("init", f"init({options})")
         bootstrap.health.recorder.record(activity, user_frame())
-        hosts = bootstrap.all_gather(fingerprint_of(options), socket.gethostname())
-        job = WorldInfo("host", HostMemory(), tuple(map(Placement, hosts)), check, tuned, topology)
+        # One rank reads, so all agree even if their disks do not.
+        profiles = read_profiles() if tuned and bootstrap.health.rank == 0 else {}
+        own = socket.gethostname(), this_process(), profiles
+        hosts, processes, files = zip(
+            *bootstrap.all_gather(fingerprint_of(options), own), strict=True
+        )
+        bootstrap.health.channel.watch(processes)
+        placements = tuple(map(Placement, hosts))
+        job = WorldInfo("host", HostMemory(), placements, check, tuned, topology, files[0])
         if backend != "host" and (cuda_job := _on_gpus(job, bootstrap, device, backend == "cuda")):
             from collectives_runtime.backends.cuda import connect as cuda
 
             return Communicator(cuda_job, bootstrap, cuda.connect)
         return Communicator(job, bootstrap, _on_host(bootstrap))
     except _NoCuda as refusal:
-        bootstrap.health.retire()
-        bootstrap.close()
+        bootstrap.health.close()
         raise CollectiveError(*refusal.args) from None
     except BaseException as error:
         bootstrap.health.interrupted(error)
-        bootstrap.health.leave()
-        bootstrap.health.mark_closed()
+        bootstrap.health.close()
         raise
 
 

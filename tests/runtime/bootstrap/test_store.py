@@ -48,34 +48,34 @@ def test_any_store_serves_worlds_in_turn_and_side_by_side_and_keeps_no_keys(tmp_
         class Plain(dist.Store):
             "Written in Python, so it has no `clone`, and PyTorch's own `append`."
 
-        for name in ("set", "get", "compare_set", "delete_key"):
+        for name in ("set", "get", "add", "compare_set", "delete_key"):
             setattr(Plain, name, lambda _, *args, name=name: getattr(tcp, name)(*args))
 
         def exercise(world):
             with world.split([list(range(world.size))[::-1]]) as group:
                 return group.all_gather(np.array([rank]), algorithm="mpi").tolist()
 
-        def count_keys():
+        def wait_for_keys(most):
             control.barrier()
-            count = tcp.num_keys()
+            wait_until(lambda: tcp.num_keys() <= most)
             control.barrier()
-            return count
 
         control = start(store=dist.FileStore(sys.argv[1], 3), rank=rank, size=3)
-        empty = count_keys()
+        empty = tcp.num_keys()
+        control.barrier()
         for other in (tcp, Plain()):
             first, second = (start(store=store, rank=rank, size=3) for store in (tcp, other))
             for _ in range(5):
                 assert exercise(first) == exercise(second) == exercise(control) == [2, 1, 0]
             large = first._communicator.bootstrap.all_gather(0, bytes([rank]) * (5 << 20))
             assert large == [bytes([r]) * (5 << 20) for r in range(3)]
-            assert count_keys() <= empty + 2 * 3  # an inbox for each rank of each world
+            wait_for_keys(empty + 2 * 3)  # an inbox for each rank of each world
             if rank:
                 with start(store=dist.PrefixStore("pair", tcp), rank=2 - rank, size=2) as pair:
                     assert exercise(pair) == [1, 2]
             first.close()
             second.close()
-            assert count_keys() == empty
+            wait_for_keys(empty)
         with start(store=dist.HashStore(), rank=0, size=1) as alone:
             assert exercise(alone) == [rank]
         control.close()

@@ -81,7 +81,7 @@ A rank is late for `init`, or gives another `size`:
 A rank is killed, and no launcher ends the job:
 - test_a_rank_that_dies_is_named_by_those_that_wait_in_gloo
 Gloo finds no network:
-- test_a_rank_whose_gloo_cannot_start_fails_init_on_all
+- test_a_rank_whose_gloo_cannot_start_fails_the_first_call_on_all
 A rank stalls, in our kernels or in NCCL:
 - test_a_stalled_rank_is_named
 A peer is late for NCCL's first message between the two:

@@ -124,6 +124,16 @@ def test_close_does_not_need_a_rank_that_has_left(outcomes):
     assert outcomes("one_rank_does_not_close") == [SUM] * 3
 
 
+def test_close_waits_for_nobody_and_all_have_left_only_with_the_last(outcomes):
+    assert outcomes("closing_before_the_others") == [False] * 3
+
+
+def test_a_call_that_needs_a_rank_which_has_closed_names_it(outcomes):
+    for errors in outcomes("calls_that_need_a_rank_which_closed")[::2]:
+        assert [error.missing_ranks for error in errors] == [(1,)] * 3
+        assert all(story(error, "rank 1").startswith("has left the group") for error in errors)
+
+
 def test_a_refused_argument_leaves_the_ranks_in_step(outcomes):
     errors, sums = zip(*outcomes("refused_argument"), strict=True)
     assert isinstance(errors[1], cc.ArgumentError)

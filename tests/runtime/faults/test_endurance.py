@@ -27,6 +27,8 @@ def make_calls(world, count):
         world.all_reduce(X)
 
 def usage(world):
+    if world.backend == "host":
+        wait_until(lambda: len(health_of(world).channel.groups) == 1)
     for _ in range(CAPACITY):  # so that the record of recent calls is the same each time
         note_call(world, "filler()")
     world.barrier()
@@ -34,9 +36,10 @@ def usage(world):
     if world.rank == 0:  # a second simulated rank would count this one's open files
         gc.collect()
         process = psutil.Process()
+        descriptors = min(process.num_fds() for _ in range(9))  # the watchdog opens some in /proc
         with open("/proc/self/maps") as maps:
             mappings = len(maps.readlines())
-        found = [process.memory_info().rss, sys.getallocatedblocks(), process.num_fds(), mappings]
+        found = [process.memory_info().rss, sys.getallocatedblocks(), descriptors, mappings]
     world.barrier()
     return np.array(found)
 

@@ -114,7 +114,7 @@ def test_an_exception_outside_with_ends_the_job(job):
     finally:
         world.close()
 """)
-def test_an_exception_is_not_hidden_by_the_mismatch_that_it_causes(job):
+def test_an_exception_is_not_hidden_by_the_timeout_that_it_causes(job):
     assert_ended(job, "LookupError: the cause")
 
 

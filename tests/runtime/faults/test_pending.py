@@ -38,9 +38,9 @@ def test_a_pending_recv_does_not_hold_up_an_exit(job):
     world = start()
     if world.rank == 1:
         world.recv(X.copy(), 0, async_op=True)
+        error_from(world.close)
     else:
-        hurry(world)
-    error_from(world.close)
+        error_from(hurry(world).barrier)
 """
 )
 def test_the_call_that_close_waits_for_is_shown(job):

@@ -13,7 +13,8 @@ BARE = ("bare",)
     if world.rank == 0:
         time.sleep(0.5)  # until the others have left the barrier
         os.kill(os.getpid(), signal.SIGKILL)
-    print(error_from(world.all_reduce, X, algorithm="mpi"))
+    error = str(error_from(world.all_reduce, X, algorithm="mpi"))
+    assert "rank 0 died" in error or "rank 0: has died" in error, error
     wait_for_failure(pair)
     print(error_from(pair.barrier))
     print(error_from(start))
@@ -21,7 +22,7 @@ BARE = ("bare",)
     under=BARE,
 )
 def test_the_death_of_the_stores_host_is_an_error(job):
-    for what in ("group [0, 1, 2] has failed", "group [1, 2] has failed", "init failed"):
+    for what in ("group [1, 2] has failed", "init failed"):
         assert job.stdout.count(f"{what}, because the store is lost") == 2, job.output
 
 
@@ -83,8 +84,11 @@ def test_a_store_that_never_starts_is_a_timeout(job):
 @runs(
     """
     world = start()
-    world.barrier()
-    if world.rank == 2:
+    for peer in (0, 1) if world.rank == 2 else ():
+        world.send(X, peer, algorithm="mpi")
+    if world.rank < 2:
+        world.recv(X.copy(), 2, algorithm="mpi")
+    else:
         time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGKILL)
     world.recv(X.copy(), 2, algorithm="mpi")
@@ -92,7 +96,8 @@ def test_a_store_that_never_starts_is_a_timeout(job):
     under=BARE,
 )
 def test_a_rank_that_dies_is_named_by_those_that_wait_in_gloo(job):
-    assert "recv in group [0, 1, 2] lost a connection: rank 2 did not arrive" in job.stderr
+    assert "recv in group [0, 1, 2] can never finish: rank 2 did not arrive" in job.stderr
+    assert "rank 2: has died" in job.stderr
     assert "collectives: ending the job." in job.stderr
 
 
@@ -100,10 +105,10 @@ def test_a_rank_that_dies_is_named_by_those_that_wait_in_gloo(job):
     """
     if os.environ["RANK"] == "1":
         os.environ["GLOO_SOCKET_IFNAME"] = "no-such-network"
-    print(error_from(start))
+    print(error_from(start().all_reduce, X, algorithm="mpi"))
 """,
     under=BARE,
 )
-def test_a_rank_whose_gloo_cannot_start_fails_init_on_all(job):
+def test_a_rank_whose_gloo_cannot_start_fails_the_first_call_on_all(job):
     assert "name a network that all hosts share in GLOO_SOCKET_IFNAME" in job.check().stdout
     assert job.stdout.count("can never finish: rank 1 did not arrive") == 2, job.output

@@ -63,18 +63,20 @@ def test_worlds_fail_one_at_a_time(job):
     import psutil
 
     def resources():
-        return threading.active_count(), psutil.Process().num_fds()
+        return psutil.Process().num_threads(), psutil.Process().num_fds()
 
     start().close()
+    wait_until(lambda: threading.active_count() == 1)
     before = resources()
-    with start() as world:
-        world.split([[2, 0]])
-        world.all_reduce(world.empty(1 << 16, "int8"))
-    patience = time.monotonic() + 10  # a store's host sees its clients go a little later
-    while resources() > before:
-        assert time.monotonic() < patience, (before, resources())
-        time.sleep(0.01)
-    assert threading.active_count() == 1 and not psutil.Process().children()
+    for _ in range(5):
+        with start() as world:
+            world.split([[2, 0]])
+            world.all_reduce(world.empty(1 << 16, "int8"))
+            world.all_reduce(X, algorithm="mpi")
+            ring = [(X, (world.rank + 1) % 3)], [(X.copy(), (world.rank - 1) % 3)]
+            world.exchange(*ring, algorithm="mpi")
+    wait_until(lambda: all(np.less_equal(resources(), before)))
+    assert not psutil.Process().children()
 """,
     under=BOTH,
 )
@@ -141,8 +143,11 @@ def test_mpi_without_threads_exits_from_a_world_that_was_left_long_ago(job):
             note_call(group, "all_reduce(garbage)")
             gpu.give_up(absent=(2,))
         assert gpu.aborted.wait(60)
-        error = error_from(getattr(group if observe == "barrier" else world, observe))
-        assert error.missing_ranks == (2,)
+        call = getattr(group if observe == "barrier" else world, observe)
+        if observe == "close" and world.rank:
+            call()  # the failure has cost this rank nothing
+        else:
+            assert error_from(call).missing_ranks == (2,)
     time.sleep(4)
 """)
 def test_an_error_on_the_gpu_surfaces_at_the_next_call_synchronize_or_close(job):
@@ -213,8 +218,8 @@ def test_a_rank_may_take_its_time_after_a_failure(job):
 @runs("""
     import warnings
     from mpi4py import MPI
-    from collectives_runtime import world as bootstrap
-    from collectives_runtime.backends.cuda import discovery
+    from collectives_runtime.groups import world as bootstrap
+    from collectives_runtime.backends.cuda.device import discovery
     from collectives_runtime.algorithms.topology import Gpu
 
     def open_gpu(device):
@@ -235,7 +240,7 @@ def test_a_rank_may_take_its_time_after_a_failure(job):
         assert shown == [(True, __file__)] * (rank == 0), caught
         assert expected in str(error_from(cc.init, backend="cuda"))
     assert "only GPUs 0 to 0" in str(error_from(cc.init, device=rank))
-    assert threading.active_count() == 1
+    wait_until(lambda: threading.active_count() == 1)
 """)
 def test_all_ranks_fall_back_when_one_cannot_use_its_gpu(job):
     assert_quiet(job)
@@ -317,6 +322,7 @@ def test_a_forked_child_is_refused_and_its_exit_harms_nobody(job):
         return psutil.Process().num_threads()
 
     start().close()
+    wait_until(lambda: threading.active_count() == 1)
     before = threads()
     for attempt in range(4):
         try:
@@ -329,8 +335,7 @@ def test_a_forked_child_is_refused_and_its_exit_harms_nobody(job):
                 raise LookupError
         except (LookupError, cc.MismatchError):
             pass
-    while threads() > before:
-        time.sleep(0.05)
+    wait_until(lambda: threads() <= before)
 """,
     under=BOTH,
 )

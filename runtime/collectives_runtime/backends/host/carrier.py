@@ -47,10 +47,10 @@ class HostLibrary(Protocol):
         self, sends: Sequence[Message], receives: Sequence[Message], tags: tuple[int, int]
     ) -> Request:
         """Post all together, with a tag for each side. At most one message goes each way between
-        two ranks."""
+        two ranks. Unless its tags are COLLECTIVE, it has one peer, and needs no `open`."""
 
-    def close(self) -> None:
-        """Collective, with all ranks idle."""
+    def open(self) -> None:
+        """Before each collective that may move data, on all ranks, once they have agreed on it."""
 
 
 def spans(length: int, itemsize: int = 1) -> Iterator[slice]:

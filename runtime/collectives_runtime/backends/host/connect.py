@@ -20,7 +20,6 @@ from .shared_memory import SharedMemoryBackend
 def connect(
     open_library: Callable[..., HostLibrary], job: WorldInfo, bootstrap: Bootstrap
 ) -> tuple[Order, list[Backend]]:
-    """`open_library(bootstrap)` is collective."""
     if len(bootstrap.health.members) == 1:
         return Order(bootstrap), [LocalBackend(job.memory)]
     native_dispatcher()  # now, so that no call waits for the compiler

@@ -5,14 +5,16 @@ every wait is ours.
 """
 
 import contextlib
+import os
 import threading
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch.distributed import ProcessGroupGloo, ReduceOp, Store
+from torch.distributed import ProcessGroupGloo, ReduceOp
 
 from collectives_runtime.backends.messages import Message
 from collectives_runtime.bootstrap.store.bootstrap import StoreBootstrap
@@ -26,8 +28,11 @@ from collectives_runtime.faults.wording import headline
 from collectives_runtime.memory.streams import Request
 
 from .carrier import Tag
+from .gloo_addresses import AddressBook, gather_addresses, swap_addresses
 
-_FOR_EVER = timedelta(days=365)
+_FOR_EVER, _AT_ONCE = timedelta(days=365), timedelta(milliseconds=1)
+#: For a thread that waits for addresses to see that its group has failed.
+_CONNECTING_SECONDS = 0.1
 #: Short, because a rank may poll several transfers in turn.
 _NAP_SECONDS = 0.001
 
@@ -47,22 +52,29 @@ _SOUND_OPS = {
 
 
 class GlooLibrary:
-    """It is also its bootstrap's `Carrier`."""
+    """Collectives use a mesh, and sends and recvs a connection of their pair. Each comes with the
+    first call that needs it. With the mesh, this becomes its bootstrap's `Carrier`."""
 
     name = "gloo"
 
     def __init__(self, bootstrap: StoreBootstrap) -> None:
         self._bootstrap, self._health = bootstrap, bootstrap.health
         self._size = len(self._health.members)
-        # Gloo does not keep a store that is written in Python alive.
-        self._addresses = _AddressBook(bootstrap)
-        self._gloo = self._connect()
-        self._releasing, self._listing = threading.Lock(), threading.Lock()
-        #: Those that may be inside Gloo.
-        self._waiters: list[_Waiter] = []
+        #: By peer, and None for the mesh. Each is made by a thread, of which it is the result.
+        self._connections: dict[int | None, _Waiter] = {}
+        #: Shared by the pairs, because each device has a thread.
+        self._devices: list[Any] = []
+        self._lock = threading.Lock()
+        #: Those that may be inside a transfer of Gloo's.
+        self._waiters: set[_Waiter] = set()
+        self._is_released = False
         never_destroy_in_child(self)
         self._health.releases.append(self._release)
-        bootstrap.carrier = self
+
+    def open(self) -> None:
+        if not self._bootstrap.carrier:
+            _GlooWork(self._health, self._connection(None)).wait()
+            self._bootstrap.carrier = self
 
     def reduces(self, dtype: np.dtype, op: str) -> bool:
         return op in _SOUND_OPS.get(dtype.name, ())
@@ -86,93 +98,107 @@ class GlooLibrary:
     def exchange(
         self, sends: Sequence[Message], receives: Sequence[Message], tags: tuple[int, int]
     ) -> Request:
-        gloo, works, (said, heard) = self._open_gloo(), [], tags
-        awaited = [] if said == Tag.COLLECTIVE else [peer for peer, _ in (*sends, *receives)][:1]
-        try:
-            works += [gloo.recv([_tensor(array)], peer, heard) for peer, array in receives]
-            works += [gloo.send([_tensor(array)], peer, said) for peer, array in sends]
-        except RuntimeError:
-            _fail_connection(self._health, awaited)
-        waiter = _Waiter(lambda: [work.wait() for work in works])
-        with self._listing:
-            self._waiters = [*filter(_Waiter.is_alive, self._waiters), waiter]
-        return _GlooWork(self._health, waiter, awaited)
+        def post(gloo: Any, peer_of: Callable[[int], int]) -> list[Any]:
+            works = [gloo.recv([_tensor(array)], peer_of(p), tags[1]) for p, array in receives]
+            return works + [gloo.send([_tensor(array)], peer_of(p), tags[0]) for p, array in sends]
 
-    def close(self) -> None:
-        """Gloo resets a connection that it closes, which loses what is still on its way. So the
-        ranks first agree, through the store, that they have finished."""
-        self._bootstrap.carrier = None
-        self._bootstrap.all_gather(0)
-        self._release()
+        if tags[0] == Tag.COLLECTIVE:
+            return self._transfer(self._connection(None), partial(post, peer_of=int), [])
+        [peer] = {peer for peer, _ in (*sends, *receives)}
+        in_pair = partial(post, peer_of=lambda p: int(p > self._health.position))
+        return self._transfer(self._connection(peer), in_pair, [peer])
 
     def gather_word(self, word: int) -> list[int]:
         words = np.empty(self._size, np.int64)
         self.all_gather(np.array([word], np.int64), words).wait()
         return words.tolist()
 
-    def _connect(self) -> Any:
-        def connect() -> Any:
-            gloo = ProcessGroupGloo(self._addresses, self._health.position, self._size, _FOR_EVER)
-            self._addresses.share()  # in case Gloo has been told to connect lazily
-            return gloo
+    def _connection(self, peer: int | None) -> "_Waiter":
+        with self._lock:
+            if not self._is_released:
+                if peer not in self._connections:
+                    connect = partial(self._connect, peer, self._health.current)
+                    self._connections[peer] = _Waiter(connect)
+                return self._connections[peer]
+        self._health.check()
+        raise AssertionError("Gloo was released while its group was sound")
 
-        waiter = _Waiter(connect)
-        self._health.wait(waiter.is_completed)
+    def _connect(self, peer: int | None, number: int) -> "_Connection":
+        health = self._health
         try:
-            return waiter.wait()
-        except RuntimeError as error:
+            with health.serving(number, in_background=True):
+                if peer is None:
+                    book = AddressBook(partial(gather_addresses, self._bootstrap))
+                    gloo = ProcessGroupGloo(book, health.position, self._size, _FOR_EVER)
+                else:
+                    book = AddressBook(partial(swap_addresses, health, peer))
+                    place = int(health.position > peer)
+                    gloo = ProcessGroupGloo(book, place, 2, self._pair_options())
+                book.share()  # in case Gloo has been told to connect lazily
+        except CollectiveError:
+            raise
+        except (RuntimeError, ValueError) as error:
             raise CollectiveError(
-                f"Gloo could not connect rank {self._health.rank} ({headline(error)}); name a "
+                f"Gloo could not connect rank {health.rank} ({headline(error)}); name a "
                 "network that all hosts share in GLOO_SOCKET_IFNAME"
             ) from None
+        return _Connection(gloo, book)
+
+    def _pair_options(self) -> Any:
+        with self._lock:
+            if not self._devices:
+                name = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+                named = partial(ProcessGroupGloo.create_device, interface=name)
+                self._devices = [named() if name else ProcessGroupGloo.create_default_device()]
+            options = ProcessGroupGloo._Options()  # type: ignore[attr-defined]
+            options._devices, options._threads, options._timeout = self._devices, 1, _FOR_EVER
+        return options
 
     def _collective(self, start: Callable[[Any], Any]) -> Request:
-        return _GlooWork(self._health, start(self._open_gloo()))
+        return _GlooWork(self._health, start(self._connection(None).wait().gloo))
 
-    def _open_gloo(self) -> Any:
-        gloo = self._gloo
-        if gloo is None:
-            self._health.check()
-        return gloo
+    def _transfer(
+        self, connection: "_Waiter", post: Callable[[Any], list[Any]], awaited: Sequence[int]
+    ) -> Request:
+        """It must not block while a pair connects: the call may have other peers."""
+
+        def run() -> None:
+            connection.join()
+            with self._lock:
+                if self._is_released:
+                    raise RuntimeError("the connection is closed")
+                self._waiters = {*filter(_Waiter.is_alive, self._waiters), waiter}
+                works = post(connection.wait().gloo)
+            for work in works:
+                work.wait()
+
+        with self._lock:
+            waiter = _Waiter(run)
+        return _GlooWork(self._health, waiter, awaited)
 
     def _release(self) -> None:
-        """Gloo has no abort, but a receive that times out ends all that is pending."""
-        with self._releasing:
-            gloo, self._gloo = self._gloo, None
-            if gloo is None:
-                return
-            for peer in set(range(self._size)) - {self._health.position}:
-                with contextlib.suppress(RuntimeError):  # also if this peer has gone already
-                    gloo.recv([torch.empty(1)], peer, Tag.UNUSED).wait(timedelta(milliseconds=1))
-            for waiter in self._waiters:
-                waiter.join()
+        """Gloo has no abort, but a receive that times out ends all that is pending.
+
+        Gloo also resets a connection that it closes, which loses what is still on its way. So a
+        sound group keeps them until all its ranks have left."""
+        with self._lock:
+            connections, self._connections = self._connections, {}
+            self._is_released, self._devices = True, []
+        for connection in connections.values():
+            connection.join(_CONNECTING_SECONDS)
+            if connection.result:
+                gloo = connection.result.gloo
+                for peer in set(range(gloo.size())) - {gloo.rank()}:
+                    with contextlib.suppress(RuntimeError):  # also if this peer has gone already
+                        gloo.recv([torch.empty(1)], peer, Tag.UNUSED).wait(_AT_ONCE)
+        while self._waiters:
+            self._waiters.pop().join()
 
 
-class _AddressBook(Store):
-    """Gloo publishes an address and then reads the others'. This makes that one step of the
-    bootstrap, which has a deadline and leaves no keys behind."""
-
-    def __init__(self, bootstrap: StoreBootstrap) -> None:
-        super().__init__()
-        self._all_gather = bootstrap.all_gather
-        self._unshared: dict[str, bytes] = {}
-        self._known: dict[str, bytes] = {}
-
-    def share(self) -> None:
-        if self._unshared:
-            for theirs in self._all_gather(0, self._unshared):
-                self._known |= theirs
-            self._unshared = {}
-
-    def set(self, key: str, value: bytes) -> None:
-        self._unshared[key] = value
-
-    def wait(self, keys: list[str], timeout: timedelta | None = None) -> None:
-        self.share()
-
-    def get(self, key: str) -> bytes:
-        self.share()
-        return self._known[key]
+class _Connection(NamedTuple):
+    gloo: Any
+    #: Gloo does not keep a store that is written in Python alive.
+    book: AddressBook
 
 
 class _Waiter(threading.Thread):
@@ -181,15 +207,15 @@ class _Waiter(threading.Thread):
     def __init__(self, call: Callable[[], Any]) -> None:
         super().__init__(name="collectives-gloo", daemon=True)
         self._call = call
-        self._result: Any = None
+        self.result: Any = None
         self._error: Exception | None = None
         self.start()
 
     def run(self) -> None:
         try:
-            self._result = self._call()
+            self.result = self._call()
         except Exception as error:
-            self._error = error
+            self._error = error.with_traceback(None)  # whose frames would keep Gloo's sockets
         finally:
             del self._call
 
@@ -200,7 +226,7 @@ class _Waiter(threading.Thread):
     def wait(self) -> Any:
         if self._error:
             raise self._error
-        return self._result
+        return self.result
 
 
 class _GlooWork:
@@ -214,6 +240,9 @@ class _GlooWork:
         self._health.wait(self.is_completed)
         try:
             self._work.wait()
+        except CollectiveError:
+            self._health.check()  # so that the failure counts as seen
+            raise
         except RuntimeError:
             _fail_connection(self._health, self._awaited)
 
@@ -221,7 +250,7 @@ class _GlooWork:
 def _fail_connection(health: Health, awaited: Sequence[int]) -> None:
     """A rank that fails or leaves closes its connections. Its reason comes more slowly."""
     end = clock.now() + ANSWER_SECONDS
-    health.wait(lambda: clock.now() > end, lambda: awaited, deadline=False)
+    health.wait(lambda: clock.now() > end, lambda: awaited)
     health.give_up(Cause.CONNECTION)
 
 

@@ -16,6 +16,7 @@ from collectives_runtime.memory.interface import Memory, as_bytes
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import Concatenation, FanOut, Reduction, Routing
+from collectives_runtime.ops.specs import Barrier
 
 from .carrier import HostLibrary, Tag, spans
 from .library_transfers import LibraryTransfers
@@ -35,14 +36,14 @@ class LibraryBackend(Backend):
         self._position, self._memory, self._comparing = health.position, memory, comparing
 
     def prepare(self, call: Call, routing: Routing, dimensions: LaunchDimensions) -> Thunk:
-        return _LibraryThunk(self._comparing(call), self._body(routing, call.operand.dtype))
+        steps = [self._comparing(call)]
+        if not isinstance(call.spec, Barrier):
+            steps.append(self._library.open)
+        return _LibraryThunk(steps, self._body(routing, call.operand.dtype))
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:
         prepare = partial(LibraryTransfers, library=self._library, health=self._health)
         return ByDirection(calls, prepare, self._memory, lanes)
-
-    def close(self) -> None:
-        self._library.close()
 
     def _body(self, routing: Routing, dtype: np.dtype) -> Body:
         # A library's reduce-scatter cannot be cut into smaller calls, and moves as much as ours.
@@ -103,9 +104,10 @@ class LibraryBackend(Backend):
 
 
 class _LibraryThunk(Thunk):
-    def __init__(self, compare: Callable[[], object], body: Body) -> None:
-        self._compare, self._body = compare, body
+    def __init__(self, first: Sequence[Callable[[], object]], body: Body) -> None:
+        self._first, self._body = first, body
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
-        self._compare()
+        for step in self._first:
+            step()
         self._body(flat_array(inputs), flat_array(outputs))

@@ -55,7 +55,7 @@ class MpiLibrary:
         requests += [self._comm.Isend(array, peer, said) for peer, array in sends]
         return self._work(*requests)
 
-    def close(self) -> None:
+    def open(self) -> None:
         """The communicator is the bootstrap's."""
 
     def _work(self, *requests: Any) -> Request:

@@ -5,23 +5,27 @@ import math
 import pickle
 import signal
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from mpi4py import MPI
 
 from collectives_runtime.errors import CollectiveError
+from collectives_runtime.faults import clock
 from collectives_runtime.faults.diagnosis import Cause, init_timeout
 from collectives_runtime.faults.exit import say
 from collectives_runtime.faults.health import Health, Key, backoff
+from collectives_runtime.faults.messenger import ANSWER_SECONDS
 from collectives_runtime.faults.watchdog import Watchdog, exit_patience
 
-from .mailbox import MpiMailbox
+from .out_of_band import MpiOutOfBand
 
 #: The tags from the last one on are free for data.
 _PRESENT, _CREATE_GROUP, FIRST_DATA_TAG = range(3)
-#: The only message that we send on the user's communicator. 32767 is the highest portable tag.
+#: Of the only messages that we send on the user's communicator. 32767 is the highest portable tag.
 _ROLL_CALL = 32767
+#: What rank 0 then says of a rank. One that came without MPI_THREAD_MULTIPLE has 0.
+_ABSENT, _THREADED = -1, 1
 
 #: MPI may still write to the buffers of requests that we gave up on, so those stay here.
 _unfinished: dict[int, list[Any]] = {}
@@ -55,16 +59,17 @@ class MpiBootstrap:
         self.why_no_threads = None
         if MPI.Query_thread() != MPI.THREAD_MULTIPLE:
             self.why_no_threads = "MPI was started without MPI_THREAD_MULTIPLE"
+        health.releases.append(self._free)
 
     @classmethod
     def for_world(cls, comm: Any, timeout: float) -> "MpiBootstrap":
-        _roll_call(comm, timeout)
+        are_threaded = _roll_call(comm, timeout)
         copies = []
         for _ in range(2):
             copy, request = comm.Idup()
             _wait_during_init([request], timeout)
             copies.append(copy)
-        watchdog = Watchdog(MpiMailbox(copies[1]))
+        watchdog = Watchdog(MpiOutOfBand(copies[1], can_relay=are_threaded))
         return cls(copies[0], Health(tuple(range(comm.size)), comm.rank, timeout, watchdog))
 
     def wait(self, requests: list[Any], absent: Callable[[], Iterable[int]] = tuple) -> None:
@@ -106,7 +111,7 @@ class MpiBootstrap:
             with self.health.blocking():  # MPI has no way to make one that can be polled
                 comm = self.comm.Create_group(members, _CREATE_GROUP)
         except MPI.Exception as error:
-            health.retire()
+            health.close()
             raise CollectiveError(
                 "MPI could not make another communicator; it has only so many, so close the "
                 "groups that you no longer use"
@@ -123,29 +128,61 @@ class MpiBootstrap:
     def progress(self) -> None:
         self.comm.Iprobe()
 
-    def close(self) -> None:
-        self.comm.Free()
+    def flush(self) -> None:
+        """No process ends before MPI_Finalize, unless the job does."""
+
+    def _free(self) -> None:
+        # MPI could deliver a stray message to a later communicator that reuses this one's id.
+        if self.health.is_settled:
+            self.comm.Free()
 
 
-def _roll_call(comm: Any, timeout: float) -> None:
-    """Hear from each rank directly, because a collective cannot say who is missing."""
-    others = [rank for rank in range(comm.size) if rank != comm.rank]
-    answers = {rank: comm.Irecv(bytearray(1), rank, _ROLL_CALL) for rank in others}
-    calls = [comm.Isend(b"?", rank, _ROLL_CALL) for rank in others]
-    _wait_during_init([*answers.values(), *calls], timeout, answers)
+def _roll_call(comm: Any, timeout: float) -> bool:
+    """By way of rank 0, because a collective cannot say who is missing.
+
+    Returns whether all ranks have MPI_THREAD_MULTIPLE."""
+    is_threaded = MPI.Query_thread() == MPI.THREAD_MULTIPLE
+    if comm.rank:
+        verdicts = np.zeros(comm.size, np.int8)
+        call = comm.Isend(np.array([timeout, is_threaded], float), 0, _ROLL_CALL)
+        requests = [call, comm.Irecv(verdicts, 0, _ROLL_CALL)]
+        _wait_during_init(requests, timeout, missing=[0], grace=ANSWER_SECONDS)
+    else:
+        verdicts, requests = _call_the_roll(comm, timeout, is_threaded)
+    if missing := np.flatnonzero(verdicts == _ABSENT).tolist():
+        _fail_init(requests, timeout, missing)
+    return bool((verdicts == _THREADED).all())
+
+
+def _call_the_roll(comm: Any, timeout: float, is_threaded: bool) -> tuple[np.ndarray, list[Any]]:
+    """Until the earliest deadline of any rank that has come, so that each is told in time."""
+    calls, verdicts = np.zeros((comm.size, 2)), np.full(comm.size, _ABSENT, np.int8)
+    verdicts[0], others = is_threaded, range(1, comm.size)
+    requests = [comm.Irecv(calls[rank], rank, _ROLL_CALL) for rank in others]
+    deadline, pauses = clock.now() + timeout, backoff()
+    while (arrived := MPI.Request.Testsome(requests)) is not None and clock.now() < deadline:
+        for index in arrived:
+            patience, verdicts[others[index]] = calls[others[index]]
+            deadline = min(deadline, clock.now() + patience)
+        next(pauses)
+    present = [rank for rank in others if verdicts[rank] != _ABSENT]
+    _wait_during_init([comm.Isend(verdicts, rank, _ROLL_CALL) for rank in present], timeout)
+    return verdicts, requests
 
 
 def _wait_during_init(
-    requests: list[Any], timeout: float, answers: dict[int, Any] | None = None
+    requests: list[Any], timeout: float, missing: Sequence[int] = (), grace: float = 0.0
 ) -> None:
     for waited in backoff():
         if MPI.Request.Testall(requests):
             return
-        if waited > timeout:
-            break
+        if waited > timeout + grace:
+            _fail_init(requests, timeout, missing)
+
+
+def _fail_init(requests: list[Any], timeout: float, missing: Sequence[int]) -> NoReturn:
     _unfinished[id(requests)] = requests
     atexit.register(_limit_finalize, math.ceil(exit_patience(timeout)))
-    missing = [rank for rank, answer in (answers or {}).items() if not answer.Test()]
     raise init_timeout(timeout, missing)
 
 

@@ -74,10 +74,10 @@ class _MpiPeers:
 
 @functools.cache
 def _join_job(mpi: Any) -> None:
-    from .mailbox import MpiMailbox
+    from .out_of_band import MpiOutOfBand
 
     def before_finalize(*_: Any) -> None:
-        leave_open_worlds(MpiMailbox)
+        leave_open_worlds(MpiOutOfBand)
         if everyone in peers:
             peers.remove(everyone)
 

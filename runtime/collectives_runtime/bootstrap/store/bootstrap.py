@@ -10,7 +10,7 @@ from collectives_runtime.faults.watchdog import Watchdog
 
 from .connection import StoreConnection
 from .inbox import Store
-from .mailbox import StoreMailbox
+from .out_of_band import StoreOutOfBand
 
 #: A wait sleeps for this long at a time. Spinning would keep the GIL from the connection's thread.
 _NAP_SECONDS = 0.02
@@ -36,7 +36,7 @@ class StoreBootstrap:
     ) -> "StoreBootstrap":
         connection = StoreConnection(open_store, rank, size, timeout)
         end_job_on_uncaught_exceptions()
-        watchdog = Watchdog(StoreMailbox(connection))
+        watchdog = Watchdog(StoreOutOfBand(connection))
         return cls(connection, Health(tuple(range(size)), rank, timeout, watchdog))
 
     def all_gather(self, fingerprint: int, value: Any = None) -> list[Any]:
@@ -45,9 +45,7 @@ class StoreBootstrap:
             self._compare(fingerprint, [word // 2 for word in words])
             if not any(word % 2 for word in words):
                 return [None] * len(words)
-        fingerprints, values = zip(*self._gather_in_store((fingerprint, value)), strict=True)
-        self._compare(fingerprint, fingerprints)
-        return list(values)
+        return self._gather_in_store(fingerprint, value)
 
     def roll_call(self, fingerprint: int, positions: Sequence[int]) -> None:
         health, topic = self.health, (self.health.key, "roll call")
@@ -55,9 +53,7 @@ class StoreBootstrap:
         self._compare(fingerprint, self._receive(topic, positions))
 
     def subgroup(self, positions: Sequence[int], name: Key) -> "StoreBootstrap":
-        child = StoreBootstrap(self._connection, self.health.child(positions, name))
-        child.all_gather(0)  # so that a fault in the new group finds all its members registered
-        return child
+        return StoreBootstrap(self._connection, self.health.child(positions, name))
 
     def count_threads(self, change: int) -> None:
         """Only a deadline tells that processes are stuck."""
@@ -65,26 +61,28 @@ class StoreBootstrap:
     def progress(self) -> None:
         """The connection's thread moves all messages."""
 
-    def close(self) -> None:
-        if not self.health.key:
-            self._connection.close()
-            self._connection.join()
+    def flush(self) -> None:
+        self._connection.flush()
 
     def _compare(self, fingerprint: int, theirs: Sequence[int]) -> None:
         if theirs.count(fingerprint) < len(theirs):
             self.health.give_up(Cause.MISMATCH)
 
-    def _gather_in_store(self, own: Any) -> list[Any]:
-        """By way of position 0, so that the store's work grows only linearly with the group."""
-        health = self.health
+    def _gather_in_store(self, fingerprint: int, value: Any) -> list[Any]:
+        """By way of position 0, so that the writes to the store grow only linearly."""
+        health, size = self.health, len(self.health.members)
         topic = health.key, "all_gather"
         if health.position:
-            self._connection.send(health.members[:1], topic, own)
-            return self._receive(topic, [0], knows_absent=False)[0]
-        gathered = [own, *self._receive(topic, range(1, len(health.members)))]
-        self._connection.send(health.members, topic, gathered)
-        self._receive(topic, ())
-        return gathered
+            self._connection.send(health.members[:1], topic, (fingerprint, value))
+            [(fingerprints, values)] = self._receive(topic, [0], knows_absent=False)
+        else:
+            gathered = [(fingerprint, value), *self._receive(topic, range(1, size))]
+            fingerprints = list({theirs for theirs, _ in gathered})
+            values = {at: theirs for at, (_, theirs) in enumerate(gathered) if theirs is not None}
+            self._connection.send(health.members, topic, (fingerprints, values))
+            self._receive(topic, ())
+        self._compare(fingerprint, fingerprints)
+        return [values.get(position) for position in range(size)]
 
     def _receive(
         self, topic: Hashable, positions: Sequence[int], *, knows_absent: bool = True

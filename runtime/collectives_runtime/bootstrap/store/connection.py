@@ -10,7 +10,7 @@ import pickle
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence, Set
 from functools import partial
 from typing import Any
 
@@ -20,9 +20,11 @@ from collectives_runtime.faults import exit as job_exit
 from collectives_runtime.faults.diagnosis import init_timeout
 from collectives_runtime.faults.fork import claim_rank, never_destroy_in_child
 from collectives_runtime.faults.messenger import ANSWER_SECONDS
+from collectives_runtime.faults.out_of_band import Departures
 from collectives_runtime.faults.watchdog import TICK_SECONDS, leave_open_worlds
 from collectives_runtime.faults.wording import headline
 
+from .board import Board, Notice
 from .inbox import Inbox, Store
 from .rendezvous import Rendezvous
 
@@ -34,10 +36,11 @@ _STUCK_SECONDS = 1.0
 #: How long a rank that has finished with the store stays for the others to finish too.
 _CLOSE_SECONDS = 10.0
 
-_ABORT, _CLOSING, _RELEASE, _CLOSED = "abort", "closing", "release", "closed"
+_ABORT, _NOTICE, _CLOSING, _RELEASE, _CLOSED = "abort", "notice", "closing", "release", "closed"
 
-#: Those whose threads run.
+#: Those whose threads may still run.
 _connections: list["StoreConnection"] = []
+_listing = threading.Lock()
 os.register_at_fork(after_in_child=_connections.clear)
 
 
@@ -52,20 +55,26 @@ class StoreConnection:
         self.rank, self.size = rank, size
         #: What broke the connection.
         self.error: Exception | None = None
+        #: Whether this rank goes on when another ends the job.
+        self.is_detached = False
+        #: What the board has said, by topic.
+        self.published: deque[tuple[Hashable, Departures]] = deque()
         self._has_joined = False
+        self._gone: Callable[[], Set[int]] = frozenset
         self._idle_pause = min(max(TICK_SECONDS, size / _IDLE_POLLS), ANSWER_SECONDS / 4)
-        self._outgoing: deque[tuple[list[int], bytes]] = deque()
+        self._outgoing: deque[Callable[[Inbox, Board], None]] = deque()
         self._incoming: dict[Hashable, dict[int, deque[bytes]]] = {}
         self._changed = threading.Condition()
         self._wakeup, self._closing = threading.Event(), threading.Event()
         self._active_at = self._closing_at = clock.now()
         self._in_store_since: float | None = None
-        self._was_aborted = False
+        self._was_aborted = self._has_ended = False
         self._thread = threading.Thread(
             target=self._run, args=(open_store, timeout), name="collectives-store", daemon=True
         )
-        _connections.append(self)
         self._thread.start()
+        with _listing:
+            _connections[:] = [c for c in (*_connections, self) if c._thread.is_alive()]
         try:
             self._wait_for_rendezvous(timeout)
             job_exit.peers.insert(0, self)  # before MPI, whose abort does not return
@@ -76,6 +85,8 @@ class StoreConnection:
     @property
     def trouble(self) -> str | None:
         """Why messages do not get through."""
+        if self._was_aborted:
+            return "another rank has ended the job"
         if self.error:
             return f"the store is lost: {headline(self.error)}"
         since = self._in_store_since
@@ -89,10 +100,17 @@ class StoreConnection:
 
     def send(self, ranks: Iterable[int], topic: Hashable, value: Any = None) -> None:
         """To those of `ranks` that are not this one."""
-        others = [rank for rank in ranks if rank != self.rank]
-        if others and not self.error:
-            self._outgoing.append((others, pickle.dumps((topic, pickle.dumps(value)))))
-        self.expect()
+        if others := [rank for rank in ranks if rank != self.rank]:
+            message = _encode(topic, value)
+            self._submit(lambda inbox, _: inbox.send(others, message))
+
+    def publish(self, topic: Hashable, ranks: Sequence[int], departures: Departures) -> None:
+        self._submit(lambda _, board: board.publish(topic, ranks, departures))
+
+    def flush(self) -> None:
+        """Wait until the store has all that was sent, unless it has stopped."""
+        if not self.trouble:
+            self.wait_for(lambda: self.is_flushed, _STUCK_SECONDS)
 
     def expect(self) -> None:
         """Poll often for a while, because a message is due."""
@@ -124,14 +142,14 @@ class StoreConnection:
         """There may be no launcher, and torchrun ends only the ranks of its own host."""
         if not self._was_aborted:
             self.send(range(self.size), _ABORT, status)
-            self.wait_for(lambda: self.is_flushed, _STUCK_SECONDS)
-        if not self.trouble:
+            self.flush()
+        if self._was_aborted or not self.trouble:
             time.sleep(3 * self._idle_pause)  # the store may end with this process
 
-    def close(self) -> None:
+    def close(self, gone: Callable[[], Set[int]] = frozenset) -> None:
         """Begin to close. The store's host must not exit before `join` has returned."""
         if not self._closing.is_set():
-            self._closing_at = clock.now()
+            self._closing_at, self._gone = clock.now(), gone
             self._closing.set()
             self.expect()
             if self in job_exit.peers:
@@ -146,6 +164,11 @@ class StoreConnection:
 
         deadline = self._closing_at + _CLOSE_SECONDS + _STUCK_SECONDS
         return clock.wait_in_naps(has_ended, deadline - clock.now())
+
+    def _submit(self, request: Callable[[Inbox, Board], None]) -> None:
+        if not (self.error or self._has_ended):
+            self._outgoing.append(request)
+            self.expect()
 
     def _wait_for_rendezvous(self, timeout: float) -> None:
         if not self.wait_for(lambda: self._has_joined, timeout + ANSWER_SECONDS):
@@ -166,25 +189,30 @@ class StoreConnection:
             never_destroy_in_child(store)
             never_destroy_in_child(client)
             rendezvous = Rendezvous(client, self.rank, self.size, timeout, self._closing)
-            inbox = Inbox(client, rendezvous.join(deadline), self.rank)
+            prefix = rendezvous.join(deadline)
+            inbox = Inbox(client, prefix, self.rank)
+            notify = partial(_notify, inbox, self.rank)
+            board = Board(client, prefix, self._idle_pause, notify, self.published.append)
             with self._changed:
                 self._has_joined = True
                 self._changed.notify_all()
             while not self._closing.is_set():
-                self._exchange(inbox)
+                self._exchange(inbox, board)
                 self._pause()
-            self._check_out(inbox)
+            self._check_out(inbox, board)
         except Exception as error:
             with self._changed:
                 self.error = error.with_traceback(None)
                 self._changed.notify_all()
         finally:
-            _connections.remove(self)
+            self._has_ended = True
+            self._outgoing.clear()
 
-    def _exchange(self, inbox: Inbox) -> None:
+    def _exchange(self, inbox: Inbox, board: Board) -> None:
         self._wakeup.clear()
-        self._flush(inbox)
+        self._flush(inbox, board)
         self._in_store_since = clock.now()
+        board.poll()
         messages = inbox.receive()
         self._in_store_since = None
         if messages:
@@ -192,16 +220,24 @@ class StoreConnection:
             with self._changed:
                 for sender, message in messages:
                     topic, value = pickle.loads(message)
-                    self._incoming.setdefault(topic, {}).setdefault(sender, deque()).append(value)
+                    if topic == _NOTICE:
+                        board.hear(pickle.loads(value))
+                    else:
+                        queues = self._incoming.setdefault(topic, {})
+                        queues.setdefault(sender, deque()).append(value)
                 self._changed.notify_all()
         for sender in self.senders(_ABORT):
-            self._was_aborted = True
-            job_exit.abort_job(self.take(_ABORT, sender))
+            self._was_aborted, status = True, self.take(_ABORT, sender)
+            if not self.is_detached:
+                job_exit.abort_job(status)
+            self.abort(status)
+            raise CollectiveError(self.trouble)
 
-    def _flush(self, inbox: Inbox) -> None:
+    def _flush(self, inbox: Inbox, board: Board) -> None:
         while self._outgoing:
             self._in_store_since = clock.now()
-            inbox.send(*self._outgoing[0])
+            self._outgoing[0](inbox, board)
+            self._in_store_since = None
             with self._changed:
                 self._outgoing.popleft()
                 if self.is_flushed:
@@ -211,27 +247,39 @@ class StoreConnection:
         quiet = clock.now() - self._active_at
         self._wakeup.wait(min(max(quiet / 8, self.size / _BUSY_POLLS), self._idle_pause))
 
-    def _check_out(self, inbox: Inbox) -> None:
+    def _check_out(self, inbox: Inbox, board: Board) -> None:
         """No rank goes until all have finished with the store, because any of them may host it.
         Rank 0 usually does, so it goes last, and the others never see the store vanish."""
 
-        def hear(topic: str, count: int) -> bool:
-            while len(self.senders(topic)) < count:
-                if clock.now() > self._closing_at + _CLOSE_SECONDS:
+        def hear(topic: str, ranks: Iterable[int]) -> bool:
+            awaited = set(ranks)
+            while awaited := awaited - self.senders(topic) - self._gone():
+                if clock.now() > self._closing_at + _CLOSE_SECONDS or self.rank in self._gone():
                     return False
                 self._pause()
-                self._exchange(inbox)
+                self._exchange(inbox, board)
             return True
 
+        others = range(1, self.size)
         if self.rank:
             self.send([0], _CLOSING)
-            hear(_RELEASE, 1)
+            hear(_RELEASE, [0])
             self.send([0], _CLOSED)
-            self._flush(inbox)
-        elif hear(_CLOSING, self.size - 1):
-            self.send(range(self.size), _RELEASE)
-            if hear(_CLOSED, self.size - 1):
-                inbox.delete_all(self.size)
+        elif hear(_CLOSING, others):
+            self.send(others, _RELEASE)
+        self._flush(inbox, board)
+        if not self.rank and hear(_CLOSED, others) and len(self.senders(_CLOSED)) == len(others):
+            inbox.delete_all(self.size)
+
+
+def _encode(topic: Hashable, value: Any) -> bytes:
+    """The value is unpickled only by the thread that takes it."""
+    return pickle.dumps((topic, pickle.dumps(value)))
+
+
+def _notify(inbox: Inbox, own_rank: int, ranks: Sequence[int], notice: Notice) -> None:
+    if others := [rank for rank in ranks if rank != own_rank]:
+        inbox.send(others, _encode(_NOTICE, notice))
 
 
 def _no_store(timeout: float) -> CollectiveError:

@@ -58,14 +58,15 @@ def test_a_profile_decides_unless_it_names_a_gpu_algorithm(world):
         save_profile(
             key, [Choice("all_reduce", 9, "shared-memory"), Choice("all_reduce", 99, "mpi")]
         )
-        with world.split([[0, 1]]) as group:
+        with cc.init(backend="host") as tuned, tuned.split([[0, 1]]) as group:
             chosen = [algorithm_of_a_sum(group, length) for length in (9, 10, 100)]
             assert chosen == ["shared-memory", "mpi", "shared-memory"]
 
         save_profile(key, [Choice("all_reduce", 99, "mpi"), Choice("all_reduce", 999, "nccl")])
         if world.rank == 0:
             with pytest.warns(UserWarning, match="'nccl' is not on the host back end"):
-                group = world.split([[0, 1]])
+                tuned = cc.init(backend="host")
         else:
-            group = world.split([[0, 1]])
-        assert algorithm_of_a_sum(group, 10) == "shared-memory"
+            tuned = cc.init(backend="host")
+        with tuned:
+            assert algorithm_of_a_sum(tuned, 10) == "shared-memory"

@@ -1,15 +1,19 @@
 """Fault messages through the store."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence, Set
 from typing import Any
+
+from collectives_runtime.faults.out_of_band import Departures
 
 from .connection import StoreConnection
 
 _TOPIC = "fault"
 
 
-class StoreMailbox:
+class StoreOutOfBand:
     """Polling reads what the connection's thread has fetched, and costs the store nothing."""
+
+    is_supervised = False
 
     def __init__(self, connection: StoreConnection) -> None:
         self._connection = connection
@@ -37,5 +41,16 @@ class StoreMailbox:
             for sender in senders:
                 yield sender, self._connection.take(_TOPIC, sender)
 
-    def close(self) -> None:
-        self._connection.close()
+    def publish(self, topic: Hashable, ranks: Sequence[int], departures: Departures) -> None:
+        self._connection.publish(topic, ranks, departures)
+
+    def published(self) -> Iterator[tuple[Hashable, Departures]]:
+        while self._connection.published:
+            yield self._connection.published.popleft()
+
+    def detach(self) -> None:
+        self._connection.is_detached = True
+
+    def close(self, gone: Callable[[], Set[int]]) -> bool:
+        self._connection.close(gone)
+        return True
