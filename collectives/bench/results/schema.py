@@ -6,7 +6,7 @@ import re
 import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import MISSING, asdict, dataclass, field, fields
+from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
 from typing import Any, TextIO, TypeVar, get_args, get_origin
 
@@ -239,9 +239,18 @@ def is_in_range(figure: float) -> bool:
 
 def save_json(results: Results, path: Path, more: Mapping[str, object] = {}) -> None:
     """`more` has further keys, for other programs that read the file."""
+    document = {"format": FORMAT, **vars(results), **more}
+    # A run saves after every size, so this keeps to json's fast encoder, which cannot indent.
+    encode = json.JSONEncoder(default=vars).encode
+
+    def in_lines(value: object) -> str:
+        if isinstance(value, list) and value:
+            return "[\n  " + ",\n  ".join(map(encode, value)) + "\n ]"
+        return json.dumps(value, indent=1).replace("\n", "\n ")
+
+    entries = (f" {encode(key)}: {in_lines(value)}" for key, value in document.items())
     with _replacing(path) as file:
-        json.dump({"format": FORMAT, **asdict(results), **more}, file, indent=1)
-        file.write("\n")
+        file.write("{\n" + ",\n".join(entries) + "\n}\n")
 
 
 def save_csv(results: Results, path: Path) -> None:
