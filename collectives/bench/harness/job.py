@@ -1,6 +1,5 @@
 """The ranks of a benchmark run, and what its cases share."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
@@ -10,6 +9,7 @@ import numpy as np
 
 import collectives as cc
 from collectives.bench.harness.devices import CudaDevice, Device, HostDevice, tile
+from collectives_runtime.backends.cuda.nccl.settings import uses_loopback
 from collectives_runtime.bootstrap.mpi.startup import load_mpi
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.groups.communicator import Communicator
@@ -40,7 +40,7 @@ class Job:
 
     @property
     def nccl_uses_loopback(self) -> bool:
-        return self.world.backend == "cuda" and "NCCL_HOSTID" in os.environ
+        return self.world.backend == "cuda" and uses_loopback()
 
     def free_bytes_per_rank(self) -> tuple[int, int]:
         """Return this rank's share of the free memory of its device, and of its host."""
