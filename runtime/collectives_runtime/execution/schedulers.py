@@ -3,7 +3,6 @@
 import ctypes
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
 from functools import cache, partial
 
 from collectives_runtime.faults.health import Health
@@ -128,29 +127,25 @@ class Exchanging(Scheduler):
             self.starts_natively = inner.starts_natively
 
     def run(self, inputs: Regions, outputs: Regions) -> None:
-        with ExitStack() as leases:
-            with_peers = self._with_peers(inputs, outputs, leases)
-            if any(self._is_own):
-                self._memory.streams.checkpoint((inputs, outputs))
-            if self._inner:
-                self._inner.run(*with_peers)
+        with_peers = self._with_peers(inputs, outputs)
+        if any(self._is_own):
+            self._memory.streams.checkpoint((inputs, outputs))
+        if self._inner:
+            self._inner.run(*with_peers)
 
     def start(self, inputs: Regions, outputs: Regions) -> Request:
         if self._inner:
             self._inner.check_start()
-        with ExitStack() as leases:  # outside a capture, scratch lives as long as it is held
-            with_peers = self._with_peers(inputs, outputs, leases)
-            copied = self._memory.streams.checkpoint((inputs, outputs))
-            return AllOf([copied, self._inner.start(*with_peers)]) if self._inner else copied
+        with_peers = self._with_peers(inputs, outputs)
+        copied = self._memory.streams.checkpoint((inputs, outputs))
+        return AllOf([copied, self._inner.start(*with_peers)]) if self._inner else copied
 
-    def _with_peers(
-        self, inputs: Regions, outputs: Regions, leases: ExitStack
-    ) -> tuple[Regions, Regions]:
+    def _with_peers(self, inputs: Regions, outputs: Regions) -> tuple[Regions, Regions]:
         memory, written = self._memory, Spans(map(self._memory.bounds, outputs))
         regions = [*inputs, *outputs]
         for index, source in enumerate(inputs):
             if written.meets(*memory.bounds(source)):
-                copy = leases.enter_context(memory.scratch(source.view.shape, source.view.dtype))
+                copy = memory.stand_in(source.view)
                 memory.kernels.copy(copy, source)
                 regions[index] = Region(copy)
         own = [region for region, is_own in zip(regions, self._is_own, strict=True) if is_own]

@@ -41,7 +41,7 @@ class Fault:
     absent: tuple[int, ...] = ()
     #: For a wait inside NCCL: how many of its collectives this GPU has started.
     started: int | None = None
-    #: What was wrong with the counts or the slice.
+    #: What was wrong with the counts or the slice, or advice on a wait.
     detail: str = ""
 
 
@@ -137,6 +137,8 @@ def diagnose(
         text += "\nA send and its recv must ask for the same algorithm."
     elif fault.number < 0 and any(call and call.number < 0 for call in latest):
         text += "\nSends and recvs that depend on each other need exchange, or async_op=True."
+    if fault.detail:
+        text += f"\n{fault.detail}"
     return CollectiveTimeout(text, missing)
 
 

@@ -33,3 +33,11 @@ def native() -> ModuleType:
     if isinstance(result, str):
         raise CollectiveError(result)
     return result
+
+
+def launch_natively(launcher: object, how: Launch, inputs: list, outputs: list) -> Any:
+    """Gives None or a request. Each operand is its address, and perhaps its copies."""
+    request = native().launch(launcher, how, inputs, outputs)
+    if request is NotImplemented:
+        raise CollectiveError("a call could not be launched: its group or its GPU has failed")
+    return request

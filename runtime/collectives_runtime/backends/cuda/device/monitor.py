@@ -15,38 +15,13 @@ from collectives_runtime.memory.streams import Request
 
 from . import driver, ipc
 from .memory import DeviceMemory
+from .watch import Watch
 
 #: How long the watchdog gets to report a stuck NCCL call and abort it, before the backstop does.
 BACKSTOP_SECONDS = 5.0
 _BACKSTOP_NAP_SECONDS = 1.0
 
 _in_this_process: weakref.WeakSet["DeviceMonitor"] = weakref.WeakSet()
-
-
-class Watch:
-    """Work whose waits are not those of our collective kernels, which report by themselves."""
-
-    #: How many collectives the GPU has started there.
-    started = 0
-    #: Whether an abort may have left garbage in an output.
-    was_cut = False
-
-    def trouble(self) -> Fault | None:
-        return None
-
-    def seconds_stuck(self) -> float:
-        """In a wait that only `abort` can end."""
-        return 0.0
-
-    def abort(self) -> None:
-        """It does not block."""
-
-    def has_lost(self, number: int) -> bool:
-        return False
-
-    def is_idle(self) -> bool:
-        """Apart from collectives."""
-        return True
 
 
 class DeviceMonitor:

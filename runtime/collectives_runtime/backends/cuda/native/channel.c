@@ -50,19 +50,28 @@ static int by_launch_order(const void *a, const void *b) {
   return left != right ? (left > right) - (left < right) : (x > y) - (x < y);
 }
 
-static bool go_together(const struct message *a, const struct message *b) {
-  return a->channel == b->channel || (a->channel->ring && b->channel->ring);
+// Directions that share a kernel start and end together. That must not make one wait for another's
+// earlier message, or for another's share of a kernel that cannot hold them all.
+static bool can_share_kernel(struct message **sorted, int count) {
+  for (int k = MESSAGES_PER_LAUNCH; k < count; k++)
+    if (sorted[k]->channel == sorted[k - MESSAGES_PER_LAUNCH]->channel) return false;
+  return !sorted[0]->request->follows_pending;
+}
+
+static bool go_together(const struct message *a, const struct message *b, bool can_share) {
+  return a->channel == b->channel || (can_share && a->channel->ring && b->channel->ring);
 }
 
 int launch_messages(struct message **messages, int count, void *const *caller) {
   if (count > 1) qsort(messages, count, sizeof *messages, by_launch_order);
   Request *request = messages[0]->request;
-  if (caller && !go_together(messages[0], messages[count - 1])) {
+  bool can_share = can_share_kernel(messages, count);
+  if (caller && !go_together(messages[0], messages[count - 1], can_share)) {
     TRY(record(request->queue->device, &request->posted, *caller));
     caller = NULL;
   }
   for (int begin = 0, end = 0; begin < count; begin = end) {
-    while (end < count && go_together(messages[begin], messages[end])) end++;
+    while (end < count && go_together(messages[begin], messages[end], can_share)) end++;
     TRY(launch_together(messages + begin, end - begin, caller));
   }
   return 0;
@@ -98,6 +107,7 @@ void launch_rest(Request *request) {
   for (struct message *message = request->messages; message < request->messages + Py_SIZE(request); message++) {
     if (!message->is_pending) continue;
     Channel *channel = message->channel;
+    request->follows_pending |= channel->first_pending != message;
     while (channel->first_pending != message) launch_first_pending(channel);
     take_first_pending(channel), taken++;
     if (is_usable(channel)) due[count++] = message;

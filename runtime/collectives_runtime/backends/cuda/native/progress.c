@@ -14,7 +14,7 @@ enum {
 // Publishes that this side is ready, once it is.
 static bool can_launch(Channel *channel) {
   const struct message *message = channel->first_pending;
-  if (has_failed(channel->queue)) return true;  // and so lose it
+  if (has_failed(channel->queue) || message->request->error) return true;  // and so lose it
   if (!channel->is_connected) return false;
   if (!channel->ring) return true;
   if (!channel->stalled_number) {

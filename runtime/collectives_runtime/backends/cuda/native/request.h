@@ -31,6 +31,8 @@ typedef struct Request {
   uint64_t capture;
   // How many messages are pending. The last one's launch is done with this object once it is 0.
   _Atomic int unlaunched;
+  // Whether it has had to launch an earlier message, whose peer may be far from ready.
+  bool follows_pending;
   // Of a launch in the background.
   int error;
   struct message messages[];

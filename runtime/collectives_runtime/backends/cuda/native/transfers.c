@@ -51,7 +51,9 @@ static int post(Request *request, const struct launch *call) {
     TRY(launch_copies(device, call->x[k].copies, call->x[k].copy_count, call->stream));
   for (struct message *message = request->messages; message < request->messages + count; message++) {
     Channel *channel = message->channel;
+    if (channel->is_left) continue;  // and so lose it
     if (!call->is_async || request->capture) {
+      request->follows_pending |= !!channel->first_pending;
       while (channel->first_pending) launch_first_pending(channel);
       if (call->is_async) others[at_once++] = message;
       else first[with_caller++] = message;

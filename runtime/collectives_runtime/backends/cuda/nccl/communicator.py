@@ -12,7 +12,7 @@ from cupy.cuda import runtime
 from collectives_runtime.backends.cuda.device import driver
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
 from collectives_runtime.backends.cuda.device.slots import SLOT_BYTES
-from collectives_runtime.backends.cuda.extension import Launch, native
+from collectives_runtime.backends.cuda.extension import Launch, launch_natively, native
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.faults import clock
 from collectives_runtime.faults.lingering import lingering_at_exit
@@ -88,7 +88,7 @@ class NcclCommunicator:
         the host. So make one now, on scratch memory, while the peers are known to make it too."""
         launch = Launch(self._streams.current(), self._health.current)
         with self._health.blocking():
-            native().launch(launcher, launch, [(address,)], [(address,)])
+            launch_natively(launcher, launch, [(address,)], [(address,)])
             runtime.streamSynchronize(launch.stream)
 
     def has_failed(self) -> bool:

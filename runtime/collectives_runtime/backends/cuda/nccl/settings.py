@@ -11,13 +11,13 @@ _MOST_CTAS = 128
 
 
 def configure(placements: Sequence[Placement], topology: Topology, version: int) -> None:
-    """What the user has set stays."""
+    """What the user has set stays, but for NCCL_HOSTID where NCCL must take ranks for hosts."""
     # Otherwise each of its algorithms connects in its first call, and blocks the host there.
     os.environ.setdefault("NCCL_RUNTIME_CONNECT", "0")
     # Registering a graph's arrays can fault on those of PyTorch's expandable segments.
     os.environ.setdefault("NCCL_GRAPH_REGISTER", "0")
-    gpus = {place.gpu.uuid for place in placements if place.gpu}
-    if len({place.host for place in placements}) > 1 or len(gpus) == len(placements):
+    gpus = [place.gpu.uuid for place in placements if place.gpu]
+    if len({place.host for place in placements}) > 1 or len(set(gpus)) == len(gpus):
         return
     imitates_hosts = len(set(topology.hosts)) > 1
     if os.environ.get("NCCL_MULTI_RANK_GPU_ENABLE", str(int(not imitates_hosts))) == "1" and (

@@ -7,7 +7,7 @@ import numpy as np
 
 from collectives_runtime.backends.cuda.device.driver import Launcher
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
-from collectives_runtime.backends.cuda.extension import Launch, native
+from collectives_runtime.backends.cuda.extension import Launch, launch_natively, native
 from collectives_runtime.backends.cuda.kernels.compiler import KernelVariant
 from collectives_runtime.backends.messages import Body
 from collectives_runtime.execution.thunks import Thunk, flat_array
@@ -35,8 +35,7 @@ class Issuing(Thunk):
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
         self._before()
         sides = ([(region.view.data.ptr,) for region in side] for side in (inputs, outputs))
-        if native().launch(self.native, Launch(stream, self._health.current), *sides):
-            raise RuntimeError("a part of the call could not be launched")
+        launch_natively(self.native, Launch(stream, self._health.current), *sides)
 
 
 class InSteps(Thunk):

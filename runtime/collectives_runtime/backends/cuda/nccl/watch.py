@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from collectives_runtime.backends.cuda.device.monitor import Watch
+from collectives_runtime.backends.cuda.device.watch import Watch
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.faults import clock
 from collectives_runtime.faults.diagnosis import Cause, Fault

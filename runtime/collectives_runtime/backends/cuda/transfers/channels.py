@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from collectives_runtime.backends.cuda.device.monitor import Watch
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
+from collectives_runtime.backends.cuda.device.watch import Watch
 from collectives_runtime.backends.cuda.extension import native
 from collectives_runtime.errors import CollectiveError
 from collectives_runtime.execution.lanes import RECV_SECONDS_AT_EXIT, Task

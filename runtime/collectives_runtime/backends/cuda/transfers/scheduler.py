@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from collectives_runtime.backends.cuda.device.copies import copy_arguments
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
-from collectives_runtime.backends.cuda.extension import native
+from collectives_runtime.backends.cuda.extension import launch_natively
+from collectives_runtime.errors import CollectiveError
 from collectives_runtime.execution.schedulers import Regions, Scheduler
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.streams import Request
@@ -33,11 +34,11 @@ class OnChannels(Scheduler):
         # Whoever staged an operand for us took that from CuPy's pool, whatever the user gave.
         is_borrowed = not stand_ins and all(map(self._memory.is_borrowed, regions))
         launch = launch._replace(are_all_tensors=launch.are_all_tensors and is_borrowed)
-        request = native().launch(self.native, launch, sends, recvs)
-        if request is NotImplemented:
-            self._health.check()
-            raise RuntimeError("the call could not be launched")
-        return request
+        try:
+            return launch_natively(self.native, launch, sends, recvs)
+        except CollectiveError:
+            self._health.check()  # whose report says more
+            raise
 
     def _operands(
         self, regions: Regions, stand_ins: list[Array], *, are_written: bool

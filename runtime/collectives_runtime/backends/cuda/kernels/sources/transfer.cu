@@ -78,7 +78,9 @@ class Slice {
       bool goes_on = true;
       if (threadIdx.x == 0) {
         end = start + HEADER + done + padded(length);
-        goes_on = wait([&] { return load_acquire(theirs) + (SENDS ? LANE_BYTES : 0) >= end; });
+        // A chunk is released whole, and a shorter message than ours would never reach `end`.
+        const u64 due = SENDS || done ? end : start + HEADER;
+        goes_on = wait([&] { return load_acquire(theirs) + (SENDS ? LANE_BYTES : 0) >= due; });
         if (goes_on && !done) {
           if (SENDS) store<false>(at(start), header);
           else goes_on = load<false>(at(start)) == header || fail(MISMATCH);
