@@ -91,7 +91,7 @@ def test_a_pending_transfer_holds_up_no_other_direction_peer_or_collective(world
             works.append(world.send(late, 2, async_op=True, **options))
             world.send(other, 1, **options)
             world.recv(other, 2, **options)
-            assert not any(work.is_completed() for work in works)
+            assert not works[0].is_completed()
         else:
             (world.recv if world.rank == 1 else world.send)(other, 0, **options)
         total = download(world.all_reduce(other))

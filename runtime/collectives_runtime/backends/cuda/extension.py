@@ -11,7 +11,7 @@ from collectives_runtime.jit.extensions import load_extension
 _EXTENSION = "cuda_runtime", Path(__file__).with_name("native"), LAUNCHER_HEADER
 
 
-class Launch(NamedTuple):
+class LaunchArguments(NamedTuple):
     """A call of the slow path's, as `struct launch` has it."""
 
     stream: int
@@ -35,7 +35,7 @@ def native() -> ModuleType:
     return result
 
 
-def launch_natively(launcher: object, how: Launch, inputs: list, outputs: list) -> Any:
+def launch_natively(launcher: object, how: LaunchArguments, inputs: list, outputs: list) -> Any:
     """Gives None or a request. Each operand is its address, and perhaps its copies."""
     request = native().launch(launcher, how, inputs, outputs)
     if request is NotImplemented:

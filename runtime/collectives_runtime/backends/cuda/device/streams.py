@@ -12,7 +12,7 @@ from typing import Any
 import cupy
 from cupy.cuda import runtime
 
-from collectives_runtime.backends.cuda.extension import Launch, native
+from collectives_runtime.backends.cuda.extension import LaunchArguments, native
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.memory.streams import DeviceHooks, Request, Streams
@@ -86,10 +86,12 @@ class DeviceStreams(Streams):
         if self.is_capturing():
             raise ArgumentError("the host takes part in this call, so make it outside the graph")
 
-    def launch(self, number: int, owners: object, nbytes: int, *, is_async: bool) -> Launch:
+    def launch(
+        self, number: int, owners: object, nbytes: int, *, is_async: bool
+    ) -> LaunchArguments:
         """Describes the call whose `scope` this thread is in."""
         kinds = _operands.of_torch, _operands.are_all_tensors
-        return Launch(self.current(), number, owners, nbytes, *kinds, is_async)
+        return LaunchArguments(self.current(), number, owners, nbytes, *kinds, is_async)
 
     def checkpoint(self, arrays: object, nbytes: int = 0) -> Request:
         return self._groupless.checkpoint(self.launch(0, arrays, nbytes, is_async=True))

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from collectives_runtime.algorithms.catalog import PACKET
-from collectives_runtime.backends.cuda.extension import Launch, launch_natively, native
+from collectives_runtime.backends.cuda.extension import LaunchArguments, launch_natively, native
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.faults.flight_recorder import FlightRecorder
 from collectives_runtime.memory.interface import Memory
@@ -80,7 +80,7 @@ class RaggedThunk(Thunk):
         address, arguments = self._memory.address, self._arguments
         if self.native:  # which puts back the table that calls with their own counts replace
             sides = ([(address(region.view),) for region in side] for side in (inputs, outputs))
-            launch_natively(self.native, Launch(stream, self._recorder.current), *sides)
+            launch_natively(self.native, LaunchArguments(stream, self._recorder.current), *sides)
             return
         arguments.input, arguments.output = (
             address(s[0].view) if s else 0 for s in (inputs, outputs)

@@ -41,6 +41,8 @@ struct Device {
   struct batch *oldest, *newest;
   int64_t held_bytes, most_held_bytes, room_bytes, due_ns;
   PyObject *unlaunched, *parked, *wake_reaper;
+  // Threads that have taken batches off the list to ask about them.
+  int askers;
   bool is_reaper_awake;
 };
 

@@ -72,7 +72,9 @@ PyObject *take_finished(Device *device, PyObject *Py_UNUSED(nothing)) {
   // Other threads may add batches while we ask about these.
   struct batch *batches = device->oldest, *kept = NULL, *last_kept = NULL;
   device->oldest = device->newest = NULL;
+  device->askers++;
   if (batches) WITHOUT_GIL(find_finished(device, batches));
+  device->askers--;
   for (struct batch *batch = batches, *next; batch; batch = next) {
     next = batch->next;
     if (batch->has_finished && !PyList_Append(finished, batch->arrays)) {
@@ -90,12 +92,12 @@ PyObject *take_finished(Device *device, PyObject *Py_UNUSED(nothing)) {
   return finished;
 }
 
-// Whether `order` holds more than its latest batch.
+// Whether `order` may hold more than its latest batch.
 static bool is_ahead(const Device *device, const void *order) {
   int batches = 0;
   for (const struct batch *batch = device->oldest; batch; batch = batch->next)
     batches += batch->order == order;
-  return batches > 1;
+  return batches > 1 || device->askers;
 }
 
 bool free_finished(Device *device, const void *order) {

@@ -20,7 +20,7 @@ from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.routes import Concatenation, FanOut, Ragged, Reduction, Routing
 
 from . import library
-from .communicator import Collective, NcclCommunicator, Span
+from .communicator import NcclCall, NcclCommunicator, Span
 from .reductions import Wire, wire_for
 from .thunks import Converting, InSteps, Issuing, dividing
 
@@ -47,7 +47,7 @@ class NcclBackend(Backend):
             if not self._is_open:
                 self._nccl = nccl = NcclCommunicator(self._order, identity, me, size)
                 codes = Wire(np.dtype("uint8"), "sum").codes
-                launcher = nccl.launcher(Collective.ALL_REDUCE, 1, is_marked=False, codes=codes)
+                launcher = nccl.launcher(NcclCall.ALL_REDUCE, 1, is_marked=False, codes=codes)
                 nccl.warm_up(launcher, scratch.ptr)
             # One meeting of the group then stands for one of each pair.
             peers = range(size) if _is_all_to_all(call) else [me]
@@ -89,8 +89,8 @@ class NcclBackend(Backend):
     def _reducing(self, call: Call, routing: Reduction, wire: Wire) -> Thunk:
         dtype, order = call.operand.dtype, self._order
         count = routing.piece * (1 if wire.converts else dtype.itemsize // wire.dtype.itemsize)
-        collective = Collective.REDUCE_SCATTER if routing.scatters else Collective.ALL_REDUCE
-        collective = collective if routing.root is None else Collective.REDUCE
+        collective = NcclCall.REDUCE_SCATTER if routing.scatters else NcclCall.ALL_REDUCE
+        collective = collective if routing.root is None else NcclCall.REDUCE
         launcher = self._nccl.launcher(collective, count, root=routing.root or 0, codes=wire.codes)
         if wire.converts:
             return Converting(Issuing(launcher, order), routing, dtype, wire, order)
@@ -102,11 +102,9 @@ class NcclBackend(Backend):
         nccl, me, itemsize = self._nccl, self._health.position, call.operand.dtype.itemsize
         count = routing.piece * itemsize
         if isinstance(routing, Concatenation):
-            return Issuing(nccl.launcher(Collective.ALL_GATHER, count), self._order)
+            return Issuing(nccl.launcher(NcclCall.ALL_GATHER, count), self._order)
         if isinstance(routing, FanOut):
-            return Issuing(
-                nccl.launcher(Collective.BROADCAST, count, root=routing.root), self._order
-            )
+            return Issuing(nccl.launcher(NcclCall.BROADCAST, count, root=routing.root), self._order)
         outgoing, incoming = routing.outgoing(me), routing.incoming(me)
         sends = [(t.target, t.source_start * itemsize, t.length * itemsize) for t in outgoing]
         recvs = [(t.source, t.target_start * itemsize, t.length * itemsize) for t in incoming]
@@ -118,7 +116,7 @@ class NcclBackend(Backend):
     def _posting(
         self, sends: Sequence[Span], recvs: Sequence[Span], cleared: int = 0, is_marked: bool = True
     ) -> object:
-        kind = Collective.SENDS_AND_RECVS
+        kind = NcclCall.SENDS_AND_RECVS
         return self._nccl.launcher(kind, cleared, sends=sends, recvs=recvs, is_marked=is_marked)
 
     def _exchange(self, sends: Sequence[Message], receives: Sequence[Message]) -> None:

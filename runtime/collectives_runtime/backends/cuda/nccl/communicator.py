@@ -12,7 +12,7 @@ from cupy.cuda import runtime
 from collectives_runtime.backends.cuda.device import driver
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
 from collectives_runtime.backends.cuda.device.slots import SLOT_BYTES
-from collectives_runtime.backends.cuda.extension import Launch, launch_natively, native
+from collectives_runtime.backends.cuda.extension import LaunchArguments, launch_natively, native
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.faults import clock
 from collectives_runtime.faults.lingering import lingering_at_exit
@@ -29,7 +29,7 @@ Span = tuple[int, int, int]
 _ending: set[threading.Thread] = set()
 
 
-class Collective(enum.IntEnum):
+class NcclCall(enum.IntEnum):
     ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, SENDS_AND_RECVS = range(6)
 
 
@@ -64,7 +64,7 @@ class NcclCommunicator:
 
     def launcher(
         self,
-        collective: Collective,
+        collective: NcclCall,
         count: int = 0,
         *,
         codes: tuple[int, int] = (0, 0),
@@ -86,7 +86,7 @@ class NcclCommunicator:
     def warm_up(self, launcher: object, address: int) -> None:
         """Within `setting_up`. NCCL loads its kernels and connects in a first call, which blocks
         the host. So make one now, on scratch memory, while the peers are known to make it too."""
-        launch = Launch(self._streams.current(), self._health.current)
+        launch = LaunchArguments(self._streams.current(), self._health.current)
         with self._health.blocking():
             launch_natively(launcher, launch, [(address,)], [(address,)])
             runtime.streamSynchronize(launch.stream)

@@ -7,7 +7,7 @@ import numpy as np
 
 from collectives_runtime.backends.cuda.device.driver import Launcher
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
-from collectives_runtime.backends.cuda.extension import Launch, launch_natively, native
+from collectives_runtime.backends.cuda.extension import LaunchArguments, launch_natively, native
 from collectives_runtime.backends.cuda.kernels.compiler import KernelVariant
 from collectives_runtime.backends.messages import Body
 from collectives_runtime.execution.thunks import Thunk, flat_array
@@ -35,7 +35,7 @@ class Issuing(Thunk):
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
         self._before()
         sides = ([(region.view.data.ptr,) for region in side] for side in (inputs, outputs))
-        launch_natively(self.native, Launch(stream, self._health.current), *sides)
+        launch_natively(self.native, LaunchArguments(stream, self._health.current), *sides)
 
 
 class InSteps(Thunk):

@@ -6,7 +6,7 @@ import cupy
 
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
 from collectives_runtime.backends.cuda.nccl import library
-from collectives_runtime.backends.cuda.nccl.communicator import Collective, NcclCommunicator
+from collectives_runtime.backends.cuda.nccl.communicator import NcclCall, NcclCommunicator
 from collectives_runtime.ops.calls import Link
 
 
@@ -22,7 +22,7 @@ class NcclPair:
         message, scratch = [(int(is_send), 0, 1)], cupy.cuda.alloc(1)
         sends, recvs = (message, []) if is_send else ([], message)
         launcher = nccl.launcher(
-            Collective.SENDS_AND_RECVS, sends=sends, recvs=recvs, is_marked=False
+            NcclCall.SENDS_AND_RECVS, sends=sends, recvs=recvs, is_marked=False
         )
         nccl.warm_up(launcher, scratch.ptr)
         channel.use_nccl(nccl.native)
