@@ -15,7 +15,7 @@ X = np.ones(4, np.float32)
 #: Longer than any test, so a job that ends did not end by waiting this out.
 FOR_EVER = 3600
 #: A launcher for each bootstrap.
-BOTH = ("mpirun", "bare")
+BOTH, BARE = ("mpirun", "bare"), ("bare",)
 
 
 def runs(source, *, ranks=3, env=None, under=("mpirun",)):
@@ -90,7 +90,7 @@ class FakeGpu:
         self._health = health_of(group)
         self._fault = None
         self.aborted = threading.Event()
-        self.started = 0
+        self.started, self.is_waiting = 0, False
         self._health.monitor = self
 
     def give_up(self, absent=(), started=None):
@@ -104,6 +104,9 @@ class FakeGpu:
 
     def is_idle(self):
         return True
+
+    def may_be_waiting(self):
+        return self.is_waiting
 
     @property
     def lost_results(self):

@@ -99,6 +99,9 @@ class Monitor(Protocol):
 
     def is_idle(self) -> bool: ...
 
+    def may_be_waiting(self) -> bool:
+        """Whether a collective may be unfinished. It does not block, and any thread may ask."""
+
     @property
     def started(self) -> int: ...
 
@@ -328,8 +331,12 @@ class Health:
         """Fail if this rank has issued a collective that a rank which left will never join."""
         if not (self.can_fail and (departures := self.channel.departures(self))):
             return
-        issued = self.recorder.count
-        if gone := {r: n for r, n in departures.items() if DEAD.finished < n < issued}:
+        issued, monitor = self.recorder.count, self.monitor
+        # A dead rank may have finished them all. On the host, `wait` finds out.
+        is_stuck = DEAD.finished in departures.values() and monitor and monitor.may_be_waiting()
+        of_dead = issued - bool(is_stuck)
+        finished = {r: of_dead if n == DEAD.finished else n for r, n in departures.items()}
+        if gone := {r: n for r, n in finished.items() if n < issued}:
             self.fail(Fault(Cause.DEPARTURE, min(gone.values()) + 1, tuple(gone)))
 
     def status(self, question: Question) -> RankStatus:

@@ -6,7 +6,7 @@ import pytest
 from tests.support.jobs import run_job, run_python
 
 PRELUDE = """\
-import os, signal, sys, threading, time
+import ctypes, os, signal, sys, threading, time
 import collectives as cc
 from tests.support.fault_tools import *
 """

@@ -34,7 +34,8 @@ def usage(world):
     world.barrier()
     found = [0] * 4
     if world.rank == 0:  # a second simulated rank would count this one's open files
-        gc.collect()
+        while gc.collect():  # a finalizer can leave more to collect
+            pass
         process = psutil.Process()
         descriptors = min(process.num_fds() for _ in range(9))  # the watchdog opens some in /proc
         with open("/proc/self/maps") as maps:

@@ -247,8 +247,6 @@ def test_a_caught_timeout_does_not_become_a_hang_at_exit(job):
 
 
 @runs("""
-    import ctypes
-
     world = start()
     if world.rank == 0:
         note_call(hurry(world, 1), "barrier()")

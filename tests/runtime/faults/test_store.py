@@ -1,8 +1,6 @@
 """What only a job that meets through a store can suffer."""
 
-from tests.support.fault_tools import runs
-
-BARE = ("bare",)
+from tests.support.fault_tools import BARE, runs
 
 
 @runs(

@@ -84,6 +84,10 @@ class DeviceMonitor:
             ipc.free_retired(nothing_waits_for_peers)
         return True
 
+    def may_be_waiting(self) -> bool:
+        """Nothing tells whether a graph is running."""
+        return self.queue.was_captured or not self.queue.is_idle()
+
     @property
     def started(self) -> int:
         return sum(watch.started for watch in self.watches)
