@@ -109,22 +109,22 @@ staged:
 
 ring:
   wait for room:
-    source: [links.c, "if (end->number - atomic_load(&ring->taken) == RING_SLOTS) return false;"]
+    source: [links.c, "if (end->number - atomic_load(&ring->taken) == RING_SLOTS) return STALLED;"]
     mutant: [ring.pml, "number - 1 - taken.value != RING_SLOTS", "true"]
   wait for a parcel:
-    source: [links.c, "!= end->number + 1) return false;"]
+    source: [links.c, "!= end->number + 1) return STALLED;"]
     mutant: [ring.pml, "numbers[SLOT].value == number", "true"]
   wait for the recv:
-    source: [links.c, is_done = atomic_load(&ring->taken) == end->number]
+    source: [links.c, "atomic_load(&ring->taken) == end->number ? DONE_WITH_IT"]
     mutant: [ring.pml, taken.value == PARCELS, "true"]
   parcel's release:
-    source: [links.c, "bytes); publish(links, peer, &parcel->number,"]
+    source: [links.c, "bytes); publish(end, &parcel->number)"]
     mutant: [ring.pml, store_release(SENDER, store_relaxed(SENDER]
   parcel's acquire:
     source: [links.c, atomic_load(&parcel->number)]
     mutant: [ring.pml, load_acquire(RECEIVER, load_relaxed(RECEIVER]
   taken's release:
-    source: [links.c, "bytes); publish(links, peer, &ring->taken,"]
+    source: [links.c, "bytes); publish(end, &ring->taken)"]
     mutant: [ring.pml, store_release(RECEIVER, store_relaxed(RECEIVER]
   taken's acquire:
     source: [links.c, "- atomic_load(&ring->taken)"]

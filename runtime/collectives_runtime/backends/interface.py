@@ -40,7 +40,9 @@ class Backend(ABC):
     bucket_threshold = BUCKET_THRESHOLD
 
     def needs_opening(self, call: Call) -> bool:
-        """Whether `open` must come before `prepare`. Equal on all ranks, call by call."""
+        """Whether `open` must come before `prepare`. Equal on all ranks, call by call.
+
+        Sends and recvs open what they need by themselves, and are then prepared again."""
         return False
 
     def open(self, call: Call) -> None:  # noqa: B027

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from collectives_runtime.memory.foreign import Array, is_foreign
 from collectives_runtime.memory.interface import Memory
+from collectives_runtime.memory.streams import Request
 from collectives_runtime.memory.tensors import mark_written
 from collectives_runtime.memory.windows import MAX_SHIFTS, Region, owner_of
 from collectives_runtime.ops.calls import Call
@@ -69,13 +70,16 @@ class AddressComputationThunk(Thunk):
         self.blocks_host, self.meets_on_host = inner.blocks_host, inner.meets_on_host
         self.native = None if self._has_views else inner.native
 
+    def begin(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> Request | None:
+        if self._is_one_dense_array(inputs, outputs):
+            return self.inner.begin(inputs, outputs)
+        return super().begin(inputs, outputs)
+
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
         memory = self._memory
-        if len(inputs) + len(outputs) == 1 and not self._has_views:  # which overlaps nothing
-            (region,) = inputs or outputs
-            if not region.shifts and memory.is_dense(region.view):
-                self.inner.launch(inputs, outputs, stream)
-                return
+        if self._is_one_dense_array(inputs, outputs):
+            self.inner.launch(inputs, outputs, stream)
+            return
         if self._has_views:
             inputs = _viewed(inputs, [pairing.input_view for pairing in self.pairings])
             outputs = _viewed(outputs, [pairing.output_view for pairing in self.pairings])
@@ -125,6 +129,13 @@ class AddressComputationThunk(Thunk):
             self.inner.launch(inputs, targets, stream)
             for target, result in copies:
                 memory.kernels.copy(target, result)
+
+    def _is_one_dense_array(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> bool:
+        """Which overlaps nothing."""
+        if len(inputs) + len(outputs) != 1 or self._has_views:
+            return False
+        (region,) = inputs or outputs
+        return not region.shifts and self._memory.is_dense(region.view)
 
     def _fits(self, region: Region) -> bool:
         most_shifts = MAX_SHIFTS if self.inner.follows_device_offsets else 0

@@ -47,17 +47,21 @@ class Task:
         self.has_started = self.has_failed = False
         self.waiters = 0
         self.ended = threading.Event()
+        #: What the function has left under way.
+        self.rest: Request | None = None
 
     def is_completed(self) -> bool:
         if not self.ended.is_set():
             with letting_others_run():
                 time.sleep(0)  # a loop that polls must let the lane have the GIL
-        return self.ended.is_set()
+        return self.ended.is_set() and (not self.rest or self.rest.is_completed())
 
     def wait(self) -> None:
         self._lanes.block_on(self)
         if self.has_failed:
             self._health.check()
+        if self.rest:
+            self.rest.wait()
 
 
 class _Lane(threading.Thread):
@@ -105,7 +109,7 @@ class Lanes:
     def is_idle(self, key: LaneKey) -> bool:
         return not (key in self._lanes and self._lanes[key].tasks)
 
-    def submit(self, key: LaneKey, function: Callable[[], None]) -> Task:
+    def submit(self, key: LaneKey, function: Callable[[], Request | None]) -> Task:
         """`function` is the rest of the call that this thread works on."""
         health, pending = self._health, self.transfers if key else self.collectives
         task, number, forget = Task(self, health), health.current, health.recorder.keep_current()
@@ -115,7 +119,7 @@ class Lanes:
             with health.serving(number, in_background=True):
                 try:
                     health.check()
-                    function()
+                    task.rest = function()
                 except BaseException as error:
                     health.interrupted(error)
                     task.has_failed = health.has_lost_a_call = True

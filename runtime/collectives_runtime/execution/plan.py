@@ -6,11 +6,11 @@ from typing import Any
 
 from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.faults.callers import user_frame
-from collectives_runtime.faults.flight_recorder import CONTROL, Activity
+from collectives_runtime.faults.flight_recorder import CONTROL, Activity, FlightRecorder
 from collectives_runtime.faults.health import Health
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.ops.calls import Call
-from collectives_runtime.ops.uneven import with_counts
+from collectives_runtime.ops.uneven import row_bytes_of, with_counts
 
 from .dispatcher import dispatcher_for
 from .schedulers import Scheduler
@@ -63,7 +63,7 @@ class Plan(Attempts):
         #: A list has one for each large array and each bucket, and is recorded with the first.
         self.parts = dimensions, *later_parts
         inputs, results = call.inputs(health.position), call.results(health.position)
-        activity = _activity(dimensions, health, call)
+        activity = _activity(call, dimensions, health.recorder, health.position)
         slow = SlowPath(call, inputs, results, scheduler, memory, health, activity)
         dispatcher = dispatcher_for(call, scheduler, memory, health, activity, slow.launch)
         super().__init__(dispatcher)
@@ -100,17 +100,20 @@ class Plan(Attempts):
         self.run, self.start = checking("run"), checking("start")
 
 
-def _activity(dimensions: LaunchDimensions, health: Health, call: Call) -> Activity:
+def _activity(
+    call: Call, dimensions: LaunchDimensions, recorder: FlightRecorder, position: int
+) -> Activity:
     def for_counts(counts: bytes) -> Activity:
-        return _activity(dimensions, health, with_counts(call, memoryview(counts).cast("q")))
+        changed = with_counts(call, memoryview(counts).cast("q"))
+        return _activity(changed, dimensions, recorder, position)
 
-    sent = call.inputs(health.position) if call.links is None else call.operands
-    return health.recorder.activity(
+    sent = call.inputs(position) if call.links is None else call.operands
+    return recorder.activity(
         call.spec.name,
         str(call),
         dimensions if call.operands else CONTROL,
         sum(info.nbytes for info in sent),
         call.links,
         call.fingerprint,
-        for_counts,
+        for_counts if row_bytes_of(call) else None,
     )

@@ -91,6 +91,7 @@ class ByDirection(Scheduler):
 
         self._thunk, self._keys = on_any_arrays(calls), list(map(link_of, calls))
         self.native, self.gate = self._thunk and self._thunk.native, lanes.transfers
+        self.starts_natively = bool(self.native) and lanes.has_threads
         self._alone = cache(lambda index: on_any_arrays(calls[index : index + 1]))
         self._lanes = lanes
 
@@ -107,7 +108,7 @@ class ByDirection(Scheduler):
             sides = ([region], []) if key.is_send else ([], [region])
             thunk = self._alone(index)
             assert thunk
-            requests.append(self._lanes.submit(key, partial(thunk.launch, *sides, 0)))
+            requests.append(self._lanes.submit(key, partial(thunk.begin, *sides)))
         return AllOf(requests)
 
     def check_start(self) -> None:

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from collectives_runtime.memory.streams import Request
 from collectives_runtime.memory.windows import Region
 
 
@@ -22,6 +23,11 @@ class Thunk(ABC):
     @abstractmethod
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
         """`outputs` is empty on a rank that gets no result. On the host, it returns when done."""
+
+    def begin(self, inputs: Sequence[Region], outputs: Sequence[Region]) -> Request | None:
+        """On the host: `launch`, or only so much that later calls keep behind. Gives the rest."""
+        self.launch(inputs, outputs, 0)
+        return None
 
 
 class FunctionThunk(Thunk):

@@ -38,7 +38,7 @@ class _Numbers(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_int64) for name in ("count", "transfer_count", "current"))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False)
 class Activity:
     """What is the same each time that one call is repeated."""
 
@@ -102,6 +102,8 @@ class FlightRecorder:
         self._origin: Entry | None = parent.find(parent.current) if parent else None
         #: Calls in lanes that have not finished, oldest first. They may outlast `entries`.
         self._pending: dict[object, StoredEntry] = {}
+        #: Gives such calls that a back end keeps outside any lane.
+        self.pending_elsewhere: Callable[[], list[Entry]] = list
 
     @property
     def count(self) -> int:
@@ -177,6 +179,16 @@ class FlightRecorder:
             activity.counter.calls -= 1
             activity.counter.bytes -= activity.nbytes
 
+    def relabel(self, number: int, dimensions: LaunchDimensions) -> None:
+        """A call has found that its transport cannot be had, and takes another."""
+        entry = self._find(number)
+        if entry and (activity := entry[1]).dimensions not in (dimensions, CONTROL):
+            counter = self.counters.setdefault((activity.collective, dimensions.algorithm), Tally())
+            for tally, calls in ((activity.counter, -1), (counter, 1)):
+                tally.calls += calls
+                tally.bytes += calls * activity.nbytes
+            activity.dimensions, activity.counter = dimensions, counter
+
     def find(self, number: int) -> Entry | None:
         return _spelt_out(stored) if (stored := self._find(number)) else None
 
@@ -212,7 +224,7 @@ class FlightRecorder:
         return next((e for e in entries if e[0] == number and e[1].recorder is self), None)
 
     def _all_pending(self) -> list[StoredEntry]:
-        return list(self._pending.copy().values())
+        return [*self.pending_elsewhere(), *self._pending.copy().values()]
 
 
 def _spelt_out(stored: StoredEntry) -> Entry:

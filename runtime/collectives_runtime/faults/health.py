@@ -26,7 +26,7 @@ Key = tuple[int, ...]
 
 #: How often a waiting rank looks up from its wait, to hear news of the others.
 _LISTEN_SECONDS = 0.02
-_NAP_SECONDS = 1e-4
+NAP_SECONDS = 1e-4
 
 _in_this_process: weakref.WeakSet["Health"] = weakref.WeakSet()
 
@@ -310,7 +310,7 @@ class Health:
         def has_come() -> bool:
             heard.extend(self.channel.heard(self, self.members[position], topic))
             if not heard:
-                time.sleep(_NAP_SECONDS)  # spinning would keep the GIL from a store's thread
+                time.sleep(NAP_SECONDS)  # spinning would keep the GIL from a store's thread
             return bool(heard)
 
         self.channel.expect()

@@ -62,20 +62,25 @@ class Planner:
     def plan(self, call: Call) -> Plan:
         self._health.check()
         if call.links is not None:
-            return self._plan_of(call, *self._transfers(call))
-        try:
-            return self._collective(call, *self._prepare(call))
-        except _Unopened as choice:
-            backend, opening = choice.backend, _Opening(partial(self.open_for, call))
-            plan = self._collective(call, opening, [choice.dimensions])
-        plan.give_way(lambda: None if backend.needs_opening(call) else self.plan(call))
+            ((backend, part),) = self._choose(call)
+            is_final = not backend.needs_opening(call)
+            plan = self._plan_of(call, self._transfers(backend, call), part.dimensions)
+            if is_final and not backend.why_not(call):
+                return plan
+        else:
+            try:
+                return self._collective(call, *self._prepare(call))
+            except _Unopened as choice:
+                backend, opening = choice.backend, _Opening(partial(self._open_in_call, call))
+                plan = self._collective(call, opening, [choice.dimensions])
+        plan.give_way(lambda: None if _is_undecided(backend, call) else self.plan(call))
         return plan
 
-    def open_for(self, call: Call) -> Thunk:
-        """Collective. Open the back ends that a collective needs, and give its thunk."""
+    def open_for(self, call: Call) -> tuple[Thunk, list[LaunchDimensions]]:
+        """Collective. Open the back ends that a collective needs, and prepare it."""
         while True:
             try:
-                return self._prepare(call)[0]
+                return self._prepare(call)
             except _Unopened as choice:
                 backend = choice.backend
             backend.open(call)
@@ -85,6 +90,11 @@ class Planner:
         transports = [Transport(backend.name, backend.algorithms) for backend in self._backends]
         traffic = Traffic(spec_of(choice.collective), 0, 1, len(self._health.members))
         choose_algorithm(traffic, choice.algorithm, transports, self._topology)
+
+    def _open_in_call(self, call: Call) -> Thunk:
+        thunk, parts = self.open_for(call)
+        self._health.recorder.relabel(self._health.current, parts[0])
+        return thunk
 
     def _plan_of(self, call: Call, scheduler: Scheduler, *parts: LaunchDimensions) -> Plan:
         if self._job.backend == "simulated":
@@ -109,13 +119,12 @@ class Planner:
         scheduler = self._order.schedule(staging, parts[0])
         return self._plan_of(call, scheduler, *parts)
 
-    def _transfers(self, call: Call) -> tuple[Scheduler, LaunchDimensions]:
-        ((backend, part),) = self._choose(call)
+    def _transfers(self, backend: Backend, call: Call) -> Scheduler:
         if call.items is None:
-            return backend.prepare_transfers([call], self._lanes), part.dimensions
+            return backend.prepare_transfers([call], self._lanes)
         with_peers = [item for item in call.items if link_of(item).peer != self._me]
         inner = backend.prepare_transfers(with_peers, self._lanes) if with_peers else None
-        return Exchanging(inner, call.items, self._me, self._memory), part.dimensions
+        return Exchanging(inner, call.items, self._me, self._memory)
 
     def _thunk(self, backend: Backend, part: ChosenPart) -> Thunk:
         if backend.needs_opening(part.call):
@@ -150,3 +159,7 @@ class Planner:
             Transport(b.name, b.algorithms, b.why_not(call), b.bucket_threshold)
             for b in self._backends
         ]
+
+
+def _is_undecided(backend: Backend, call: Call) -> bool:
+    return backend.needs_opening(call) and not backend.why_not(call)

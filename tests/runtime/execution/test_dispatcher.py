@@ -147,6 +147,7 @@ def test_lists_and_transfers_are_dispatched(world, kind):
     kinds = [(3, "float32"), (5, "int8"), (300_000, "float32"), (2, "float32")]
     xs, peer = [as_kind(world, kind, np.ones(*array)) for array in kinds], 1 - world.rank
     world.all_reduce(xs)
+    world.exchange([(xs[1][:1], peer)], [(xs[1][1:2], peer)])
     with slow_path() as declined:
         totals = world.all_reduce(world.all_reduce(xs, out=xs))
         if world.backend == "cuda":

@@ -24,8 +24,7 @@ class Tag(enum.IntEnum):
     MESSAGE = 1
     #: From a message's sender. Its receiver's words have the next number.
     GREETING = 2
-    VERDICT = 4
-    UNUSED = 6
+    UNUSED = 4
 
 
 class HostLibrary(Protocol):

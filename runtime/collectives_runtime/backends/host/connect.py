@@ -1,8 +1,9 @@
 """The host back ends of a group: shared memory within a host, and MPI or Gloo for the rest."""
 
 from collections.abc import Callable
+from functools import partial
 
-from collectives_runtime.backends.interface import Backend, Unavailable, compare_calls, sharing
+from collectives_runtime.backends.interface import Backend, Unavailable, compare_calls
 from collectives_runtime.backends.local import LocalBackend
 from collectives_runtime.backends.world_info import WorldInfo
 from collectives_runtime.bootstrap.interface import Bootstrap
@@ -13,8 +14,8 @@ from collectives_runtime.ops.calls import Call
 from .carrier import HostLibrary
 from .compiler import unusable_reason
 from .library import LibraryBackend
-from .segments import NoSegment
-from .shared_memory import SharedMemoryBackend
+from .links import SharedLinks
+from .shared_memory import SharedMemoryBackend, no_shared_memory
 
 
 def connect(
@@ -23,33 +24,18 @@ def connect(
     if len(bootstrap.health.members) == 1:
         return Order(bootstrap), [LocalBackend(job.memory)]
     native_dispatcher()  # now, so that no call waits for the compiler
-    library, shared = open_library(bootstrap), _share_memory(job, bootstrap)
+    order, library, members = Order(bootstrap), open_library(bootstrap), bootstrap.health.members
+    shared: Backend
+    if job.topology_for(members).host_count(members) > 1:
+        reason = no_shared_memory("its ranks are on several hosts")
+        shared = Unavailable(SharedMemoryBackend.name, SharedMemoryBackend.algorithms, reason)
+    else:
+        unusable_reason()  # likewise
+        shared = SharedMemoryBackend(bootstrap, SharedLinks(bootstrap, order.lanes, library))
 
     def comparing(call: Call) -> Callable[[], object]:
         if isinstance(shared, SharedMemoryBackend):
-            return shared.comparing(call)
+            return partial(shared.compare, call)
         return compare_calls(bootstrap, call)
 
-    return Order(bootstrap), [
-        shared,
-        LibraryBackend(library, bootstrap.health, job.memory, comparing),
-    ]
-
-
-def require_shared_memory(job: WorldInfo, bootstrap: Bootstrap) -> None:
-    """Collective. Raises NoSegment on all ranks or none."""
-    members = bootstrap.health.members
-    if job.topology_for(members).host_count(members) > 1:
-        raise NoSegment("its ranks are on several hosts")
-    for rank, problem in zip(members, sharing(bootstrap)(unusable_reason()), strict=True):
-        if problem:
-            raise NoSegment(f"on rank {rank}, {problem}")
-
-
-def _share_memory(job: WorldInfo, bootstrap: Bootstrap) -> Backend:
-    try:
-        require_shared_memory(job, bootstrap)
-        return SharedMemoryBackend(bootstrap)
-    except NoSegment as error:
-        reason = f"this group has no shared memory ({error})"
-        return Unavailable(SharedMemoryBackend.name, SharedMemoryBackend.algorithms, reason)
+    return order, [shared, LibraryBackend(library, bootstrap.health, job.memory, comparing)]

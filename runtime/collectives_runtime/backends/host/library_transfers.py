@@ -1,6 +1,6 @@
 """Sends and recvs over MPI or Gloo. Each is a generator of the requests that it waits for."""
 
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
 import numpy as np
@@ -25,21 +25,17 @@ class Conversation:
         #: A peer for each greeting that has no answer yet.
         self.unanswered: list[int] = []
 
-    def greet(self, call: Call, flag: bool = False) -> Generator[Request, None, bool]:
-        """Compare `call` with the peer's, and learn its `flag`."""
-        link = link_of(call)
+    def greet(self, call: Call) -> Iterator[Request]:
+        """Compare `call` with the peer's."""
+        link, tags = link_of(call), (Tag.GREETING, Tag.GREETING + 1)
+        ours, theirs = np.array([call.fingerprint], np.int64), np.empty(1, np.int64)
         self.unanswered.append(link.peer)
-        theirs = yield from self.swap(link, 2 * call.fingerprint + flag, Tag.GREETING)
+        yield self._library.exchange(
+            [(link.peer, ours)], [(link.peer, theirs)], tags if link.is_send else (tags[1], tags[0])
+        )
         self.unanswered.remove(link.peer)
-        if theirs // 2 != call.fingerprint:
+        if theirs.item() != call.fingerprint:
             self._health.give_up(Cause.MISMATCH, [link.peer])
-        return bool(theirs % 2)
-
-    def swap(self, link: Link, word: int, tag: Tag) -> Generator[Request, None, int]:
-        ours, theirs = np.array([word], np.int64), np.empty(1, np.int64)
-        tags = (tag, tag + 1) if link.is_send else (tag + 1, tag)
-        yield self._library.exchange([(link.peer, ours)], [(link.peer, theirs)], tags)
-        return theirs.item()
 
     def carry(self, link: Link, data: np.ndarray) -> Iterator[Request]:
         """Bytes, once the two have agreed on how many."""
@@ -74,8 +70,10 @@ class LibraryTransfers(Thunk):
         talk = Conversation(self._library, self._health)
         by_link: dict[Link, list[Iterator[Request]]] = {}
         for call, (array, _) in zip(self._calls, (*inputs, *outputs), strict=True):
-            link = link_of(call)
-            by_link.setdefault(link, []).extend(
-                (talk.greet(call), talk.carry(link, as_bytes(array)))
-            )
+            by_link.setdefault(link_of(call), []).append(self.steps(talk, call, as_bytes(array)))
         talk.run(chain(*steps) for steps in by_link.values())
+
+    def steps(self, talk: Conversation, call: Call, data: np.ndarray) -> Iterator[Request]:
+        """Of one message."""
+        yield from talk.greet(call)
+        yield from talk.carry(link_of(call), data)

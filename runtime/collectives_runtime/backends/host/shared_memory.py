@@ -1,13 +1,13 @@
 """Calls within one host, by the kernels in native/."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from collectives_runtime.algorithms.catalog import LaunchDimensions
-from collectives_runtime.backends.interface import Backend, sharing
+from collectives_runtime.backends.interface import Backend, compare_calls, sharing
 from collectives_runtime.backends.messages import clear
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.errors import CollectiveError
@@ -23,7 +23,7 @@ from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.numerics import simplest_form
 from collectives_runtime.ops.routes import Ragged, Reduction, Routing
 
-from .compiler import kernels
+from .compiler import kernels, unusable_reason
 from .links import SharedLinks
 from .segments import NoSegment, Segment, map_segment
 
@@ -44,28 +44,48 @@ def _cell_bytes(ranks: int) -> int:
 
 
 class SharedMemoryBackend(Backend):
-    """One rank's view of its group's workspace and mapped arrays."""
+    """One rank's view of its group's workspace, mapped arrays and rings. Each comes with the first
+    call that needs it."""
 
     name, algorithms = "shared-memory", ("auto", "shared-memory")
     #: Beyond this, two more copies cost more than another meeting.
     bucket_threshold = 16 << 10
 
-    def __init__(self, bootstrap: Bootstrap) -> None:
-        """Collective. Raises NoSegment on all ranks or none."""
-        self._bootstrap, health = bootstrap, bootstrap.health
-        self._position, size = health.position, len(health.members)
+    def __init__(self, bootstrap: Bootstrap, links: SharedLinks) -> None:
+        self._bootstrap, self._position, self._links = bootstrap, bootstrap.health.position, links
         #: By this rank's address. All ranks add and remove together, so they share the order.
         self._segments: dict[int, Segment] = {}
         self._rows: dict[int, bytes] = {}
-        self._channel = kernels().Channel(
-            size=size,
-            position=health.position,
-            cell_bytes=_cell_bytes(size),
-            wait=partial(_wait, bootstrap, self._segments),
-            fail=partial(_fail, health),
-        )
-        self._map(workspace_bytes(size))
-        self._links: SharedLinks | None = SharedLinks(bootstrap)
+        #: None unless the group has its workspace.
+        self._channel: Any = None
+        self._obstacle: str | None = None
+
+    def needs_opening(self, call: Call) -> bool:
+        return not self._channel if call.links is None else not self._links.is_settled(call)
+
+    def open(self, call: Call) -> None:
+        if self._channel or self._obstacle:  # as a lane has found since the call was planned
+            return
+        health = self._bootstrap.health
+        problems = self._bootstrap.all_gather(call.fingerprint, unusable_reason())
+        try:
+            for rank, problem in zip(health.members, problems, strict=True):
+                if problem:
+                    raise NoSegment(f"on rank {rank}, {problem}")
+            channel = kernels().Channel(
+                size=len(problems),
+                position=health.position,
+                cell_bytes=_cell_bytes(len(problems)),
+                wait=partial(_wait, self._bootstrap, self._segments),
+                fail=partial(_fail, health),
+            )
+            self._map(workspace_bytes(len(problems)), channel)
+            self._channel = channel
+        except NoSegment as error:
+            self._obstacle = no_shared_memory(str(error))
+
+    def why_not(self, call: Call) -> str | None:
+        return self._obstacle if call.links is None else self._links.why_not(call)
 
     def takes(self, routing: Routing) -> bool:
         return not isinstance(routing, Ragged) or bool(routing.row and not routing.sender_places)
@@ -90,43 +110,52 @@ class SharedMemoryBackend(Backend):
         )
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:
-        assert self._links
         return ByDirection(calls, self._links.prepare, HostMemory(), lanes)
 
-    def comparing(self, call: Call) -> Callable[[], object]:
+    def compare(self, call: Call) -> None:
         """A meeting that only compares, where a peer in any other call of the group sees it."""
-        return partial(self._channel.agree, call.fingerprint)
+        self.open(call)
+        if self._channel:
+            self._channel.agree(call.fingerprint)
+        else:
+            compare_calls(self._bootstrap, call)()
 
-    def allocate(self, nbytes: int) -> np.ndarray:
+    def allocate(self, nbytes: int) -> np.ndarray | None:
         try:
-            return self._map(nbytes)
+            return self._map(nbytes, self._channel) if self._channel else None
         except NoSegment as error:
             raise CollectiveError(
                 f"empty: {error}; ask for less, or release earlier arrays with free()"
             ) from None
 
     def release(self, raw: np.ndarray) -> None:
-        del self._segments[raw.ctypes.data], self._rows[raw.ctypes.data]
-        self._publish()
+        if self._channel:
+            del self._segments[raw.ctypes.data], self._rows[raw.ctypes.data]
+            self._publish(self._channel)
 
     def abandon(self) -> None:
         # Peers have mappings of their own, so this is safe even if they are still in a call.
-        self._channel.close()
+        if self._channel:
+            self._channel.close()
         self._segments.clear()
-        self._links = None
+        self._links.close()
 
-    def _map(self, nbytes: int) -> np.ndarray:
+    def _map(self, nbytes: int, channel: Any) -> np.ndarray:
         """Let calls use a new segment directly, and return this rank's part of it."""
         members, share = self._bootstrap.health.members, sharing(self._bootstrap)
         segment = map_segment(nbytes, members, self._position, share)
         own = segment[self._position]
         row = np.array([own.nbytes, *(part.address for part in segment)], np.uintp)
         self._segments[own.address], self._rows[own.address] = segment, row.tobytes()
-        self._publish()
+        self._publish(channel)
         return np.asarray(own)
 
-    def _publish(self) -> None:
-        self._channel.use(b"".join(self._rows.values()), list(self._segments.values()))
+    def _publish(self, channel: Any) -> None:
+        channel.use(b"".join(self._rows.values()), list(self._segments.values()))
+
+
+def no_shared_memory(reason: str) -> str:
+    return f"this group has no shared memory ({reason})"
 
 
 class _SharedMemoryThunk(Thunk):

@@ -34,6 +34,20 @@ def test_one_rank_without_a_compiler_puts_all_on_mpi():
         world.free(x)
         with pytest.raises(cc.ArgumentError, match="on rank 1, .*no-such-compiler.*install gcc"):
             world.all_reduce(x, algorithm="shared-memory")
+        others = [peer for peer in range(3) if peer != world.rank]
+        for async_op in (False, True, False):  # ranks 0 and 2 have rings, and each mixes the two
+            sends = [(np.full(70_000, world.rank), peer) for peer in others]
+            recvs = [(np.full(70_000, -1), peer) for peer in others]
+            got = world.exchange(sends, recvs, async_op=async_op)
+            assert [set(a) for a in (got.wait() if async_op else got)] == [{p} for p in others]
+        wanted = "mpi" if world.rank == 1 else "shared-memory"
+        assert world.recent_calls(1)[0].algorithm == wanted
+        if pair := world.split([[0, 1]]):
+            transfer = pair.recv if pair.rank else pair.send
+            with pytest.raises(cc.ArgumentError, match="on rank 1, .*no-such-compiler"):
+                transfer(x, 1 - pair.rank, algorithm="shared-memory")
+            transfer(x, 1 - pair.rank)
+            assert (x.tolist(), pair.recent_calls(1)[0].algorithm) == ([0] * 3, "mpi")
         if group := world.split([[0, 2]]):
             assert group.all_reduce(x).tolist() == [2, 2, 2]
             assert group.recent_calls(1)[0].algorithm == "shared-memory"

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import itertools
 import os
 import signal
 import threading
@@ -13,6 +14,13 @@ import pytest
 import collectives as cc
 from tests.support.fault_tools import wait_for_failure
 from tests.support.processes import on_processes
+
+
+def used_group(world, members=(0, 1)):
+    """One that has its workspace."""
+    group = world.split([members])
+    group.barrier()
+    return group
 
 
 @on_processes(2)
@@ -30,8 +38,8 @@ def test_ranks_that_disagree_are_told_whatever_path_each_took(world):
         "empty": lambda group: group.empty(8, "float32"),
         "close": lambda group: group.close(),
     }
-    for shown, rival in rivals.items():
-        group, out = world.split([[0, 1]]), np.zeros_like(small)
+    for (shown, rival), is_used in itertools.product(rivals.items(), (False, True)):
+        group, out = used_group(world) if is_used else world.split([[0, 1]]), np.zeros_like(small)
         with pytest.raises(cc.MismatchError) as caught:
             rival(group) if group.rank else group.all_reduce(small, out=out)
         assert shown in str(caught.value)
@@ -42,7 +50,7 @@ def test_ranks_that_disagree_are_told_whatever_path_each_took(world):
 
 @on_processes(3)
 def test_the_deadline_names_the_absent_rank_and_a_late_call_fails_too(world):
-    group = world.split([[2, 0, 1]])
+    group = used_group(world, (2, 0, 1))
     group._communicator.health.timeout = 0.5
     x = np.ones(8)
     if world.rank != 2:
@@ -56,7 +64,7 @@ def test_the_deadline_names_the_absent_rank_and_a_late_call_fails_too(world):
 
 @on_processes(2)
 def test_ctrl_c_ends_a_wait_and_the_peer_gets_no_result(world):
-    group, x = world.split([[0, 1]]), np.ones(8)
+    group, x = used_group(world), np.ones(8)
     if world.rank == 0:
         # The timer's thread runs only if the wait lets go of the GIL.
         threading.Timer(0.2, _thread.interrupt_main).start()
@@ -71,6 +79,7 @@ def test_ctrl_c_ends_a_wait_and_the_peer_gets_no_result(world):
 
 @on_processes(2)
 def test_a_waiting_rank_leaves_its_core_to_others(world):
+    world.barrier()
     if world.rank == 1:
         time.sleep(1)
     used = time.thread_time()
@@ -80,7 +89,7 @@ def test_a_waiting_rank_leaves_its_core_to_others(world):
 
 @on_processes(2)
 def test_a_second_thread_is_refused_while_a_call_waits(world):
-    group = world.split([[0, 1]])
+    group = used_group(world)
     if world.rank == 0:
         errors = []
 
@@ -106,6 +115,7 @@ def test_no_peer_writes_to_an_array_after_its_call_has_raised(world):
         group = world.split([[0, 1]])
         x = group.empty(1 << 16, "float32")
         x[:] = 1
+        group.exchange([(x[:1], 1 - world.rank)], [(x[1:2], 1 - world.rank)])
         group.barrier()
         health = group._communicator.health
         health.timeout = 60 if world.rank else 0.5

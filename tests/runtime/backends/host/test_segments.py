@@ -50,6 +50,7 @@ def test_another_file_at_a_peers_path_is_left_alone(tmp_path):
 
 @on_processes(2)
 def test_running_out_is_an_error_on_every_rank_and_the_group_goes_on(world):
+    world.barrier()
     before = our_mappings(), psutil.Process().num_fds()
     for nbytes in (psutil.virtual_memory().total, 2**62):
         with pytest.raises(cc.CollectiveError, match=r"bytes are available.*ask for less"):
@@ -63,7 +64,8 @@ def test_running_out_is_an_error_on_every_rank_and_the_group_goes_on(world):
     with world.split([[0, 1]]) as group:  # no room for a workspace either
         assert group.all_reduce(np.ones(1)) == 2
         assert group.recent_calls(1)[0].algorithm == "mpi"
-        assert "rank 1 could not map" in group._communicator.backends[0].reason
+        with pytest.raises(cc.ArgumentError, match="rank 1 could not map"):
+            group.all_reduce(np.ones(1), algorithm="shared-memory")
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     assert world.all_reduce(np.ones(1)) == 2
@@ -71,8 +73,32 @@ def test_running_out_is_an_error_on_every_rank_and_the_group_goes_on(world):
     assert (our_mappings(), psutil.Process().num_fds()) == before
 
 
+@on_processes(3)
+def test_a_group_maps_only_what_its_calls_need(world):
+    world.barrier()
+    before, x = len(our_mappings()), np.ones(1)
+    group = world.split([[0, 1, 2]])
+    assert len(our_mappings()) == before
+    if world.rank < 2:  # without the third rank
+        group.recv(x, 0) if world.rank else group.send(x, 1)
+    pairs = 4 * (world.rank < 2)  # a doorbell and a ring on each side
+    assert len(our_mappings()) == before + pairs
+    group.all_reduce(x)
+    assert len(our_mappings()) == before + pairs + 3
+    group.close()
+
+
+@on_processes(2)
+def test_unused_groups_may_be_called_in_opposite_orders(world):
+    groups = [world.split([[0, 1]]) for _ in range(2)]
+    order = [1, 0] if world.rank else [0, 1]
+    works = {k: groups[k].all_reduce(np.full(2, k + 1), async_op=True) for k in order}
+    assert [works[k].wait().tolist() for k in range(2)] == [[2, 2], [4, 4]]
+
+
 @on_processes(2)
 def test_an_array_outlives_free_and_close(world):
+    world.barrier()
     before = len(our_mappings())
     with world.split([[1, 0]]) as group:
         freed, kept = (group.empty(5000, np.int64) for _ in range(2))
@@ -96,6 +122,9 @@ def test_many_groups_leave_memory_and_descriptors_flat(world):
             with world.split([[0, 1]]) as group:
                 x = group.empty(10_000, np.float32)
                 group.all_reduce(x, out=x)
+                for _ in range(3):
+                    peer = 1 - group.rank
+                    group.exchange([(x[:1], peer)], [(x[1:2], peer)], async_op=True).wait()
         del x
         gc.collect()
         process = psutil.Process()

@@ -1,9 +1,9 @@
-#define _GNU_SOURCE
 #include "links.h"
 
-#include <string.h>
-
+#include "host_copies.h"
 #include "waiting.h"
+
+unsigned generation;
 
 struct doorbell {
   _Alignas(LINE_BYTES) _Atomic uint32_t rings;
@@ -23,97 +23,156 @@ struct parcel {
   _Alignas(16) char data[];
 };
 
-static struct doorbell *doorbell_of(const struct links *links, int rank) {
-  return (struct doorbell *)links->segments[rank];
+// In turn, so that a thread that polls starves no other. Its holder never needs the GIL.
+static void lock(struct links *links) {
+  uint32_t ticket = atomic_fetch_add(&links->tickets, 1);
+  for (int polls = 0; atomic_load(&links->served) != ticket; polls++)
+    polls < POLLS_PER_CLOCK_READING ? relax() : (void)sched_yield();
 }
 
-static struct ring *ring_of(const struct links *links, int sender, int receiver) {
-  size_t ring_bytes = sizeof(struct ring) + RING_SLOTS * links->slot_bytes;
-  return (struct ring *)((char *)(doorbell_of(links, receiver) + 1) + sender * ring_bytes);
+static void unlock(struct links *links) {
+  atomic_store_explicit(&links->served, links->served + 1, memory_order_release);
 }
 
 static struct parcel *parcel_of(const struct links *links, struct ring *ring, uint32_t number) {
   return (struct parcel *)((char *)(ring + 1) + number % RING_SLOTS * links->slot_bytes);
 }
 
-// No wake-up is lost: we store and then load `sleepers`, and a sleeper does the reverse.
-static void publish(const struct links *links, int peer, _Atomic uint32_t *word, uint32_t number) {
-  struct doorbell *bell = doorbell_of(links, peer);
-  atomic_store(word, number);
-  if (atomic_load(&bell->sleepers)) {
-    atomic_fetch_add(&bell->rings, 1);
-    wake_all(&bell->rings);
-  }
+static void ring_bell(struct doorbell *bell) {
+  if (!atomic_load(&bell->sleepers)) return;
+  atomic_fetch_add(&bell->rings, 1);
+  wake_all(&bell->rings);
 }
 
-// Takes one step if it can, and returns whether it did.
-static bool advance(struct batch *batch, const struct message *message, struct progress *progress) {
-  const struct links *links = &batch->links;
-  int me = links->position, peer = message->peer;
-  struct end *end = &links->ends[peer][message->is_send];
-  struct ring *ring = message->is_send ? ring_of(links, me, peer) : ring_of(links, peer, me);
-  struct parcel *parcel = parcel_of(links, ring, end->number + 1);
-  int64_t room = links->slot_bytes - sizeof *parcel, start = progress->parcels * room;
-  int64_t left = message->bytes - start, bytes = left < room ? left : room;
+// No wake-up is lost: we store and then load `sleepers`, and a sleeper does the reverse.
+static void publish(struct end *end, _Atomic uint32_t *word) {
+  atomic_store(word, ++end->number);
+  ring_bell(end->peers_bell);
+}
 
-  if (!message->is_send) {
-    if (atomic_load(&parcel->number) != end->number + 1) return false;
-    if (parcel->fingerprint != message->fingerprint) return batch->differing_peer = peer, true;
-    if (bytes) memcpy(progress->data + start, parcel->data, bytes);
-    publish(links, peer, &ring->taken, ++end->number);
-    progress->is_done = left <= room;
-  } else if (progress->parcels && left <= 0) {
-    return progress->is_done = atomic_load(&ring->taken) == end->number;
+enum step { STALLED, MOVED, DONE_WITH_IT };
+
+// Takes one step with an end's first message, if it can.
+static enum step advance(const struct links *links, struct end *end) {
+  struct message *message = end->first;
+  struct envelope envelope = message->envelope;
+  struct ring *ring = end->ring;
+  struct parcel *parcel = parcel_of(links, ring, end->number + 1);
+  int64_t room = links->slot_bytes - sizeof *parcel, start = message->parcels * room;
+  int64_t left = envelope.bytes - start, bytes = left < room ? left : room;
+
+  if (!envelope.is_send) {
+    if (atomic_load(&parcel->number) != end->number + 1) return STALLED;
+    if (parcel->fingerprint != envelope.fingerprint) {
+      message->batch->differing_peer = envelope.peer;
+      return STALLED;
+    }
+    if (bytes) memcpy(message->data + start, parcel->data, bytes);
+    publish(end, &ring->taken);
+    if (left <= room) return DONE_WITH_IT;
+  } else if (message->parcels && left <= 0) {
+    return atomic_load(&ring->taken) == end->number ? DONE_WITH_IT : STALLED;
   } else {
-    if (end->number - atomic_load(&ring->taken) == RING_SLOTS) return false;
-    parcel->fingerprint = message->fingerprint;
-    if (bytes) memcpy(parcel->data, progress->data + start, bytes);
-    publish(links, peer, &parcel->number, ++end->number);
+    if (end->number - atomic_load(&ring->taken) == RING_SLOTS) return STALLED;
+    parcel->fingerprint = envelope.fingerprint;
+    if (bytes) memcpy(parcel->data, message->data + start, bytes);
+    publish(end, &parcel->number);
   }
-  progress->parcels++;
+  message->parcels++;
+  return MOVED;
+}
+
+// Under the lock. Returns whether anything moved.
+static bool advance_all(struct links *links) {
+  bool has_moved = false;
+  for (struct end **place = &links->busy, *end; (end = *place);) {
+    enum step step = advance(links, end);
+    has_moved |= step != STALLED;
+    if (step == DONE_WITH_IT) {
+      struct message *message = end->first;
+      end->first = message->next;
+      if (message->spread) make_copy(message->spread);
+      atomic_fetch_sub(&message->batch->left, 1);
+    }
+    if (end->first) place = &end->next_busy;
+    else *place = end->next_busy;
+  }
+  return has_moved;
+}
+
+static bool move(struct links *links) {
+  lock(links);
+  bool has_moved = advance_all(links);
+  unlock(links);
+  return has_moved;
+}
+
+void post_messages(struct links *links, struct message *messages, int count) {
+  if (is_stopped(links)) return;
+  lock(links);
+  for (struct message *message = messages; message < messages + count; message++) {
+    struct end *end = &links->ends[message->envelope.peer][message->envelope.is_send];
+    message->parcels = 0, message->next = NULL;
+    if (end->first) end->last->next = message;
+    else end->first = message, end->next_busy = links->busy, links->busy = end;
+    end->last = message;
+  }
+  advance_all(links);
+  unlock(links);
+  note_core(&links->bell->core);
+}
+
+int first_messages(struct links *links, struct message *copies) {
+  int count = 0;
+  if (is_stopped(links)) return 0;
+  lock(links);
+  for (struct end *end = links->busy; end; end = end->next_busy) copies[count++] = *end->first;
+  unlock(links);
+  return count;
+}
+
+// Both this and `post_messages` run under the GIL, so no message is queued after it.
+void stop(struct links *links) {
+  if (is_stopped(links)) return;
+  lock(links);
+  links->busy = NULL, links->is_stopped = true;
+  unlock(links);
+  if (links->bell) ring_bell(links->bell);
+}
+
+static bool peer_needs_this_core(struct links *links) {
+  bool needs = false;
+  lock(links);
+  for (struct end *end = links->busy; end; end = end->next_busy)
+    needs |= is_this_core(&end->peers_bell->core);
+  unlock(links);
+  return needs;
+}
+
+bool move_briefly(struct links *links, const struct batch *batch, int polls) {
+  while (polls-- && !is_over(links, batch))
+    if (!move(links)) relax();
+  return is_over(links, batch);
+}
+
+bool move_while_awake(struct links *links, const struct batch *batch) {
+  for (int64_t start = 0; !is_over(links, batch);) {
+    if (!stay_awake(&start, peer_needs_this_core(links))) return false;
+    for (int poll = 0; poll < POLLS_PER_CLOCK_READING && !is_over(links, batch); poll++) {
+      if (move(links)) start = 0, poll = 0;
+      else relax();
+    }
+  }
   return true;
 }
 
-enum state { STALLED, MOVED, OVER };
-
-static enum state advance_all(struct batch *batch) {
-  bool has_moved = false, is_done = true;
-  for (int k = 0; k < batch->count && batch->differing_peer < 0; k++) {
-    const struct message *message = &batch->messages[k];
-    struct progress *progress = &batch->progress[k];
-    if (!progress->is_done && (message->previous < 0 || batch->progress[message->previous].is_done))
-      has_moved |= advance(batch, message, progress);
-    is_done &= progress->is_done;
-  }
-  return is_done || batch->differing_peer >= 0 ? OVER : has_moved ? MOVED : STALLED;
-}
-
-static bool peer_needs_this_core(const struct batch *batch) {
-  for (int k = 0; k < batch->count; k++)
-    if (is_this_core(&doorbell_of(&batch->links, batch->messages[k].peer)->core)) return true;
-  return false;
-}
-
-bool move_while_awake(struct batch *batch) {
-  note_core(&doorbell_of(&batch->links, batch->links.position)->core);
-  for (int64_t start = 0;;) {
-    for (int poll = 0; poll < POLLS_PER_CLOCK_READING; poll++) {
-      enum state state = advance_all(batch);
-      if (state == OVER) return true;
-      if (state == MOVED) start = 0, poll = 0;
-      else relax();
-    }
-    if (!stay_awake(&start, peer_needs_this_core(batch))) return false;
-  }
-}
-
-bool move_or_doze(struct batch *batch) {
-  struct doorbell *bell = doorbell_of(&batch->links, batch->links.position);
+bool move_or_doze(struct links *links, const struct batch *batch, bool may_sleep) {
+  if (is_over(links, batch)) return true;
+  struct doorbell *bell = links->bell;
   atomic_fetch_add(&bell->sleepers, 1);
   uint32_t seen = atomic_load(&bell->rings);
-  enum state state = advance_all(batch);
-  if (state == STALLED) sleep_on(&bell->rings, seen);
+  bool has_moved = move(links);
+  if (!has_moved && may_sleep && !is_over(links, batch)) sleep_on(&bell->rings, seen);
   atomic_fetch_sub(&bell->sleepers, 1);
-  if (state == STALLED) state = advance_all(batch);
-  return state == OVER || (state == MOVED && move_while_awake(batch));
+  return has_moved || move(links) ? move_while_awake(links, batch) : is_over(links, batch);
 }

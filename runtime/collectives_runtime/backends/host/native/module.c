@@ -1,4 +1,4 @@
-// The protocols as a Python module. Its only users are shared_memory.py and links.py.
+// The protocols as a Python module. Only this back end uses it.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
@@ -240,7 +240,7 @@ PyMODINIT_FUNC PyInit_shared_memory_kernels(void) {
   PyObject *module = PyModule_Create(&definition);
   if (module && (PyModule_AddType(module, &ChannelType) < 0 ||
                  PyModule_AddType(module, &CollectiveType) < 0 ||
-                 PyModule_AddType(module, &TransfersType) < 0 ||
+                 add_transfer_types(module) < 0 ||
                  PyModule_AddIntMacro(module, LINE_BYTES) < 0 ||
                  PyModule_AddIntMacro(module, RING_SLOTS) < 0 ||
                  PyModule_AddIntConstant(module, "HEADER_BYTES", sizeof(struct header)) < 0))
