@@ -313,11 +313,7 @@ class Group:
         axes = as_int(split_axis, "split_axis"), as_int(concat_axis, "concat_axis")
         if send_counts is None and recv_counts is None:
             return self._run(("all_to_all", algorithm, *axes), x, out, async_op)
-        caller = self._caller(1)
-        try:
-            latest: Attempts = self._plans[x.shape[1:], x.dtype, algorithm]
-        except MISSES:
-            latest = NO_PLAN
+        caller, latest = self._caller(1), self._cache.latest_uneven(("all_to_all", algorithm), x)
         if send_counts is None or axes != (0, 0):
             with self._checking("all_to_all"):
                 raise ArgumentError("uneven pieces need send_counts, and lie along axis 0")
@@ -547,13 +543,13 @@ class Group:
         self, call_key: CallKey, x: Any, out: Any, async_op: bool, counts: Counts = None
     ) -> Any:
         caller = self._caller(2)
+        if counts is not None:
+            return self._run_uneven(call_key, x, out, async_op, counts, caller)
         try:
             plan = None if type(x) in _SHAPELESS else self._plans[(x.shape, x.dtype, *call_key)]
         except MISSES:
             plan = None
-        if counts is not None:
-            plan = self._cache.for_counts(call_key, x, out, counts)
-        elif not plan:
+        if not plan:
             if type(x) is list:  # reading its shapes here would outlast the call
                 last = self._cache.latest_list(call_key, len(x))
                 result = (last.attempt_start if async_op else last.attempt)(x, out, caller)
@@ -562,6 +558,16 @@ class Group:
             elif takes_number(call_key, x):
                 return self._objects.on_number(call_key, x, out, async_op, caller)
             plan = self._cache.find(call_key, x)
+        return (plan.start if async_op else plan.run)(x, out, caller)
+
+    def _run_uneven(
+        self, call_key: CallKey, x: Any, out: Any, async_op: bool, counts: Any, caller: FrameType
+    ) -> Any:
+        latest = self._cache.latest_uneven(call_key, out if x is None else x)
+        result = latest.attempt_counts(x, out, caller, async_op, counts, None)
+        if result is not NotImplemented:
+            return result
+        plan = self._cache.for_counts(call_key, x, out, counts)
         return (plan.start if async_op else plan.run)(x, out, caller)
 
     def _exchange(

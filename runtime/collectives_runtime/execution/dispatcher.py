@@ -17,7 +17,7 @@ from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.tensors import numpy_dtype
 from collectives_runtime.memory.windows import Window
 from collectives_runtime.ops.calls import Call
-from collectives_runtime.ops.uneven import row_bytes_of
+from collectives_runtime.ops.uneven import counted_form
 
 from .work import Work
 
@@ -50,9 +50,9 @@ def dispatcher_for(
     native, arrays, hooks = native_dispatcher(), (*inputs, *results), memory.streams.device_hooks
     if isinstance(native, str) or any(len(info.shape) > native.MOST_AXES for info in arrays):
         return None
-    row_bytes = row_bytes_of(call)
+    form = counted_form(call)
     # On a GPU, a call without arrays has nothing to tell whose stream it is on.
-    if not (row_bytes or all(info.size for info in arrays)) or (hooks and not arrays):
+    if not (form.row_bytes or all(info.size for info in arrays)) or (hooks and not arrays):
         return None
     messages = (call.items or ()) if call.links else ()
     addressees = [(message.options["peer"], message.options["tag"]) for message in messages]
@@ -75,7 +75,7 @@ def dispatcher_for(
         keeps_out=call.spec.needs_out and call.links is None,
         starts_natively=scheduler.starts_natively,
         addressees=np.array(addressees, np.int64).tobytes(),
-        row_bytes=row_bytes,
+        counted_form=form,
         position=health.position,
         group_size=call.group_size,
         work_type=Work,

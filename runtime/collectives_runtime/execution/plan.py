@@ -10,7 +10,7 @@ from collectives_runtime.faults.flight_recorder import CONTROL, Activity, Flight
 from collectives_runtime.faults.health import Health
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.ops.calls import Call
-from collectives_runtime.ops.uneven import row_bytes_of, with_counts
+from collectives_runtime.ops.uneven import counted_form, with_counts
 
 from .dispatcher import dispatcher_for
 from .schedulers import Scheduler
@@ -34,8 +34,8 @@ class Attempts:
         #: Of an exchange. Takes the sends, the recvs, the frame, `async_op`, and whether a message
         #: has a tag after its peer.
         self.attempt_messages: Callable[..., Any] = getattr(dispatcher, "attempt_messages", _never)
-        #: Of an uneven all-to-all, with any counts. Takes `x`, `out`, the frame, `async_op`,
-        #: `send_counts` and `recv_counts`.
+        #: Of an uneven call, with any counts. Takes `x`, `out`, the frame, `async_op`, and
+        #: `counts` and None, or `send_counts` and `recv_counts`.
         self.attempt_counts: Callable[..., Any] = getattr(dispatcher, "attempt_counts", _never)
         #: Takes `x`, `out` and `send_counts`, and gives True if only `recv_counts` could be wrong.
         self.takes_counts: Callable[..., Any] = getattr(dispatcher, "takes_counts", _never)
@@ -115,5 +115,5 @@ def _activity(
         sum(info.nbytes for info in sent),
         call.links,
         call.fingerprint,
-        for_counts if row_bytes_of(call) else None,
+        for_counts if counted_form(call).row_bytes else None,
     )

@@ -46,8 +46,8 @@ class PlanCache:
     def __init__(self, communicator: Communicator) -> None:
         self._communicator, self._size = communicator, communicator.size
         #: Those on one array are under `(x.shape, x.dtype, *call_key)`. The latest on a list is
-        #: also under `(len(x), call_key)`, and the latest uneven all-to-all, which takes any
-        #: counts, under `(x.shape[1:], x.dtype, algorithm)`.
+        #: also under `(len(x), call_key)`, and the latest uneven one, which may take any
+        #: counts, under `(x.shape[1:], x.dtype, call_key)`.
         self.plans: dict[Hashable, Plan] = {}
         #: The latest few under `(len(sends), len(recvs), algorithm)`, the very latest first.
         self.exchanges: dict[Hashable, list[Plan]] = {}
@@ -113,9 +113,17 @@ class PlanCache:
 
         with self.checking(name):
             counts = as_counts(counts, "counts", self._size)
-            return self._reused(
-                spec, [out if x is None else x], (call_key, x is None, counts), check
-            )
+            array = out if x is None else x
+            plan = self._reused(spec, [array], (call_key, x is None, counts), check)
+        self._keep_uneven(call_key, array, plan)
+        return plan
+
+    def latest_uneven(self, call_key: CallKey, x: Any) -> Attempts:
+        """Of a rank that has no `x`, that is its `out`."""
+        try:
+            return self.plans[x.shape[1:], x.dtype, call_key]
+        except MISSES:
+            return NO_PLAN
 
     def for_uneven_all_to_all(self, x: Any, sent: Any, due: Any, algorithm: Any) -> Plan:
         spec = UNEVEN_ALL_TO_ALL
@@ -129,8 +137,7 @@ class PlanCache:
                 for name, counts in (("send_counts", sent), ("recv_counts", due))
             }
             plan = self._reused(spec, [x], (algorithm, options), check)
-        with contextlib.suppress(AttributeError):
-            self._keep((x.shape[1:], x.dtype, algorithm), plan)
+        self._keep_uneven((spec.name, algorithm), x, plan)
         return plan
 
     def for_ragged(
@@ -218,6 +225,10 @@ class PlanCache:
             self.plans[key] = plan
         if len(self.plans) > _MAX_PLANS:
             del self.plans[next(iter(self.plans))]
+
+    def _keep_uneven(self, call_key: CallKey, x: Any, plan: Plan) -> None:
+        with contextlib.suppress(AttributeError):
+            self._keep((x.shape[1:], x.dtype, call_key), plan)
 
     def _reused(
         self, spec: OpSpec, arrays: Sequence[Any], arguments: object, check: Callable[[], Call]

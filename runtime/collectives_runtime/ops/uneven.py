@@ -5,12 +5,12 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from collectives_runtime.arguments import as_ints
 from collectives_runtime.errors import ArgumentError
 
-from .calls import ArrayInfo, Call, OpSpec, Shape, abridged, check_axis
+from .calls import ArrayInfo, Call, OpSpec, Shape, abridged, check_axis, fingerprint_of
 from .routes import Ragged, Routing, Run, SliceTable, View, axis_first
 from .specs import AllToAll, check_call
 
@@ -61,6 +61,11 @@ class Counted(OpSpec):
     def describe(self, call: Call, most_arrays: int | None = None) -> str:
         shape = ArrayInfo(self._piece(call, None, "counts"), call.operand.dtype)
         return self.spell(call, [str(shape)], call.options)
+
+    def signature(self, call: Call) -> str:
+        """The counts come last, so that native/counts.c can go on with its fingerprint."""
+        without = self.describe(replace(call, options={**call.options, "counts": None}))
+        return without + "".join(f"{count}," for count in call.options["counts"])
 
     def _has_whole(self, call: Call, position: int) -> bool:
         return call.options.get("root", position) == position
@@ -202,17 +207,33 @@ class RaggedAllToAll(_RowsToAll):
 UNEVEN_ALL_TO_ALL, RAGGED_ALL_TO_ALL = UnevenAllToAll(), RaggedAllToAll()
 
 
-def row_bytes_of(call: Call) -> int:
-    """Of a call whose counts can be arguments of its launch; else 0."""
-    shape, dtype = call.operand
-    return ArrayInfo(shape[1:], dtype).nbytes if call.spec is UNEVEN_ALL_TO_ALL else 0
+class CountedForm(NamedTuple):
+    """How a call's counts can be arguments of its launch, as native/counts.h reads it."""
+
+    #: 0 if they cannot.
+    row_bytes: int = 0
+    #: All-to-all, gather or scatter.
+    pattern: int = 0
+    root: int = -1
+    fingerprint: int = 0
+
+
+def counted_form(call: Call) -> CountedForm:
+    spec, row_bytes = call.spec, ArrayInfo(call.operand.shape[1:], call.operand.dtype).nbytes
+    if spec is UNEVEN_ALL_TO_ALL:
+        return CountedForm(row_bytes)
+    if not isinstance(spec, Counted) or spec.reduces or call.options["axis"]:
+        return CountedForm()
+    start = fingerprint_of(spec.signature(replace(call, options={**call.options, "counts": []})))
+    return CountedForm(row_bytes, 1 if spec.gathers else 2, call.options.get("root", -1), start)
 
 
 def with_counts(call: Call, counts: Sequence[int]) -> Call:
-    """Such a call with other counts, which are those sent and then those received."""
-    sent, due = list(counts[: call.group_size]), list(counts[call.group_size :])
-    x = ArrayInfo(_with_length(call.operand.shape, 0, sum(sent)), call.operand.dtype)
-    return replace(call, operands=(x,), options={"send_counts": sent, "recv_counts": due})
+    """Such a call with other counts. An all-to-all's are those sent, and then those received."""
+    first, second = list(counts[: call.group_size]), list(counts[call.group_size :])
+    x = ArrayInfo(_with_length(call.operand.shape, 0, sum(first)), call.operand.dtype)
+    changed = {"send_counts": first, "recv_counts": second} if second else {"counts": first}
+    return replace(call, operands=(x,), options={**call.options, **changed})
 
 
 def check_ragged(

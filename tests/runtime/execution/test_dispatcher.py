@@ -228,6 +228,35 @@ def test_new_counts_need_no_new_plan(world, kind, async_op):
         assert shown == f"all_to_all(int64[{counts[me].sum()},2,3], {options})"
 
 
+@pytest.mark.ranks(2, 3)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_gathers_and_scatters_take_new_counts_without_a_new_plan(world, async_op):
+    transports_of(world)
+    me, root, rng = world.rank, 1, np.random.default_rng(0)
+    mapped = world.empty((3 * 90_000, 2), "int64")
+
+    def run(counts):
+        def result_of(call, x, **options):
+            got = call(x, counts=counts, async_op=async_op, **options)
+            got = got.wait() if async_op else got
+            return None if got is None else got.tolist()
+
+        whole = np.arange(2 * sum(counts)).reshape(-1, 2)
+        piece = np.split(whole, np.cumsum(counts)[:-1])[me]
+        x, out, source = upload(world, piece), upload(world, 0 * piece), mapped[: len(whole)]
+        source[...] = upload(world, whole)
+        assert result_of(world.all_gather, x) == whole.tolist()
+        assert result_of(world.gather, x, root=root) == (whole.tolist() if me == root else None)
+        source = source if me == root else None
+        assert result_of(world.scatter, source, root=root, out=out) == piece.tolist()
+
+    for _ in range(3):
+        run([1] * world.size)
+    for most in (1, 2, 5, 90_000):
+        with natively():
+            run(rng.integers(0, most, world.size).tolist())
+
+
 @pytest.mark.ranks(2)
 @pytest.mark.parametrize(
     ("sent", "due", "message"),

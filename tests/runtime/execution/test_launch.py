@@ -16,7 +16,7 @@ from collectives_runtime.execution.schedulers import Scheduler
 from collectives_runtime.faults.health import Health
 from collectives_runtime.ops.specs import check_call
 from collectives_runtime.ops.transfers import check_exchange
-from collectives_runtime.ops.uneven import UNEVEN_ALL_TO_ALL
+from collectives_runtime.ops.uneven import COUNTED, UNEVEN_ALL_TO_ALL
 from tests.support.emulator import EmulatedMemory, on_device
 
 LAUNCHED, DECLINED = 0, 1
@@ -41,6 +41,7 @@ class Launch(ctypes.Structure):
         ("entry", py_object),
         ("slices", POINTER(c_int64 * 4)),
         ("slice_count", c_int),
+        ("shared_fingerprint", POINTER(ctypes.c_uint32)),
         ("stream", c_void_p),
         ("of_torch", c_bool),
         ("owners", py_object * 3),
@@ -166,3 +167,29 @@ def test_counts_that_the_launcher_declines_leave_no_record():
     recorder = probe.health.recorder
     assert (got, recorder.count, recorder.recent(1, all_groups=True)) == (NotImplemented, 0, [])
     assert [(tally.calls, tally.bytes) for tally in recorder.counters.values()] == [(0, 0)]
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "slices"),
+    [
+        ("all_gather", 10, [[0, 20, 0, 20], [0, 20, 20, 6]]),
+        ("gather", 10, [[0, 20, 0, 20], [0, 0, 20, 6]]),
+        ("scatter", 13, [[0, 20, 0, 20], [20, 6, 0, 0]]),
+    ],
+)
+def test_shared_counts_also_give_the_fingerprint_of_their_own_plan(name, rows, slices):
+    def call_with(counts):
+        return check_call(COUNTED[name], (sum(counts),), "int16", 2, counts=counts)
+
+    seen = []
+
+    def launch(call):
+        seen.append(([list(each) for each in call.slices[:2]], call.shared_fingerprint[0]))
+        return LAUNCHED
+
+    probe, x = Probe(call_with([1, 0]), launch), on_device(np.ones(rows, np.int16))
+    probe.plan.attempt_counts(x, None, sys._getframe(), False, [10, 3], None)
+    assert seen == [(slices, call_with([10, 3]).fingerprint)]
+    assert probe.health.recorder.recent(1, all_groups=True)[0].description == str(
+        call_with([10, 3])
+    )

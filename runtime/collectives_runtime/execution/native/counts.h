@@ -3,13 +3,33 @@
 
 #include "operands.h"
 
-// Reads `size` rows from a list, a tuple, an array or a tensor. Gives their sum; or -1, perhaps
-// with an exception set, unless each is an integer from 0 to `most`.
-int64_t read_counts(PyObject *given, int size, int64_t most, int64_t *counts);
+// As uneven.py's CountedForm. `row_bytes` is 0 for a call that has no such counts.
+struct counted_form {
+  long long row_bytes;
+  enum { ALL_TO_ALL, GATHER, SCATTER } pattern;
+  // Or -1, where every rank has the whole array.
+  int root;
+  // Of the call's signature, up to its counts.
+  unsigned fingerprint;
+  int position, size;
+};
 
-// Of an all-to-all, whose pieces lie one after another on both sides.
-void fill_slices(const int64_t *sent, const int64_t *due, int size, int64_t row_bytes,
-                 struct slice *slices);
+// One call's. The caller gives room for twice `size` counts, and for `size` slices.
+struct counts {
+  int64_t *values;
+  struct slice *slices;
+  int value_count;
+  int64_t x_rows, out_rows;
+  struct shared_counts shared;
+};
+
+// Reads `size` of them from a list, a tuple, an array or a tensor. Gives their sum; or -1, perhaps
+// with an exception set, unless each is an integer that a number of rows can be.
+int64_t read_rows(const struct counted_form *form, PyObject *given, int64_t *values);
+
+// `due` is read only in an all-to-all. False, likewise, if the counts cannot be right.
+bool read_counts(const struct counted_form *form, PyObject *given, PyObject *due,
+                 struct counts *counts);
 
 // Like `expected`, with another length on axis 0.
 struct expectation with_rows(const struct expectation *expected, int64_t rows, int64_t row_bytes);

@@ -42,9 +42,7 @@ typedef struct {
   int starts_natively;
   // Of an exchange: the peer and the tag of each message.
   const int64_t (*addressees)[2];
-  // Of a call whose counts may change; else 0.
-  long long row_bytes;
-  int position, group_size;
+  struct counted_form form;
   // NULL, or a count of non-blocking calls that this one may have to follow.
   const int64_t *gate;
   // The constructor's arguments, from which all of the above borrow.
@@ -64,9 +62,10 @@ struct call {
   const struct side *inputs, *outputs;
   struct operand *sources, *targets;
   struct findings findings;
-  // Both NULL, unless the call has counts of its own.
+  // All NULL, unless the call has counts of its own.
   PyObject *counts;
   const struct slice *slices;
+  const struct shared_counts *shared_counts;
 };
 
 static bool read_side(Dispatcher *self, const struct side *side, PyObject *given,
@@ -160,7 +159,7 @@ static PyObject *decline(void) {
 static PyObject *launch(Dispatcher *self, struct call *call, PyObject *entry, int64_t number) {
   struct launch launch = {
       call->sources, call->targets, call->inputs->count, call->outputs->count, number, entry,
-      call->slices, call->slices ? self->group_size : 0,
+      call->slices, call->slices ? self->form.size : 0, call->shared_counts,
       .owners = {call->x, NULL, Py_NewRef(Py_None)}, .is_async = call->is_async};
   PyObject *result = prepare(self, call, &launch);
   PyObject *written = !result ? NULL : call->is_async ? as_tuple(result) : Py_NewRef(call->out);
@@ -331,36 +330,43 @@ static PyObject *attempt_messages(Dispatcher *self, PyObject *const *given, Py_s
   return result;
 }
 
-// As `read_counts`, with a bound under which no number of bytes overflows.
-static int64_t read_rows(Dispatcher *self, PyObject *given, int64_t *counts) {
-  int64_t most = INT64_MAX / 2 / self->group_size / self->row_bytes;
-  return read_counts(given, self->group_size, most, counts);
+static bool takes_any_counts(Dispatcher *self) {
+  return self->form.row_bytes && self->form.size <= MOST_COUNTS;
+}
+
+// `side` has one array, or none.
+static struct side side_with_rows(Dispatcher *self, const struct side *side, int64_t rows,
+                                  struct expectation *room) {
+  if (!side->count) return *side;
+  *room = with_rows(side->expected, rows, self->form.row_bytes);
+  return (struct side){room, 1, room->bytes};
 }
 
 static PyObject *attempt_counts(Dispatcher *self, PyObject *const *given, Py_ssize_t count) {
   struct call call;
   if (!begin(self, given, count, 6, &call)) return NULL;
-  int size = self->group_size, is_async = PyObject_IsTrue(given[3]);
-  if (is_async < 0 || size > MOST_COUNTS) return decline();
-  int64_t counts[2][size], sent = read_rows(self, given[4], counts[0]);
-  int64_t due = sent < 0 ? -1 : read_rows(self, given[5], counts[1]);
-  if (due < 0 || counts[0][self->position] != counts[1][self->position] ||
-      !(call.counts = PyBytes_FromStringAndSize((char *)counts, sizeof counts)))
+  int is_async = PyObject_IsTrue(given[3]);
+  bool has_unread_x = !self->inputs.count && given[0] != Py_None;  // which must fit all the same
+  if (is_async < 0 || has_unread_x || !takes_any_counts(self)) return decline();
+  int64_t values[2 * self->form.size];
+  struct slice slices[self->form.size];
+  struct counts counts = {values, slices};
+  if (!read_counts(&self->form, given[4], given[5], &counts) ||
+      !(call.counts = PyBytes_FromStringAndSize((char *)values, counts.value_count * 8)))
     return decline();
-  struct slice slices[size];
-  fill_slices(counts[0], counts[1], size, self->row_bytes, slices);
-  struct expectation x = with_rows(self->inputs.expected, sent, self->row_bytes);
-  struct expectation out = with_rows(self->outputs.expected, due, self->row_bytes);
-  call.inputs = &(struct side){&x, 1, x.bytes}, call.outputs = &(struct side){&out, 1, out.bytes};
-  call.slices = slices, call.is_async = is_async, call.is_attempt = true;
+  struct expectation x, out;
+  struct side inputs = side_with_rows(self, &self->inputs, counts.x_rows, &x);
+  struct side outputs = side_with_rows(self, &self->outputs, counts.out_rows, &out);
+  call.inputs = &inputs, call.outputs = &outputs, call.is_async = is_async, call.is_attempt = true;
+  call.slices = slices, call.shared_counts = self->form.pattern == ALL_TO_ALL ? NULL : &counts.shared;
   PyObject *result = serve(self, &call);
   Py_DECREF(call.counts);
   return result;
 }
 
 static bool has_rows(Dispatcher *self, const struct side *side, PyObject *given, int64_t rows) {
-  if (rows < 0 || rows > INT64_MAX / self->row_bytes) return false;
-  struct expectation expected = with_rows(side->expected, rows, self->row_bytes);
+  if (rows < 0 || rows > INT64_MAX / self->form.row_bytes) return false;
+  struct expectation expected = with_rows(side->expected, rows, self->form.row_bytes);
   struct findings findings = {0};
   bool fits = read_operand(given, &expected, &(struct operand){0}, &findings);
   free_stand_ins(findings.stand_ins);
@@ -369,9 +375,9 @@ static bool has_rows(Dispatcher *self, const struct side *side, PyObject *given,
 
 static PyObject *takes_counts(Dispatcher *self, PyObject *const *given, Py_ssize_t count) {
   if (count != 3) return PyErr_Format(PyExc_TypeError, "expected x, out and send_counts");
-  if (self->group_size > MOST_COUNTS) return decline();
-  int64_t counts[self->group_size];
-  bool fits = has_rows(self, &self->inputs, given[0], read_rows(self, given[2], counts)) &&
+  if (!takes_any_counts(self) || self->form.pattern != ALL_TO_ALL) return decline();
+  int64_t values[self->form.size];
+  bool fits = has_rows(self, &self->inputs, given[0], read_rows(&self->form, given[2], values)) &&
               (given[1] == Py_None ||
                has_rows(self, &self->outputs, given[1], PyObject_Length(given[1])));
   return fits ? Py_NewRef(Py_True) : decline();
@@ -409,7 +415,7 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *positional, PyObje
   static char *parameters[] = {
       "launcher", "follows_device_offsets", "health", "recorder", "otherwise", "window_type",
       "device", "inputs", "outputs", "takes_lists", "gives_tuple", "needs_out", "keeps_out",
-      "starts_natively", "addressees", "row_bytes", "position", "group_size", "work_type", "gate",
+      "starts_natively", "addressees", "counted_form", "position", "group_size", "work_type", "gate",
       "owner", NULL};
   Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
   if (!self) return NULL;
@@ -417,12 +423,13 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *positional, PyObje
   struct expectation read = {0};
   int follows_device_offsets;
   if (!PyArg_ParseTupleAndKeywords(
-          positional, keywords, "$O&pOOOO!OO!O!pppppSLiiOO&O", parameters, as_launcher,
+          positional, keywords, "$O&pOOOO!OO!O!pppppS(LiiI)iiOO&O", parameters, as_launcher,
           &self->launcher, &follows_device_offsets, &self->health, &recorder, &self->otherwise,
           &PyType_Type, &read.window_type, &hooks, &PyTuple_Type, &inputs, &PyTuple_Type, &outputs,
           &self->takes_lists, &self->gives_tuple, &self->needs_out, &self->keeps_out,
-          &self->starts_natively, &addressees, &self->row_bytes, &self->position,
-          &self->group_size, &self->work_type, as_address, &self->gate, &owner)) {
+          &self->starts_natively, &addressees, &self->form.row_bytes, &self->form.pattern,
+          &self->form.root, &self->form.fingerprint, &self->form.position, &self->form.size,
+          &self->work_type, as_address, &self->gate, &owner)) {
     Py_DECREF(self);
     return NULL;
   }

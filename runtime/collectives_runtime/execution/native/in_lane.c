@@ -23,6 +23,7 @@ static enum launch_outcome launch_now(struct launcher *inner, struct launch *cal
 struct kept_call {
   struct launcher *inner;
   struct launch call;
+  struct shared_counts shared_counts;
 };
 
 static void *keep(char **room, const void *source, size_t bytes) {
@@ -64,6 +65,8 @@ static PyObject *as_function(const struct lane_launcher *self, const struct laun
   kept->call.x = keep_side(&room, call->x, call->x_count);
   kept->call.out = keep_side(&room, call->out, call->out_count);
   kept->call.slices = call->slices ? keep(&room, call->slices, slice_bytes) : NULL;
+  if (call->shared_counts)
+    kept->shared_counts = *call->shared_counts, kept->call.shared_counts = &kept->shared_counts;
   kept->call.is_async = false, kept->call.entry = NULL;
   PyObject *function = PyCFunction_New(&definition, held);
   Py_DECREF(held);

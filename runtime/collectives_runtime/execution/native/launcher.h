@@ -57,6 +57,13 @@ struct slice {
   int64_t send_start, send_bytes, recv_start, recv_bytes;
 };
 
+// What follows from counts that all ranks share, as those of a gather or a scatter.
+struct shared_counts {
+  uint32_t fingerprint;
+  // In bytes: the longest piece, and where this rank's starts in the whole array.
+  int64_t longest, own_start;
+};
+
 // One call, on operands that are apart or in place.
 struct launch {
   // A side that has no array still has one operand.
@@ -69,6 +76,8 @@ struct launch {
   // until it returns. An operand that they leave empty has the address NULL.
   const struct slice *slices;
   int slice_count;
+  // With slices, in place of the launcher's own; or NULL if ranks know only their own counts.
+  const struct shared_counts *shared_counts;
 
   // The current stream, and whether it is PyTorch's.
   void *stream;

@@ -121,5 +121,6 @@ def test_closing_finishes_messages_and_ends_the_thread(world):
     thread.join()
     links = weakref.ref(group._communicator.backends[0]._links)
     del group
-    gc.collect()
-    assert links() is None
+    while links():  # until the peer has left too
+        time.sleep(0.05)
+        gc.collect()

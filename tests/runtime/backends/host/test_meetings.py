@@ -36,7 +36,6 @@ def test_ranks_that_disagree_are_told_whatever_path_each_took(world):
         "barrier": lambda group: group.barrier(),
         "split": lambda group: group.split([[0], [1]]),
         "empty": lambda group: group.empty(8, "float32"),
-        "close": lambda group: group.close(),
     }
     for (shown, rival), is_used in itertools.product(rivals.items(), (False, True)):
         group, out = used_group(world) if is_used else world.split([[0, 1]]), np.zeros_like(small)

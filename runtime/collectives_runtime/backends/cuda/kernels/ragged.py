@@ -74,6 +74,7 @@ class RaggedThunk(Thunk):
                 routing.size,
                 ctypes.addressof(table) + abi.Table.input_rows.offset,
                 ctypes.addressof(arguments) + abi.Arguments.alignment.offset,
+                ctypes.addressof(arguments) + abi.Arguments.fingerprint.offset,
             )
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:

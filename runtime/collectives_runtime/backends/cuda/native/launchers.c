@@ -130,6 +130,7 @@ struct ragged_launcher {
   // In the kernel's arguments, and what they are for a call without slices of its own.
   struct own_table *table, planned_table;
   uint32_t *alignment, planned_alignment;
+  uint32_t *fingerprint, planned_fingerprint;
 };
 
 static void use_slices(struct ragged_launcher *self, const struct slice *slices) {
@@ -154,6 +155,8 @@ static enum launch_outcome launch_ragged(struct launcher *launcher, struct launc
   if (call->slices && !self->table->row_bytes) return DECLINED;
   if (call->slices) use_slices(self, call->slices);
   else *self->table = self->planned_table, *self->alignment = self->planned_alignment;
+  *self->fingerprint =
+      call->shared_counts ? call->shared_counts->fingerprint : self->planned_fingerprint;
   inner.slices = NULL;
   return self->inner->launch(self->inner, &inner);
 }
@@ -210,9 +213,10 @@ PyObject *for_finishing(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 PyObject *for_ragged(PyObject *Py_UNUSED(module), PyObject *arguments) {
   struct ragged_launcher self = {.launcher = {launch_ragged}};
-  if (!PyArg_ParseTuple(arguments, "O&iO&O&", as_launcher, &self.inner, &self.size, ADDRESS(table),
-                        ADDRESS(alignment)))
+  if (!PyArg_ParseTuple(arguments, "O&iO&O&O&", as_launcher, &self.inner, &self.size,
+                        ADDRESS(table), ADDRESS(alignment), ADDRESS(fingerprint)))
     return NULL;
+  self.planned_fingerprint = *self.fingerprint;
   self.planned_table = *self.table, self.planned_alignment = *self.alignment;
   return capsule_of_copy(&self, sizeof self, arguments);
 }

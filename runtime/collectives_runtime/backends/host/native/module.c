@@ -140,12 +140,15 @@ static PyTypeObject ChannelType = {
 };
 
 static void follow_slices(const struct launch *launch, struct call *call, struct route *routes) {
-  call->routes = routes, call->piece_bytes = 0;
+  const struct shared_counts *shared = launch->shared_counts;
+  call->routes = routes, call->piece_bytes = shared ? shared->longest : 0;
+  if (shared) call->fingerprint = shared->fingerprint;
+  size_t source_start = shared && call->scatters ? shared->own_start : 0;
   call->x_bytes = launch->x->end - launch->x->address;
   call->out_bytes = launch->out->end - launch->out->address;
   for (int rank = 0; rank < launch->slice_count; rank++) {
     struct slice slice = launch->slices[rank];
-    routes[rank].incoming = (struct transfer){0, slice.recv_start, slice.recv_bytes};
+    routes[rank].incoming = (struct transfer){source_start, slice.recv_start, slice.recv_bytes};
     routes[rank].outgoing = (struct transfer){slice.send_start, 0, slice.send_bytes};
     if ((size_t)slice.send_bytes > call->piece_bytes) call->piece_bytes = slice.send_bytes;
   }
