@@ -3,14 +3,18 @@
 usage: python -m tests.support.bare_ranks RANKS SCRIPT ARGUMENTS...
 
 Unlike torchrun, this ends no rank when another fails: they must see to that themselves. It forks
-them, so that PyTorch is imported once.
+them, so that PyTorch is imported once. With no arguments it forks a whole job for each line of its
+input, so that PyTorch is imported once for them all.
 """
 
+import gc
+import json
 import os
 import runpy
 import signal
 import socket
 import sys
+from pathlib import Path
 
 import torch.distributed  # noqa: F401
 
@@ -38,8 +42,31 @@ def reserve_port():
     return holder
 
 
+def serve():
+    """Returns in each job's own process, with its folder and its arguments."""
+    import collectives.api.world
+    import collectives_runtime.backends.host.gloo  # noqa: F401
+
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    for line in sys.stdin:
+        if os.fork() == 0:
+            os.setpgid(0, 0)
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            folder, arguments, environment = json.loads(line)
+            Path(folder, "pid").write_text(str(os.getpid()))
+            os.environ.clear()
+            os.environ.update(environment)
+            sys.path.insert(0, folder)
+            for descriptor, name in enumerate((os.devnull, "stdout", "stderr")):
+                with open(Path(folder, name), "a+") as file:
+                    os.dup2(file.fileno(), descriptor)
+            return folder, arguments
+    os._exit(0)
+
+
 if __name__ == "__main__":
-    _, ranks, *sys.argv = sys.argv
+    folder, (ranks, *sys.argv) = (None, sys.argv[1:]) if sys.argv[1:] else serve()
+    gc.freeze()  # or each rank would spend a second on PyTorch's objects at its exit
     with reserve_port() as holder:
         host, port = holder.getsockname()
         os.environ.update(
@@ -47,6 +74,9 @@ if __name__ == "__main__":
         )
         rank = next((rank for rank in range(int(ranks)) if os.fork() == 0), None)
         if rank is None:
-            os._exit(exit_status(int(ranks)))
+            status = exit_status(int(ranks))
+            if folder:
+                Path(folder, "status").symlink_to(str(status))  # appears whole
+            os._exit(status)
     os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
     runpy.run_path(sys.argv[0], run_name="__main__")

@@ -3,12 +3,17 @@
 Each function waits for the end, and fails the test with the output so far at the timeout.
 """
 
+import contextlib
+import functools
 import importlib.util
+import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,6 +24,8 @@ from collectives.launch import prepared_job
 from collectives.launch.processes import stop_child
 
 ROOT = Path(__file__).parents[2]
+_BARE_RANKS = [sys.executable, "-u", "-m", "tests.support.bare_ranks"]
+_asking = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -103,10 +110,11 @@ def run_job(program, ranks, *args, launcher="mpirun", gpus=False, env=None, **op
         if launcher != "mpirun":
             if not importlib.util.find_spec("torch"):
                 pytest.skip("needs PyTorch")
-            env = without_mpi4py(directory) | env
+            env, is_plain = without_mpi4py(directory) | env, not (env or gpus or "cwd" in options)
         if launcher == "bare":
-            starter = [sys.executable, "-u", "-m", "tests.support.bare_ranks", ranks]
-            return run_command([*starter, *arguments], env=env, **options)
+            if is_plain:
+                return _run_forked(Path(directory), [str(ranks), *arguments], env, **options)
+            return run_command([*_BARE_RANKS, ranks, *arguments], env=env, **options)
         with prepared_job(ranks, arguments, gpus=gpus, launcher=launcher) as job:
             return run_command(job.command, env=job.environment | env, **options)
 
@@ -115,6 +123,31 @@ def without_mpi4py(directory):
     """Return the variables under which importing mpi4py fails, in a way that nothing catches."""
     Path(directory, "mpi4py.py").write_text("raise SystemExit('mpi4py was imported')")
     return {"PYTHONPATH": os.pathsep.join([str(directory), checkout_environment()["PYTHONPATH"]])}
+
+
+@functools.cache
+def _fork_server():
+    """It ends with this process, which holds its input."""
+    return subprocess.Popen(_BARE_RANKS, env=checkout_environment(), stdin=subprocess.PIPE)
+
+
+def _run_forked(folder, arguments, env, timeout=60):
+    request, started = [str(folder), arguments, checkout_environment(env)], time.monotonic()
+    with _asking:
+        _fork_server().stdin.write(json.dumps(request).encode() + b"\n")
+        _fork_server().stdin.flush()
+    status = folder / "status"
+    try:
+        while not status.is_symlink() and time.monotonic() < started + timeout:
+            time.sleep(0.02)
+    finally:
+        if timed_out := not status.is_symlink():
+            with contextlib.suppress(OSError):
+                os.killpg(int((folder / "pid").read_text()), signal.SIGKILL)
+    streams = [(folder / name).read_text() for name in ("stdout", "stderr")]
+    if timed_out:
+        pytest.fail(f"still running after {timeout} s: {arguments}\n{''.join(streams)}")
+    return Finished(int(os.readlink(status)), *streams, time.monotonic() - started)
 
 
 def _arguments(program, args, directory):

@@ -3,15 +3,18 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from collectives_runtime.backends.host import compiler
+from collectives_runtime.execution.dispatcher import native_dispatcher
 from tests.support.jobs import run_job, run_python
 
 PRELUDE = """\
 import ctypes, os, signal, sys, threading, time
 import collectives as cc
+from collectives_runtime.faults import watchdog
 from tests.support.fault_tools import *
 """
 #: These jobs mostly sleep.
-AT_ONCE = 6
+AT_ONCE = 8
 
 
 def pytest_generate_tests(metafunc):
@@ -28,7 +31,7 @@ def run(source, ranks, env, launcher="mpirun"):
 
 @pytest.fixture(scope="module")
 def started_jobs(request):
-    run("start().close()", 2, None).check()  # compiles the host's kernels, under no short deadline
+    native_dispatcher(), compiler.unusable_reason()  # they compile under no short deadline
     tests = (item for item in request.session.items if item.path == request.path)
     with ThreadPoolExecutor(AT_ONCE) as pool:
         yield {

@@ -63,7 +63,7 @@ def test_an_uncaught_mismatch_is_reported_once(job):
     world = start()
     if world.rank == 1:
         time.sleep(FOR_EVER)
-    hurry(world, 2).all_reduce(X)
+    hurry(world, 1).all_reduce(X)
 """,
     under=BOTH,
 )
@@ -234,10 +234,11 @@ def test_sys_exit_keeps_its_status_when_the_others_only_close(job):
 
 @runs(
     """
+    watchdog.UNOBSERVED_SECONDS = 1
     world = start()
     if world.rank == 1:
         time.sleep(FOR_EVER)
-    error_from(hurry(world, 2).barrier)
+    error_from(hurry(world, 1).barrier)
 """,
     under=BOTH,
 )
@@ -263,6 +264,7 @@ def test_a_call_blocked_in_c_ends_the_job(job):
 
 
 @runs("""
+    watchdog.UNOBSERVED_SECONDS = 3
     world = start()
     gpu = FakeGpu(world)
     if world.rank == 0:
@@ -270,12 +272,12 @@ def test_a_call_blocked_in_c_ends_the_job(job):
         gpu.give_up(absent=(1,))
         gpu.aborted.wait()
         print("aborted", file=sys.stderr, flush=True)
-        time.sleep(5)
+        time.sleep(1)
         print("still running", flush=True)
     time.sleep(FOR_EVER)
 """)
 def test_an_unobserved_error_ends_the_job(job):
-    assert_ended(job, "rank 1 did not arrive", "rank 0 has held wrong results for 10 s")
+    assert_ended(job, "rank 1 did not arrive", "rank 0 has held wrong results for 3 s")
     assert job.stderr.index("rank 1 did not arrive") < job.stderr.index("aborted")
     assert "still running" in job.stdout
 
@@ -306,6 +308,7 @@ def test_a_rank_that_never_starts_mpi_ends_the_job(job):
 @runs("""
     from mpi4py import MPI
 
+    watchdog.UNOBSERVED_SECONDS = 1
     MPI.COMM_WORLD.Barrier()
     if MPI.COMM_WORLD.rank == 1:
         time.sleep(FOR_EVER)

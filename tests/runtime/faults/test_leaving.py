@@ -5,8 +5,6 @@ from tests.support.fault_tools import BARE, BOTH, runs
 
 @runs(
     """
-    from collectives_runtime.faults import watchdog
-
     watchdog.UNOBSERVED_SECONDS = watchdog.ANSWER_SECONDS = 0.3
     with start() as world:
         world.gather(X)
@@ -76,7 +74,6 @@ def test_a_dead_rank_fails_only_the_calls_that_wait_for_it(job):
 
 @runs(
     """
-    from collectives_runtime.faults import watchdog
     from collectives_runtime.groups import world as worlds
 
     watchdog.UNOBSERVED_SECONDS = watchdog.ANSWER_SECONDS = 1

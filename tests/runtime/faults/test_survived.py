@@ -132,8 +132,6 @@ def test_mpi_without_threads_exits_from_a_world_that_was_left_long_ago(job):
 
 
 @runs("""
-    from collectives_runtime.faults import watchdog
-
     watchdog.UNOBSERVED_SECONDS = 3
     for observe in ("synchronize", "barrier", "close"):
         world = start()
@@ -200,8 +198,6 @@ def test_a_caught_interrupt_fails_the_call_on_the_other_ranks(job):
 
 
 @runs("""
-    from collectives_runtime.faults import watchdog
-
     watchdog.UNOBSERVED_SECONDS = 3
     world = start()
     if world.rank == 1:
