@@ -107,6 +107,59 @@ staged:
     source: [workspace.cuh, round_number % 2]
     mutant: [staged.pml, (round) % 2, "0"]
 
+lanes:
+  wait for room:
+    source: [transfer.cu, "load_acquire(theirs) + (SENDS ? LANE_BYTES : 0) >= due"]
+    mutant: [lanes.pml, TAKEN.value + CELLS >= END, "true"]
+  wait for a chunk:
+    source: [transfer.cu, "due = SENDS || done ? end : start + HEADER;"]
+    mutant: [lanes.pml, "(done -> END : START.value + 1)", START.value + 1]
+  chunks shorter than the lane:
+    source: [transfer.cu, CHUNK = LANE_BYTES / 4]
+    mutant: [lanes.pml, "#define CELLS 3", "#define CELLS 1"]
+    finds: deadlock
+  first sync:
+    source: [transfer.cu, "if (__syncthreads_or(!goes_on)) return false; if (aligned("]
+    mutant: [lanes.pml, syncthreads() /* first */, skip]
+  second sync:
+    source: [transfer.cu, "if (__syncthreads_or(fault != 0)) return false; if (threadIdx.x == 0)"]
+    mutant: [lanes.pml, syncthreads() /* second */, skip]
+  written's release:
+    source: [transfer.cu, "store_release(ours, end);"]
+    mutant: [lanes.pml, "release(LEADER, WRITTEN", "relaxed(LEADER, WRITTEN"]
+  written's acquire:
+    source: [transfer.cu, load_acquire(theirs)]
+    mutant: [lanes.pml, "acquire(LEADER, WRITTEN", "relaxed(LEADER, WRITTEN"]
+  taken's release:
+    source: [transfer.cu, "store_release(ours, end);"]
+    mutant: [lanes.pml, "release(LEADER, TAKEN", "relaxed(LEADER, TAKEN"]
+  taken's acquire:
+    source: [transfer.cu, load_acquire(theirs)]
+    mutant: [lanes.pml, "acquire(LEADER, TAKEN", "relaxed(LEADER, TAKEN"]
+
+pending:
+  launch when the peer has begun:
+    source: [progress.c, channel->theirs->started > start]
+    mutant: [pending.pml, "(PEER_HAS_BEGUN ||", "(false ||"]
+    finds: deadlock
+  launch when the peer has offered:
+    source: [progress.c, channel->theirs->offered > start]
+    mutant: [pending.pml, "|| PEER_HAS_OFFERED", ""]
+    finds: deadlock
+  launch when there is room:
+    source: [progress.c, "has_room(channel, start, message->bytes)"]
+    mutant: [pending.pml, "|| HAS_ROOM", ""]
+    finds: deadlock
+  an offer is for one message:
+    source: [progress.c, "channel->own->offered = channel->stalled_start + 1;"]
+    mutant: [pending.pml, "(offered[PEER] > START)", "(offered[PEER] > 0)"]
+  room for the whole message:
+    source: [channel.c, "start + lane_bytes(bytes) <= channel->theirs->started + LANE_BYTES"]
+    mutant: [pending.pml, START + NEXT_LENGTH <=, START <]
+  wait for the previous message:
+    source: [progress.c, "(previous && !has_happened(previous))"]
+    mutant: [pending.pml, "&& IS_IDLE ->", "->"]
+
 ring:
   wait for room:
     source: [links.c, "if (end->number - atomic_load(&ring->taken) == RING_SLOTS) return STALLED;"]
