@@ -44,7 +44,6 @@ def reserve_port():
 
 def serve():
     """Returns in each job's own process, with its folder and its arguments."""
-    import collectives.api.world
     import collectives_runtime.backends.host.gloo  # noqa: F401
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

@@ -17,7 +17,7 @@ from collectives_runtime.memory.windows import Region
 from tests.support.fake_driver import KERNELS, PATIENCE_SECONDS, driver
 from tests.support.fake_nccl import handle_of, nccl
 
-#: As Collective in nccl/communicator.py.
+#: As NcclCall in nccl/communicator.py.
 ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, SENDS_AND_RECVS = range(6)
 #: Of a message that the ring cannot hold.
 LARGE = abi.RING_LANES * abi.LANE_BYTES + 1
@@ -95,6 +95,7 @@ class Member:
             share=share,
             explain=self._explain,
             after_failure=lambda request, number: self.lost.append(number),
+            await_connections=None,
         )
         self.queue.timeout_ns = PATIENCE_SECONDS * 10**9 // 2
 

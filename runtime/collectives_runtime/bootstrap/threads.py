@@ -10,7 +10,7 @@ from typing import Any
 from collectives_runtime.errors import CollectiveError
 from collectives_runtime.faults.clock import wait_in_naps
 from collectives_runtime.faults.diagnosis import Cause, Fault, Question, RankStatus
-from collectives_runtime.faults.health import Health, Key, is_in_background
+from collectives_runtime.faults.health import ISSUED, Health, Key, is_in_background
 from collectives_runtime.faults.neighbours import Process
 from collectives_runtime.faults.out_of_band import Departure
 from collectives_runtime.ops.calls import Link
@@ -193,6 +193,11 @@ class Cluster:
     def heard(self, health: Health, rank: int, topic: Hashable) -> list[Any]:
         values = self._told[health.key][rank, health.rank, topic]
         return [values.popleft()] if values else []
+
+    def ask_count(self, health: Health, rank: int) -> None:
+        theirs = self._healths.get((health.key, rank))
+        count = theirs.recorder.count if theirs else 0
+        self._told[health.key][rank, health.rank, ISSUED].append(count)
 
     def leave(self, health: Health, departure: Departure) -> None:
         with self._lock:

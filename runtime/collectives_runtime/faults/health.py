@@ -27,6 +27,7 @@ Key = tuple[int, ...]
 #: How often a waiting rank looks up from its wait, to hear news of the others.
 _LISTEN_SECONDS = 0.02
 NAP_SECONDS = 1e-4
+ISSUED = "issued"
 
 _in_this_process: weakref.WeakSet["Health"] = weakref.WeakSet()
 
@@ -80,6 +81,9 @@ class FaultChannel(Protocol):
 
     def heard(self, health: "Health", rank: int, topic: Hashable) -> list[Any]:
         """Take the oldest value that `rank` has told, if there is one."""
+
+    def ask_count(self, health: "Health", rank: int) -> None:
+        """Have `rank` tell, as ISSUED, how many collectives it has issued. It may be busy."""
 
     def leave(self, health: "Health", departure: Departure) -> None:
         """Tell the group."""
@@ -316,6 +320,21 @@ class Health:
         self.channel.expect()
         self.wait(has_come, lambda: [position])
         return heard[0]
+
+    def await_peer(self, position: int, unless: Callable[[], bool]) -> None:
+        """Wait until one peer has issued this rank's latest collective, or `unless` holds."""
+        rank, channel = self.members[position], self.channel
+
+        def has_come() -> bool:
+            time.sleep(NAP_SECONDS)
+            for count in channel.heard(self, rank, ISSUED):
+                if count >= self.recorder.count:
+                    return True
+                channel.ask_count(self, rank)
+            return unless()
+
+        channel.ask_count(self, rank)
+        self.wait(has_come, lambda: [position])
 
     def release(self) -> None:
         while self.releases:

@@ -13,7 +13,7 @@ from . import clock
 from .callers import whereabouts
 from .diagnosis import Question, RankStatus
 from .exit import say
-from .health import Health, Key
+from .health import ISSUED, Health, Key
 from .history import History, compare, condense
 from .neighbours import Neighbours, Process
 from .out_of_band import DEAD, Departure, Departures, OutOfBand
@@ -112,6 +112,10 @@ class Messenger:
             if len(values) == 1:
                 del told[rank, topic]
             return [values.popleft()]
+
+    def ask_count(self, health: Health, rank: int) -> None:
+        self._send([rank], "count", health.key, None)
+        self.expect()
 
     def leave(self, health: Health, departure: Departure) -> None:
         with self._lock:
@@ -243,6 +247,10 @@ class Messenger:
             case "told":
                 told = self._told.setdefault(topic, {})
                 told.setdefault((sender, content[0]), deque()).append(content[1])
+            case "count":
+                self._send(
+                    [sender], "told", topic, (ISSUED, health.recorder.count if health else 0)
+                )
             case "ping":
                 self._send([sender], "pong", None, None)
             case "pong":

@@ -1,6 +1,7 @@
 """Which operands the native dispatcher takes, and that it leaves all others to the slow path."""
 
 import contextlib
+import gc
 import itertools
 import sys
 from unittest import mock
@@ -90,6 +91,7 @@ def test_a_call_keeps_no_reference(world):
             world.all_reduce(gaps, out=gaps, async_op=True).wait()
             world.all_to_all(gaps, send_counts=[1, 1], recv_counts=[1, 1], out=gaps)
         world.synchronize()
+        gc.collect()
         return [sys.getrefcount(held) for held in (x, out, window, gaps, x.dtype)]
 
     assert counts() == counts()

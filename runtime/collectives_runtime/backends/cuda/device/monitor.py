@@ -3,6 +3,7 @@
 import ctypes
 import threading
 import weakref
+from functools import partial
 from typing import NoReturn
 
 from collectives_runtime.backends.cuda.extension import native
@@ -14,6 +15,7 @@ from collectives_runtime.faults.wording import counts_differ, slice_is_outside
 from collectives_runtime.memory.streams import Request
 
 from . import driver, ipc
+from .connecting import await_connections
 from .memory import DeviceMemory
 from .watch import Watch
 
@@ -38,6 +40,7 @@ class DeviceMonitor:
             share=share,
             explain=self._explain,
             after_failure=self._after_failure,
+            await_connections=partial(await_connections, memory.streams.native.connecting, health),
         )
         self.watches: list[Watch] = []
         #: Kept, because an aborted call ends as if it had succeeded.

@@ -121,6 +121,7 @@ class DeviceStreams(Streams):
             share=0,
             explain=driver.raise_error,
             after_failure=None,
+            await_connections=None,
         )
 
     def _handle(self, of_torch: bool) -> int:

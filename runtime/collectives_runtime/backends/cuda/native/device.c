@@ -135,7 +135,7 @@ static PyObject *device_new(PyTypeObject *type, PyObject *none, PyObject *keywor
                                    &self->context, &self->highest_priority, &self->current_stream,
                                    &self->wake_reaper, &self->most_held_bytes) ||
       !find_functions(find, &self->driver) || !(self->unlaunched = PySet_New(NULL)) ||
-      !(self->parked = PyList_New(0)))
+      !(self->parked = PyList_New(0)) || !(self->connecting = PyList_New(0)))
     return NULL;
   Py_INCREF(self->current_stream), Py_INCREF(self->wake_reaper);
   pthread_mutex_init(&self->spare_lock, NULL), pthread_mutex_init(&self->lock, NULL);
@@ -161,6 +161,7 @@ PyTypeObject DeviceType = {
             {"let_reaper_sleep", (PyCFunction)let_reaper_sleep, METH_NOARGS, "If nothing is held."},
             {0}},
     .tp_members = (PyMemberDef[]){{"parked", T_OBJECT, offsetof(Device, parked), READONLY, NULL},
+                                  {"connecting", T_OBJECT, offsetof(Device, connecting), READONLY, NULL},
                                   {"most_held_bytes", T_LONGLONG,
                                    offsetof(Device, most_held_bytes), 0, NULL},
                                   {0}},

@@ -37,6 +37,9 @@ struct Device {
   pthread_cond_t has_pending;
   bool has_thread;
 
+  // A list of connecting.py's Connecting, which the GIL guards.
+  PyObject *connecting;
+
   // Of holding.c, which the GIL guards.
   struct batch *oldest, *newest;
   int64_t held_bytes, most_held_bytes, room_bytes, due_ns;

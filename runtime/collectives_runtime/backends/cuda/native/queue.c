@@ -98,6 +98,13 @@ static bool finish(Queue *self, struct launch *call, void *stream, uint64_t capt
   return is_done;
 }
 
+static bool await_connections(Queue *self, uint64_t capture) {
+  if (capture || !PyList_GET_SIZE(self->device->connecting)) return true;
+  PyObject *result = PyObject_CallNoArgs(self->await_connections);
+  Py_XDECREF(result);
+  return result;
+}
+
 struct queued_launcher {
   struct launcher launcher, *inner;
   Queue *queue;
@@ -114,6 +121,7 @@ static enum launch_outcome launch_queued(struct launcher *launcher, struct launc
   if (has_failed(queue) || find_capture(device, call->stream, &capture) ||
       is_beyond_graph(call, capture))
     return DECLINED;
+  if (!await_connections(queue, capture)) return FAILED;
   int error;
   LOCKED(device, error = enter(queue, call->is_async, self->blocks, &inner.stream, capture));
   if (!error && copies) WITHOUT_GIL(error = copy_side(device, call->x, call->x_count, inner.stream));
@@ -142,8 +150,10 @@ static PyObject *queue_enter(Queue *self, PyObject *arguments) {
   int is_async, blocks, error;
   uint64_t capture;
   if (!PyArg_ParseTuple(arguments, "O&pi", as_address, &stream, &is_async, &blocks)) return NULL;
-  LOCKED(self->device, error = find_capture(self->device, stream, &capture)
-                                   ?: enter(self, is_async, blocks, &stream, capture));
+  if (!succeeds(self, find_capture(self->device, stream, &capture)) ||
+      !await_connections(self, capture))
+    return NULL;
+  LOCKED(self->device, error = enter(self, is_async, blocks, &stream, capture));
   return succeeds(self, error) ? PyLong_FromVoidPtr(stream) : NULL;
 }
 
@@ -189,18 +199,20 @@ static PyObject *queue_is_idle(Queue *self, PyObject *Py_UNUSED(nothing)) {
 }
 
 static PyObject *queue_new(PyTypeObject *type, PyObject *none, PyObject *keywords) {
-  static char *names[] = {"device", "status", "share", "explain", "after_failure", NULL};
+  static char *names[] = {"device", "status", "share", "explain", "after_failure",
+                          "await_connections", NULL};
   Device *device;
   struct status *status;
   int share;
-  PyObject *explain, *after_failure;
-  if (!PyArg_ParseTupleAndKeywords(none, keywords, "$O!O&iOO", names, &DeviceType, &device,
-                                   as_address, &status, &share, &explain, &after_failure))
+  PyObject *explain, *after_failure, *await;
+  if (!PyArg_ParseTupleAndKeywords(none, keywords, "$O!O&iOOO", names, &DeviceType, &device,
+                                   as_address, &status, &share, &explain, &after_failure, &await))
     return NULL;
   Queue *self = (Queue *)type->tp_alloc(type, 0);
   if (!self) return NULL;
   self->device = device, self->status = status, self->share = share;
   self->explain = Py_NewRef(explain), self->after_failure = Py_NewRef(after_failure);
+  self->await_connections = Py_NewRef(await);
   LOCKED(device, self->next = device->queues; device->queues = self);
   return (PyObject *)self;
 }
@@ -215,13 +227,14 @@ static void unlist(Queue *self) {
 static int queue_traverse(Queue *self, visitproc visit, void *arg) {
   Py_VISIT(self->explain);
   Py_VISIT(self->after_failure);
+  Py_VISIT(self->await_connections);
   return 0;
 }
 
 static void queue_dealloc(Queue *self) {
   PyObject_GC_UnTrack(self);
   LOCKED(self->device, unlist(self));
-  Py_DECREF(self->explain), Py_DECREF(self->after_failure);
+  Py_DECREF(self->explain), Py_DECREF(self->after_failure), Py_DECREF(self->await_connections);
   Py_TYPE(self)->tp_free(self);
 }
 
@@ -236,7 +249,7 @@ PyTypeObject QueueType = {
         (PyMethodDef[]){
             {"launcher", (PyCFunction)queue_launcher, METH_VARARGS, "Around a launcher of `blocks`."},
             {"enter", (PyCFunction)queue_enter, METH_VARARGS, "Gives the stream to launch on."},
-            {"leave", (PyCFunction)queue_leave, METH_O, "Takes a Launch, and may give a request."},
+            {"leave", (PyCFunction)queue_leave, METH_O, "Of LaunchArguments; may give a request."},
             {"checkpoint", (PyCFunction)queue_checkpoint, METH_O, "A request outside the order."},
             {"is_idle", (PyCFunction)queue_is_idle, METH_NOARGS, "Outside graphs."},
             {0}},

@@ -15,6 +15,8 @@ typedef struct Queue {
   long long timeout_ns;
   // `explain(error)` raises. `after_failure(request, number)` does if the call may be lost.
   PyObject *explain, *after_failure;
+  // Called before a collective, while some channel of the device is connecting.
+  PyObject *await_connections;
   struct order order;
   // The blocks that this rank may keep waiting on a GPU that it shares, or else 0; and the most
   // that an unfinished call of this group has, eagerly and in the latest capture.
@@ -41,7 +43,7 @@ static inline bool is_beyond_graph(const struct launch *call, uint64_t capture) 
   return capture && call->owners[2] != Py_None;
 }
 
-// For PyArg_Parse's "O&": a `Launch` of extension.py, as a call that has no operands yet.
+// For PyArg_Parse's "O&": `LaunchArguments` of extension.py, as a call that has no operands yet.
 int as_launch(PyObject *description, void *call);
 
 // Whether the latest piece outside a capture has finished.

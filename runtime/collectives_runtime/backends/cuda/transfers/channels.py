@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+from collectives_runtime.backends.cuda.device.connecting import Connecting
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
 from collectives_runtime.backends.cuda.device.watch import Watch
 from collectives_runtime.backends.cuda.extension import native
@@ -114,7 +115,10 @@ class Channels(Watch):
                 self._connections[link] = self._connect(self._order, link, self._channels[link])
 
         if link not in self._connecting:
-            self._connecting[link] = self._order.lanes.submit(link, connect)
+            self._connecting[link] = task = self._order.lanes.submit(link, connect)
+            on_device = self._order.memory.streams.native.connecting
+            on_device[:] = [earlier for earlier in on_device if not earlier.has_ended()]
+            on_device.append(Connecting(self._health, link.peer, task.ended.is_set))
         if waits:
             # Polling lets this thread pass the lane's messages on, where no other may call MPI.
             self._health.wait(self._connecting[link].ended.is_set, deadline=False)

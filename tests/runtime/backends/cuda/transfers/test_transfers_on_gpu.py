@@ -121,8 +121,24 @@ def test_another_message_than_the_one_expected_fails_the_group(world, algorithm,
 
 
 @routes
+def test_a_collective_does_not_block_the_connection_that_a_late_peer_waits_for(world, algorithm):
+    x, out = (cupy_of(world).asarray(np.float32([value])) for value in (world.rank + 1, 0))
+    with world.split([[0, 1]]) as group:
+        group.all_reduce(x).get()
+        if world.rank:
+            time.sleep(0.5)
+            group.send(x, 0, algorithm=algorithm)
+        else:
+            group.recv(out, 1, algorithm=algorithm, async_op=True)
+        assert group.all_reduce(x).get() == 3
+        group.synchronize()
+    assert out.get() == (0 if world.rank else 2)
+
+
+@routes
 @pytest.mark.parametrize("async_op", [False, True])
 def test_a_sender_that_has_left_is_named(world, algorithm, async_op):
+    cupy_of(world)
     with second_world(world) as doomed:
         _, out = pair_of(doomed, 300, algorithm)
         if world.rank:
