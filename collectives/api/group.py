@@ -14,7 +14,7 @@ from collectives_runtime.execution.work import Work
 from collectives_runtime.faults.callers import user_frame
 from collectives_runtime.faults.flight_recorder import CallRecord, Counter
 from collectives_runtime.groups.communicator import Communicator
-from collectives_runtime.groups.objects import Objects, takes_number
+from collectives_runtime.groups.objects import PLAIN_NUMBERS, Objects, takes_number
 from collectives_runtime.groups.plan_cache import MISSES, CallKey, PlanCache
 from collectives_runtime.ops.specs import as_pairs
 from collectives_runtime.ops.uneven import as_counts
@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 Counts = Sequence[int] | None
 
 #: Asking these for a shape would raise, which takes longer than a small call.
-_SHAPELESS = frozenset((list, float, int, bool, complex))
+_SHAPELESS = PLAIN_NUMBERS | {list}
 
 
 class Group:
@@ -46,6 +46,9 @@ class Group:
         self._plans, self._checking = self._cache.plans, self._cache.checking
         self._last_all_reduce: tuple[str, str, Attempts] = "", "", NO_PLAN
         self._last_rms_norm: tuple[object, str, Attempts] = "", "", NO_PLAN
+        self._last_send: tuple[object, str, Attempts] = "", "", NO_PLAN
+        self._last_recv: tuple[object, str, Attempts] = "", "", NO_PLAN
+        self._barrier = NO_PLAN
         self._number = new_number(self)
 
     @property
@@ -111,7 +114,10 @@ class Group:
             result = (last.attempt_start if async_op else last.attempt)(x, out, self._caller(1))
             if result is not NotImplemented:
                 return result
-        if type(x) not in _SHAPELESS:
+        call_key = "all_reduce", algorithm, op
+        if type(x) in PLAIN_NUMBERS:
+            return self._objects.on_number(call_key, x, out, async_op, self._caller(1))
+        if type(x) is not list:
             try:
                 plan = self._plans[x.shape, x.dtype, "all_reduce", algorithm, op]
             except MISSES:
@@ -119,7 +125,7 @@ class Group:
             else:
                 self._last_all_reduce = op, algorithm, plan
                 return (plan.start if async_op else plan.run)(x, out, self._caller(1))
-        return self._run(("all_reduce", algorithm, op), x, out, async_op)
+        return self._run(call_key, x, out, async_op)
 
     def all_reduce_rms_norm(
         self,
@@ -392,22 +398,24 @@ class Group:
 
     def send(self, x: Any, peer: int, *, algorithm: str = "auto", async_op: bool = False) -> Any:
         """Send to `peer`'s `recv`, for which this waits. Messages to one peer match in order."""
-        peer = peer if type(peer) is int else as_int(peer, "peer")
-        try:
-            plan = self._plans[x.shape, x.dtype, "send", algorithm, peer, 0]
-        except MISSES:
-            plan = None
-        plan = plan or self._cache.find(("send", algorithm, peer, 0), x)
+        last_peer, last_algorithm, last = self._last_send
+        if peer is last_peer and algorithm is last_algorithm:
+            result = (last.attempt_start if async_op else last.attempt)(x, None, self._caller(1))
+            if result is not NotImplemented:
+                return result
+        plan = self._cache.for_message(x, "send", algorithm, as_int(peer, "peer"), 0)
+        self._last_send = peer if type(peer) is int else "", algorithm, plan
         return (plan.start if async_op else plan.run)(x, None, self._caller(1))
 
     def recv(self, out: Any, peer: int, *, algorithm: str = "auto", async_op: bool = False) -> Any:
         """Fill `out` from `peer`'s `send` of the same shape and type, and return it."""
-        peer = peer if type(peer) is int else as_int(peer, "peer")
-        try:
-            plan = self._plans[out.shape, out.dtype, "recv", algorithm, peer, 0]
-        except MISSES:
-            plan = None
-        plan = plan or self._cache.find(("recv", algorithm, peer, 0), out)
+        last_peer, last_algorithm, last = self._last_recv
+        if peer is last_peer and algorithm is last_algorithm:
+            result = (last.attempt_start if async_op else last.attempt)(out, out, self._caller(1))
+            if result is not NotImplemented:
+                return result
+        plan = self._cache.for_message(out, "recv", algorithm, as_int(peer, "peer"), 0)
+        self._last_recv = peer if type(peer) is int else "", algorithm, plan
         return (plan.start if async_op else plan.run)(out, out, self._caller(1))
 
     def exchange(
@@ -449,7 +457,8 @@ class Group:
         """Block until all ranks are here, with their earlier collectives finished."""
         if async_op:
             return self._communicator.start_barrier()
-        self._communicator.barrier(self._caller(1))
+        if self._barrier.attempt(None, None, self._caller(1)) is NotImplemented:
+            self._barrier = self._communicator.barrier()
         return None
 
     def synchronize(self) -> None:
@@ -523,6 +532,8 @@ class Group:
         self._cache.clear()
         self._objects.clear()
         self._last_all_reduce = self._last_rms_norm = "", "", NO_PLAN
+        self._last_send = self._last_recv = self._last_rms_norm
+        self._barrier = NO_PLAN
         self._communicator.close()
 
     def __enter__(self) -> Self:
@@ -631,11 +642,7 @@ def subgroup_with_timeout(group: Group, members: Sequence[int], timeout: float) 
 
 def transfer_with_tag(group: Group, name: str, x: Any, peer: int, tag: int) -> Work:
     """Start a "send" or "recv" that has a mismatch unless its peer's has the same tag."""
-    try:
-        plan = group._plans[x.shape, x.dtype, name, "auto", peer, tag]
-    except MISSES:
-        plan = None
-    plan = plan or group._cache.find((name, "auto", peer, tag), x)
+    plan = group._cache.for_message(x, name, "auto", peer, tag)
     return plan.start(x, x, group._caller(1))  # a send has no use for `out`
 
 

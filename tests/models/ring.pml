@@ -1,7 +1,8 @@
 /* Sends within a host: `advance` in backends/host/native/links.c.
  *
- * One message of six parcels. Each direction between two ranks has a ring and a thread of its own,
- * so one stands for all. The source's atomics are sequentially consistent, which is stronger.
+ * One message of six parcels. Each direction between two ranks has a ring of its own, so one stands
+ * for all. A rank's threads take its end in turn, under a lock, and so count as one process.
+ * The source's atomics are sequentially consistent, which is stronger.
  * Left out: the doorbell, since every sleep is short; fingerprints, and numbers that wrap. */
 #include "memory.pml"
 

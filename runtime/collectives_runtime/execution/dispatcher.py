@@ -51,7 +51,7 @@ def dispatcher_for(
     if isinstance(native, str) or any(len(info.shape) > native.MOST_AXES for info in arrays):
         return None
     form = counted_form(call)
-    # On a GPU, a call without arrays has nothing to tell whose stream it is on.
+    # On a GPU, a barrier must also wait for the device, which its communicator sees to.
     if not (form.row_bytes or all(info.size for info in arrays)) or (hooks and not arrays):
         return None
     messages = (call.items or ()) if call.links else ()

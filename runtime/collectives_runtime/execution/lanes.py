@@ -2,6 +2,7 @@
 
 A lane runs blocking calls one after another. The group's collectives share one, so they keep their
 order. Each direction to each peer has its own, so a pending send or recv holds up nothing else.
+A back end that keeps messages pending by itself needs a lane only for those that must be staged.
 """
 
 import ctypes

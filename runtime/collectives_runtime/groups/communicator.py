@@ -6,7 +6,6 @@ import threading
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -108,11 +107,10 @@ class Communicator:
             self._planner.open_for(call)
         return self.plan(call)
 
-    def barrier(self, caller: FrameType) -> None:
-        if self.memory.is_device:
-            self._block_on(self._barrier)
-        else:  # where a blocking call follows the pending ones by itself
-            self._barrier.run(None, None, caller)
+    def barrier(self) -> Plan:
+        """Gives its plan. On the host, running that is all that it does."""
+        self._block_on(self._barrier)
+        return self._barrier
 
     def start_barrier(self) -> Work:
         return self._barrier.start(None, None, user_frame())

@@ -1,6 +1,7 @@
 """Calls on Python objects and numbers. They travel as bytes, on the group's own back ends."""
 
 import functools
+import marshal
 import operator
 import pickle
 import struct
@@ -41,6 +42,7 @@ _HEADER = struct.Struct("qq112s")
 _INLINE_BYTES = _HEADER.size - struct.calcsize("qq")
 
 _NUMBERS = (bool, int, float, complex)
+PLAIN_NUMBERS = frozenset(_NUMBERS)
 _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
     "sum": operator.add,
     "avg": operator.add,
@@ -55,8 +57,9 @@ _COMBINE: dict[str, Callable[[Any, Any], Any]] = {
 
 def takes_number(call_key: CallKey, x: Any) -> bool:
     """NumPy's scalars are arrays."""
-    is_number = type(x) in _NUMBERS or (isinstance(x, _NUMBERS) and not isinstance(x, np.generic))
-    return is_number and call_key[0] in ("all_reduce", "reduce", "broadcast", "scan")
+    return call_key[0] in ("all_reduce", "reduce", "broadcast", "scan") and (
+        type(x) in PLAIN_NUMBERS or (isinstance(x, _NUMBERS) and not isinstance(x, np.generic))
+    )
 
 
 class _Step:
@@ -78,8 +81,34 @@ class _Step:
             self._plan.run(self.x, self.out, caller)
 
 
+class _Announcement(_Step):
+    """Gathers a serialised value from each rank."""
+
+    def __init__(self, communicator: Communicator, call: Call) -> None:
+        super().__init__(communicator, call)
+        self._communicator, self._sent, self._got = communicator, self.x.data, self.out.data
+        self._unpack = struct.Struct(_HEADER.format * communicator.size).unpack
+        self._agreed = (self.fingerprint,) * communicator.size
+
+    def gather(self, payload: bytes, caller: FrameType) -> Sequence[bytes]:
+        """Zeros may follow each, which pickle and marshal ignore."""
+        _HEADER.pack_into(self._sent, 0, self.fingerprint, len(payload), payload)
+        self.run(caller)
+        fields = self._unpack(self._got)
+        if fields[::3] != self._agreed:
+            self.health.give_up(Cause.MISMATCH)
+        if max(fields[1::3]) <= _INLINE_BYTES:
+            return fields[2::3]
+        counts = [max(length - _INLINE_BYTES, 0) for length in fields[1::3]]
+        rest = check_call(COUNTED["all_gather"], (sum(counts),), "u1", len(counts), counts=counts)
+        resume = partial(self._communicator.plan(rest).resume, out=None)
+        own = np.frombuffer(payload[_INLINE_BYTES:], "u1")
+        tails = np.split(_through(self._memory, self.health, resume, own), np.cumsum(counts))
+        return [head + tail.tobytes() for head, tail in zip(fields[2::3], tails, strict=False)]
+
+
 class _NumberCall(NamedTuple):
-    announcement: _Step
+    announcement: _Announcement
     #: None in a broadcast.
     op: str | None
     #: The positions whose numbers make this rank's result, or None if it gets none.
@@ -105,14 +134,14 @@ class Objects:
         self._number_calls.clear()
 
     def all_gather(self, obj: Any, name: str = "all_gather_object", detail: str = "") -> list[Any]:
-        payloads = self._gather_bytes(self._announcement(name, detail), _pickled(obj), user_frame())
+        payloads = self._announcement(name, detail).gather(_pickled(obj), user_frame())
         return list(map(pickle.loads, payloads))
 
     def broadcast(self, obj: Any, root: Any) -> Any:
         root = as_position(root, "root", self._size)
         payload = _pickled(obj) if root == self._me else b""
         announcement = self._announcement("broadcast_object", f"root={root}")
-        return pickle.loads(self._gather_bytes(announcement, payload, user_frame())[root])
+        return pickle.loads(announcement.gather(payload, user_frame())[root])
 
     def on_number(
         self, call_key: CallKey, x: Any, out: Any, async_op: bool, caller: FrameType
@@ -126,12 +155,16 @@ class Objects:
             announcement, op, sources, identity = call or self._plan_number(
                 call_key, x, out, async_op
             )
-            payloads = self._gather_bytes(announcement, _pickled(x), caller)
+            # marshal takes half of pickle's time, but no subclass.
+            payload = marshal.dumps(x if type(x) in PLAIN_NUMBERS else _pickled(x))
+            payloads = announcement.gather(payload, caller)
         except ArgumentError as error:
             raise refused(call_key[0], self._communicator.health, error) from None
         if sources is None:
             return None
-        numbers = list(map(pickle.loads, payloads[sources]))
+        numbers = list(map(marshal.loads, payloads[sources]))
+        if bytes in map(type, numbers):
+            numbers = [pickle.loads(n) if type(n) is bytes else n for n in numbers]
         return identity if not numbers else _fold(numbers, op) if op else numbers[0]
 
     def of_color(self, color: Any, key: Any) -> list[int]:
@@ -175,27 +208,6 @@ class Objects:
             health.give_up(Cause.COUNTS, detail=trouble)
         return due
 
-    def _gather_bytes(self, announcement: _Step, payload: bytes, caller: FrameType) -> list[bytes]:
-        fingerprint = announcement.fingerprint
-        _HEADER.pack_into(announcement.x.data, 0, fingerprint, len(payload), payload)
-        announcement.run(caller)
-        payloads, counts = [], []
-        for theirs, length, head in _HEADER.iter_unpack(announcement.out.data):
-            if theirs != fingerprint:
-                announcement.health.give_up(Cause.MISMATCH)
-            payloads.append(head[:length])
-            counts.append(length - _INLINE_BYTES if length > _INLINE_BYTES else 0)
-        if any(counts):
-            tails = self._gather_tails(payload[_INLINE_BYTES:], counts)
-            return [head + tail for head, tail in zip(payloads, tails, strict=True)]
-        return payloads
-
-    def _gather_tails(self, own: bytes, counts: list[int]) -> list[bytes]:
-        rest = check_call(COUNTED["all_gather"], (sum(counts),), "u1", self._size, counts=counts)
-        resume = partial(self._communicator.plan(rest).resume, out=None)
-        tails = _through(self._memory, self._communicator.health, resume, np.frombuffer(own, "u1"))
-        return [tail.tobytes() for tail in np.split(tails, np.cumsum(counts[:-1], dtype=int))]
-
     def _plan_number(self, call_key: CallKey, x: Any, out: Any, async_op: bool) -> _NumberCall:
         if out is not None or async_op:
             raise ArgumentError("out and async_op need an array; convert x with world.xp.asarray")
@@ -224,9 +236,9 @@ class Objects:
         self._number_calls[type(x), call_key] = call
         return call
 
-    def _plan_announcement(self, name: str, detail: str) -> _Step:
+    def _plan_announcement(self, name: str, detail: str) -> _Announcement:
         call = check_call(Announcement(name, detail), (_HEADER.size,), "u1", self._size)
-        return _Step(self._communicator, call)
+        return _Announcement(self._communicator, call)
 
     def _plan_swap_of_counts(self, row: Shape, dtype: np.dtype) -> tuple[_Step, np.ndarray]:
         """Also gives the place for this rank's counts."""

@@ -78,6 +78,14 @@ class PlanCache:
             self._keep((x.shape, x.dtype, *call_key), plan)
         return plan
 
+    def for_message(self, x: Any, name: str, algorithm: Any, peer: int, tag: int) -> Plan:
+        """Of a "send", or of a "recv" into `x`."""
+        try:
+            return self.plans[x.shape, x.dtype, name, algorithm, peer, tag]
+        except MISSES:
+            pass
+        return self.find((name, algorithm, peer, tag), x)
+
     def latest_list(self, call_key: CallKey, length: int) -> Attempts:
         try:
             return self.plans[length, call_key]

@@ -1,5 +1,6 @@
 """Python numbers and objects."""
 
+import enum
 import math
 
 import numpy as np
@@ -59,3 +60,14 @@ def test_every_rank_gets_a_copy(world):
     got["array"] += 1
     assert own["array"].tolist() == [0, 1, 2]
     assert "all_gather_object(own)" in world.recent_calls(1)[0].source
+
+
+class Colour(enum.IntEnum):
+    RED, GREEN = 1, 2
+
+
+@pytest.mark.ranks(2)
+def test_a_subclass_of_a_number_may_meet_a_plain_one(world):
+    own = Colour.GREEN if world.rank else 1.5
+    assert world.all_reduce(own, op="max") is Colour.GREEN
+    assert world.all_reduce(own) == 3.5

@@ -358,7 +358,8 @@ static PyObject *attempt_counts(Dispatcher *self, PyObject *const *given, Py_ssi
   struct side inputs = side_with_rows(self, &self->inputs, counts.x_rows, &x);
   struct side outputs = side_with_rows(self, &self->outputs, counts.out_rows, &out);
   call.inputs = &inputs, call.outputs = &outputs, call.is_async = is_async, call.is_attempt = true;
-  call.slices = slices, call.shared_counts = self->form.pattern == ALL_TO_ALL ? NULL : &counts.shared;
+  call.slices = slices;
+  if (self->form.pattern != ALL_TO_ALL) call.shared_counts = &counts.shared;
   PyObject *result = serve(self, &call);
   Py_DECREF(call.counts);
   return result;
@@ -415,8 +416,8 @@ static PyObject *dispatcher_new(PyTypeObject *type, PyObject *positional, PyObje
   static char *parameters[] = {
       "launcher", "follows_device_offsets", "health", "recorder", "otherwise", "window_type",
       "device", "inputs", "outputs", "takes_lists", "gives_tuple", "needs_out", "keeps_out",
-      "starts_natively", "addressees", "counted_form", "position", "group_size", "work_type", "gate",
-      "owner", NULL};
+      "starts_natively", "addressees", "counted_form", "position", "group_size", "work_type",
+      "gate", "owner", NULL};
   Dispatcher *self = (Dispatcher *)type->tp_alloc(type, 0);
   if (!self) return NULL;
   PyObject *recorder, *hooks, *inputs, *outputs, *addressees, *owner;
@@ -507,8 +508,8 @@ PyMODINIT_FUNC PyInit_dispatcher(void) {
   if (!(names.name = PyUnicode_InternFromString(#name))) return NULL;
   FOR_EACH_NAME(INTERN_NAME)
   PyObject *module = PyModule_Create(&definition);
-  if (module &&
-      (PyModule_AddType(module, &DispatcherType) < 0 || PyModule_AddIntMacro(module, MOST_AXES) < 0))
+  if (module && (PyModule_AddType(module, &DispatcherType) < 0 ||
+                 PyModule_AddIntMacro(module, MOST_AXES) < 0))
     Py_CLEAR(module);
   return module;
 }

@@ -10,10 +10,18 @@ static inline void copy_along(const struct copy *copy, int dimension, char *to, 
 #define FOR_EACH_STEP for (; extent--; to += to_stride, from += from_stride)
 #define COPY_UNITS(bytes) \
   case bytes: FOR_EACH_STEP __builtin_memcpy(to, from, bytes); break
-  if (dimension) FOR_EACH_STEP copy_along(copy, dimension - 1, to, from);
-  else if (to_stride == copy->unit && from_stride == copy->unit) memcpy(to, from, extent * copy->unit);
-  else switch (copy->unit) {
-    COPY_UNITS(16); COPY_UNITS(8); COPY_UNITS(4); COPY_UNITS(2); COPY_UNITS(1);
+  if (dimension) {
+    FOR_EACH_STEP copy_along(copy, dimension - 1, to, from);
+  } else if (to_stride == copy->unit && from_stride == copy->unit) {
+    memcpy(to, from, extent * copy->unit);
+  } else {
+    switch (copy->unit) {
+      COPY_UNITS(16);
+      COPY_UNITS(8);
+      COPY_UNITS(4);
+      COPY_UNITS(2);
+      COPY_UNITS(1);
+    }
   }
 #undef COPY_UNITS
 #undef FOR_EACH_STEP

@@ -54,17 +54,19 @@ static void copy_members(const struct packing_launcher *self, const struct opera
       char *apart = arrays[k].address + row * length, *together = packed + self->members[k].start;
       memcpy(unpacks ? apart : together, unpacks ? together : apart, length);
       // Stray bits could be subnormal floats, which are slow to add.
-      if (!unpacks) memset(together + length, 0, -length % 16);
+      if (!unpacks && length % 16) memset(together + length, 0, -length % 16);
     }
   }
 }
 
 static enum launch_outcome launch_packed(struct launcher *launcher, struct launch *call) {
   struct packing_launcher *self = (struct packing_launcher *)launcher;
-  char *packed = PyMem_Malloc((self->input_rows + self->output_rows) * self->row_bytes);
+  // An all-reduce or a broadcast runs in place, so that half as much has to stay in the cache.
+  Py_ssize_t rows_before_out = self->input_rows == self->output_rows ? 0 : self->input_rows;
+  char *packed = PyMem_Malloc((rows_before_out + self->output_rows) * self->row_bytes);
   if (!packed) return DECLINED;
   struct operand source = {.address = packed};
-  struct operand target = {.address = packed + self->input_rows * self->row_bytes};
+  struct operand target = {.address = packed + rows_before_out * self->row_bytes};
   struct launch inner = *call;
   inner.x = &source, inner.out = &target, inner.x_count = inner.out_count = 1;
   copy_members(self, call->x, source.address, self->input_rows, false);

@@ -1,6 +1,5 @@
 #include "operands.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "stand_ins.h"
@@ -118,15 +117,28 @@ PyObject *new_result(const struct expectation *expected, const struct operand *x
   return result;
 }
 
+struct span {
+  const char *address, *end;
+};
+
 // Outputs in the order of their addresses.
 struct written {
-  const struct operand **sorted;
+  struct span *sorted;
   int count;
 };
 
-static int by_address(const void *a, const void *b) {
-  char *first = (*(struct operand **)a)->address, *second = (*(struct operand **)b)->address;
-  return (first > second) - (first < second);
+// Shell's, because calls through qsort's pointer would be a tenth of a call on a long list.
+static void sort(struct written written) {
+  for (int gap = written.count; gap > 1;) {
+    gap = gap / 3 + 1;
+    for (int k = gap; k < written.count; k++) {
+      struct span span = written.sorted[k];
+      int at = k;
+      for (; at >= gap && written.sorted[at - gap].address > span.address; at -= gap)
+        written.sorted[at] = written.sorted[at - gap];
+      written.sorted[at] = span;
+    }
+  }
 }
 
 // How many of them overlap [start, end), given that they are apart.
@@ -134,10 +146,10 @@ static int count_overlaps(struct written written, const char *start, const char 
   int low = 0, high = written.count, found = 0;
   while (low < high) {
     int middle = (low + high) / 2;
-    if (written.sorted[middle]->end <= start) low = middle + 1;
+    if (written.sorted[middle].end <= start) low = middle + 1;
     else high = middle;
   }
-  while (low + found < written.count && written.sorted[low + found]->address < end) found++;
+  while (low + found < written.count && written.sorted[low + found].address < end) found++;
   return found;
 }
 
@@ -156,12 +168,13 @@ static bool is_in_place(const struct operand *x, const struct operand *out, int6
 
 bool can_write(const struct operand *inputs, const struct expectation *expected, int input_count,
                const struct operand *outputs, int output_count) {
-  const struct operand *sorted[output_count + 1];
+  struct span sorted[output_count + 1];
   struct written written = {sorted, output_count};
-  for (int k = 0; k < output_count; k++) sorted[k] = &outputs[k];
-  if (output_count > 1) qsort(sorted, output_count, sizeof *sorted, by_address);
+  for (int k = 0; k < output_count; k++)
+    sorted[k] = (struct span){outputs[k].address, outputs[k].end};
+  sort(written);
   for (int k = 1; k < output_count; k++)
-    if (sorted[k]->address < sorted[k - 1]->end) return false;
+    if (sorted[k].address < sorted[k - 1].end) return false;
   for (int k = 0; k < output_count; k++)
     if (has_start_in(&outputs[k], written)) return false;
   for (int k = 0; k < input_count; k++) {

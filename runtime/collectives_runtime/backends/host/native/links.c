@@ -150,8 +150,11 @@ static bool peer_needs_this_core(struct links *links) {
 }
 
 bool move_briefly(struct links *links, const struct batch *batch, int polls) {
-  while (polls-- && !is_over(links, batch))
-    if (!move(links)) relax();
+  for (int poll = 0; poll < polls && !is_over(links, batch); poll++) {
+    if (move(links)) continue;
+    if (poll == 1 && peer_needs_this_core(links)) break;
+    relax();
+  }
   return is_over(links, batch);
 }
 

@@ -142,7 +142,9 @@ struct offer {
   size_t length, longest;
 };
 
-static size_t offer_bytes(const struct call *call) { return call->is_ragged * sizeof(struct offer); }
+static size_t offer_bytes(const struct call *call) {
+  return call->is_ragged * sizeof(struct offer);
+}
 
 static char *piece_of(const struct group *group, const struct call *call, int sender, uint32_t step,
                       int receiver) {

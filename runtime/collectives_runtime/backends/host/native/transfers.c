@@ -11,7 +11,7 @@
 enum {
   // A reply often comes sooner than the GIL could be handed over and taken back.
   POLLS_WITH_GIL = 32,
-  // A request that stays for this long goes to the progress thread, which parks after many idle ticks.
+  // A request that stays this long goes to the progress thread, which parks after many idle ticks.
   TICK_NANOSECONDS = 250 * 1000,
   IDLE_TICKS = 100,
 };
@@ -30,7 +30,7 @@ typedef struct {
   PyObject *mappings, *start_thread;
   // The non-blocking requests that have not been seen to finish, with a reference to each.
   Request *oldest, *latest;
-  // The rest is for the progress thread, which reads it without the GIL. A serial is 0 for no request.
+  // The progress thread reads the rest without the GIL. A serial is 0 for no request.
   _Atomic uint64_t oldest_serial, latest_serial;
   _Atomic uint32_t is_parked;
   // Other threads that are moving messages for as long as they wait.
@@ -61,7 +61,7 @@ static void hold(Links *links, Request *request) {
   *(links->latest ? &links->latest->later : &links->oldest) = (Request *)Py_NewRef(request);
   links->latest = request, request->serial = links->latest_serial + 1;
   atomic_store_explicit(&links->latest_serial, request->serial, memory_order_relaxed);
-  // No wake-up is lost: we store and then load `is_parked`, and the progress thread does the reverse.
+  // No wake-up is lost: we store and then load `is_parked`, and a parking thread does the reverse.
   links->oldest_serial = links->oldest->serial;
   if (links->is_parked) unpark(links);
 }
@@ -121,11 +121,13 @@ static void request_dealloc(Request *self) {
 }
 
 // Our own reference to the mappings, in case another thread closes the group meanwhile.
-#define WITHOUT_GIL(links, statement)                  \
-  do {                                                 \
+#define WITHOUT_GIL(links, statement)                   \
+  do {                                                  \
     PyObject *mappings = Py_XNewRef((links)->mappings); \
-    Py_BEGIN_ALLOW_THREADS statement;                  \
-    Py_END_ALLOW_THREADS Py_XDECREF(mappings);         \
+    PyThreadState *thread = PyEval_SaveThread();        \
+    statement;                                          \
+    PyEval_RestoreThread(thread);                       \
+    Py_XDECREF(mappings);                               \
   } while (0)
 
 static PyObject *request_wait(Request *self, PyObject *Py_UNUSED(nothing)) {
@@ -148,7 +150,7 @@ static PyObject *request_is_completed(Request *self, PyObject *Py_UNUSED(nothing
   Links *links = self->links;
   bool is_over = move_briefly(&links->links, &self->batch, RING_SLOTS);
   if (!self->batch.left) let_go(self);
-  if (!is_over) WITHOUT_GIL(links, (void)0);  // a loop that polls must let the progress thread have it
+  if (!is_over) WITHOUT_GIL(links, (void)0);  // a loop that polls must let other threads have it
   return PyBool_FromLong(is_over);
 }
 
@@ -161,7 +163,9 @@ static PyObject *request_move(Request *self, PyObject *may_sleep) {
   return PyBool_FromLong(is_over);
 }
 
-static void sleep_for(int ticks) { nanosleep(&(struct timespec){0, ticks * TICK_NANOSECONDS}, NULL); }
+static void sleep_for(int ticks) {
+  nanosleep(&(struct timespec){0, ticks * TICK_NANOSECONDS}, NULL);
+}
 
 static PyObject *request_attend(Request *self, PyObject *Py_UNUSED(nothing)) {
   Links *links = self->links;
