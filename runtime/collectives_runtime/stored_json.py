@@ -1,19 +1,14 @@
 """Reading the JSON files that we save: results and tuning profiles."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 MAX_NESTING = 32
 _TOO_DEEP = f"its lists and objects nest deeper than {MAX_NESTING} levels"
 
 
-def read_document(path: Path, format: int) -> dict[str, Any]:
-    """The object in a file of version `format`. Raises OSError, or ValueError with the cause."""
-    return parse_document(path.read_bytes(), format)
-
-
 def parse_document(content: bytes, format: int) -> dict[str, Any]:
+    """The object in a file of version `format`. Raises ValueError with the cause."""
     if not content.strip():
         raise ValueError("it is empty")
     try:

@@ -8,6 +8,7 @@ input, so that PyTorch is imported once for them all.
 """
 
 import gc
+import importlib
 import json
 import os
 import runpy
@@ -44,7 +45,8 @@ def reserve_port():
 
 def serve():
     """Returns in each job's own process, with its folder and its arguments."""
-    import collectives_runtime.backends.host.gloo  # noqa: F401
+    for module in ("collectives.api.world", "collectives_runtime.backends.host.gloo"):
+        importlib.import_module(module)
 
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     for line in sys.stdin:

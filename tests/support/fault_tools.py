@@ -1,5 +1,6 @@
 """What the ranks of a fault test use, and the mark that says which job a test judges."""
 
+import importlib
 import os
 import sys
 import threading
@@ -31,6 +32,11 @@ def runs(source, *, ranks=3, env=None, under=("mpirun",)):
 
 def start(**options):
     return cc.init(backend="host", timeout=FOR_EVER, **options)
+
+
+def hide_processes():
+    """Later worlds see no rank's death, as if each had a host of its own."""
+    importlib.import_module("collectives_runtime.groups.world").this_process = lambda: None
 
 
 def hurry(group, seconds=0.5):

@@ -274,7 +274,8 @@ class Health:
         """This rank will not finish the last `unfinished` collectives that it has issued."""
         if not self.has_left:
             self.has_left = True
-            is_settled = self.failed_at is None and not self.recorder.oldest_pending()
+            is_cut = self.recorder.oldest_pending() or self.has_lost_a_call
+            is_settled = self.failed_at is None and not is_cut
             finished = max(self.recorder.count - unfinished, 0)
             self.channel.leave(self, Departure(finished, is_settled, self.monitor is not None))
 
@@ -343,7 +344,8 @@ class Health:
     def disown(self) -> None:
         """In a forked child: refuse all calls, and let `close` tell nobody."""
         self.still_mapped = self.still_mapped, self.monitor
-        self.refusal, self.has_left, self.is_closed = refusal_in_child(), True, True
+        self.refusal = refusal_in_child()
+        self.has_left = self.is_closed = self.is_deserted = True
         self.monitor, self.failed_at, self.observed = None, None, False
 
     def notice_departures(self) -> None:

@@ -206,9 +206,13 @@ class Communicator:
 
     def close(self) -> None:
         """Finish this rank's own calls, and leave. Raises only if one of those has failed."""
+        errors = []
         try:
             while self._children:
-                self._children[-1].close()
+                try:
+                    self._children[-1].close()
+                except CollectiveError as error:  # this group may be sound, and need not leak
+                    errors.append(error)
             self._finish_own_calls()
             if self.usable:
                 self._drop_graphs()
@@ -219,6 +223,8 @@ class Communicator:
                 self._allocations.clear()
         finally:
             self.abandon()
+        if errors:
+            raise errors[0]
 
     def abort(self) -> None:
         """Close, but give up on the calls that do not end at once, and raise nothing for them."""

@@ -20,7 +20,7 @@ One of several pending calls fails:
 - test_a_pending_recv_has_a_deadline
 Ranks pass `init` different options:
 - test_worlds_fail_one_at_a_time
-A rank is late for a collective, `barrier`, `split`, `empty`, `close`, `send` or `recv`:
+A rank is late for a collective, `barrier`, `split`, `subgroup`, `empty`, `send` or `recv`:
 - test_a_late_rank_is_named_with_its_last_call
 - test_a_late_rank_is_shown_where_it_is
 Ranks wait in different groups, or both `send`:
@@ -34,13 +34,20 @@ A rank never starts MPI:
 - test_a_rank_that_never_starts_mpi_ends_the_job
 A rank is stopped:
 - test_a_stopped_rank_is_named
+A rank of the same host dies:
+- test_a_dead_rank_fails_only_the_calls_that_wait_for_it
+- test_a_rank_that_dies_is_named_by_those_that_wait_in_gloo
 A rank is killed, under a launcher:
 - test_a_killed_rank_ends_the_job
 The link between hosts is cut:
 - test_a_cut_link_is_named_on_both_sides_and_ends_the_job
-A rank exits, or an exception takes it out of a `with` block:
+A rank closes the group or exits, or an exception takes it out of a `with` block:
+- test_a_call_that_needs_a_rank_which_has_closed_names_it
 - test_sys_exit_on_one_rank_fails_the_others_next_call
 - test_leaving_a_with_block_fails_the_others_before_the_deadline
+A rank works on after its last call, while the others close or exit:
+- test_a_rank_that_owes_no_call_may_work_for_as_long_as_it_likes
+- test_close_waits_for_nobody_and_all_have_left_only_with_the_last
 An uncaught exception, in any thread:
 - test_an_exception_inside_with_ends_the_job
 - test_an_exception_outside_with_ends_the_job
@@ -78,8 +85,9 @@ The store never starts:
 - test_a_store_that_never_starts_is_a_timeout
 A rank is late for `init`, or gives another `size`:
 - test_ranks_that_miss_init_or_differ_in_size_are_named
-A rank is killed, and no launcher ends the job:
-- test_a_rank_that_dies_is_named_by_those_that_wait_in_gloo
+A rank of another host dies, and no launcher ends the job:
+- test_a_rank_that_dies_unseen_is_named_by_its_lost_connection
+- test_no_rank_waits_at_its_exit_for_one_that_has_died_on_another_host
 Gloo finds no network:
 - test_a_rank_whose_gloo_cannot_start_fails_the_first_call_on_all
 A rank stalls, in our kernels or in NCCL:

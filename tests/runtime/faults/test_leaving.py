@@ -74,10 +74,8 @@ def test_a_dead_rank_fails_only_the_calls_that_wait_for_it(job):
 
 @runs(
     """
-    from collectives_runtime.groups import world as worlds
-
     watchdog.UNOBSERVED_SECONDS = watchdog.ANSWER_SECONDS = 1
-    worlds.this_process = lambda: None  # as if each had a host of its own
+    hide_processes()
     world = start()
     world.all_reduce(X, algorithm="mpi")
     world.barrier()
@@ -126,6 +124,28 @@ def test_abort_gives_up_on_the_calls_that_wait_for_a_stuck_rank(job):
 def test_ranks_that_have_left_outlive_the_failure_of_one_that_has_not(job):
     assert job.stdout.count("went on") == 2, job.output
     assert "uncaught exception on rank 2" in job.stderr
+
+
+@runs(
+    """
+    import torch.distributed as dist
+    import collectives.torch
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    for _ in range(2):
+        dist.init_process_group("collectives")
+        rank = dist.get_rank()
+        dist.barrier()
+        time.sleep(0.3 * (rank == 0))  # while the other connects to its store again
+        dist.destroy_process_group()
+        if rank == 0:
+            wait_until(lambda: threading.active_count() == 1)
+""",
+    ranks=2,
+    under=BARE,
+)
+def test_the_store_stays_for_a_rank_that_is_early_for_the_next_process_group(job):
+    job.check()
 
 
 @runs(

@@ -79,8 +79,7 @@ def test_a_store_that_never_starts_is_a_timeout(job):
     assert not job.stderr
 
 
-@runs(
-    """
+DIES_IN_GLOO = """
     world = start()
     for peer in (0, 1) if world.rank == 2 else ():
         world.send(X, peer, algorithm="mpi")
@@ -90,13 +89,19 @@ def test_a_store_that_never_starts_is_a_timeout(job):
         time.sleep(0.5)
         os.kill(os.getpid(), signal.SIGKILL)
     world.recv(X.copy(), 2, algorithm="mpi")
-""",
-    under=BARE,
-)
+"""
+
+
+@runs(DIES_IN_GLOO, under=BARE)
 def test_a_rank_that_dies_is_named_by_those_that_wait_in_gloo(job):
     assert "recv in group [0, 1, 2] can never finish: rank 2 did not arrive" in job.stderr
     assert "rank 2: has died" in job.stderr
     assert "collectives: ending the job." in job.stderr
+
+
+@runs("    hide_processes()" + DIES_IN_GLOO, under=BARE)
+def test_a_rank_that_dies_unseen_is_named_by_its_lost_connection(job):
+    assert "recv in group [0, 1, 2] lost a connection: rank 2 did not arrive" in job.stderr
 
 
 @runs(

@@ -18,6 +18,9 @@ _CONNECT_SECONDS = 5.0
 
 #: By address. Kept until the process ends: rank 0 may host the store, for later worlds too.
 _launcher_stores: dict[tuple[str, int], Store] = {}
+#: Likewise the latest that `init_process_group` has made at the launcher's port. A rank that has
+#: left one world may be waiting in it for the next.
+_pytorchs_store: list[Store] = []
 
 
 class Membership(NamedTuple):
@@ -39,6 +42,11 @@ def from_arguments(store: Any, rank: Any, size: Any) -> Membership:
         raise ArgumentError(
             f"store must be a torch.distributed.Store, such as a TCPStore, not {store!r}"
         )
+    inner = store
+    while hasattr(inner, "underlying_store"):
+        inner = inner.underlying_store
+    if inner is not store and str(getattr(inner, "port", None)) == os.environ.get("MASTER_PORT"):
+        _pytorchs_store[:] = [inner]
     return Membership(lambda: store, rank, size)
 
 
