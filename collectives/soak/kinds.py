@@ -154,7 +154,6 @@ class _Kind(NamedTuple):
 
 
 _TOTALS, _MOVES = ("one-shot", "two-shot-push", "two-shot"), ("one-shot", "pull")
-TRANSFERS = "exchange", "send and recv"
 KINDS = {
     "all_reduce": _Kind(_all_reduce, 28, _TOTALS),
     "all_reduce_rms_norm": _Kind(_all_reduce_rms_norm, 4, _TOTALS),

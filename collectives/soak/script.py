@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from collectives.soak.kinds import KINDS, TRANSFERS
+from collectives.soak.kinds import KINDS
 from collectives_runtime.algorithms.launch_dimensions import KiB, MiB
 from collectives_runtime.ops.numerics import BFLOAT16
 
@@ -64,7 +64,7 @@ def stretches(
     seed: int, calls: int, size: int, *, on_gpu: bool, has_kernels: bool
 ) -> Iterator[Stretch]:
     """Exactly `calls` calls. A shorter script is the start of a longer one, pass for pass."""
-    uncapturable = TRANSFERS if has_kernels else (*TRANSFERS, "ragged_all_to_all")
+    uncapturable = () if has_kernels else ("ragged_all_to_all",)
     for number in count():
         if not calls:
             return

@@ -5,7 +5,7 @@ import pytest
 
 import collectives as cc
 from collectives.soak import runner
-from collectives.soak.kinds import KINDS, TRANSFERS
+from collectives.soak.kinds import KINDS
 from collectives.soak.runner import run_soak
 from collectives.soak.script import stretches
 from tests.support.cli import invoke
@@ -42,7 +42,7 @@ def test_the_seed_decides_the_script_and_the_count_only_cuts_it():
     assert script(60_000)[1].steps == script(200_000)[1].steps != script(60_000, seed=1)[1].steps
 
 
-def test_the_script_mixes_everything_and_leaves_transfers_out_of_graphs():
+def test_the_script_mixes_everything_also_in_graphs():
     whole = script(3_000_000, on_gpu=True)
     steps = [step for stretch in whole for step in stretch.steps]
     assert {step.kind for step in steps} == set(KINDS)
@@ -51,7 +51,7 @@ def test_the_script_mixes_everything_and_leaves_transfers_out_of_graphs():
     sizes = [step.elements * step.dtype.itemsize for step in steps]
     assert np.median(sizes) < 1024 and max(sizes) > 1 << 20
     captured = {step.kind for stretch in whole if stretch.is_graph for step in stretch.steps}
-    assert captured == set(KINDS) - set(TRANSFERS)
+    assert captured == set(KINDS)
 
 
 @pytest.mark.ranks(2, 4)

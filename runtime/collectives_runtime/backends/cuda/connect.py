@@ -43,6 +43,7 @@ def _backends(job: WorldInfo, order: DeviceOrder) -> list[Backend]:
         backends.append(
             Unavailable(kind.name, kind.algorithms, obstacle) if obstacle else kind(order)
         )
-    backends.append(NcclBackend(order, Channels(order, NcclPair), checks_counts=job.check))
+    channels = Channels(order, NcclBackend.name, NcclPair)
+    backends.append(NcclBackend(order, channels, checks_counts=job.check))
     # Our kernels too, because a peer may be in an NCCL call.
     return [Checked(backend, order.bootstrap) for backend in backends] if job.check else backends

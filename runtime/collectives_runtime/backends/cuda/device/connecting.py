@@ -2,32 +2,43 @@
 
 Connecting calls CUDA, which may wait for a kernel of this process that spins. If that kernel waits
 for the peer, and the peer for the connection, neither goes on. So the host holds a collective back
-until each connection to one of its ranks is made, or that rank has come to the collective without.
+until each connection to one of its ranks is made, or that rank has issued the collective too.
 """
 
-import contextlib
 from collections.abc import Callable
-from typing import NamedTuple
 
 from collectives_runtime.faults.health import Health
+from collectives_runtime.ops.calls import Link
 
 
-class Connecting(NamedTuple):
-    """A direction whose first message has been posted."""
+class Connecting:
+    """A direction whose first message has just been posted."""
 
-    health: Health
-    position: int
-    has_ended: Callable[[], bool]
+    def __init__(
+        self, health: Health, link: Link, route: str, has_ended: Callable[[], bool]
+    ) -> None:
+        self._health, self._rank, self.has_ended = health, health.members[link.peer], has_ended
+        self._topic = "posted", route, not link.is_send
+        self._has_peer_posted = self._was_passed = False
+        health.tell(link.peer, ("posted", route, link.is_send), None)
+
+    def hold_back(self, group: Health) -> None:
+        """The latest collective of `group`."""
+        channel = self._health.channel
+        if self.has_ended() or group.channel is not channel or self._rank not in group.members:
+            return
+        # Asking a peer is slow, and one that has passed the message by may never come to it.
+        self._has_peer_posted |= bool(channel.heard(self._health, self._rank, self._topic))
+        if self._has_peer_posted or not self._was_passed:
+            group.await_peer(group.members.index(self._rank), unless=self.has_ended)
+            self._was_passed = True
 
 
-def await_connections(connecting: list[Connecting], health: Health) -> None:
-    """Before the latest collective of `health`'s group. Each connection holds back at most one."""
+def await_connections(connecting: list[Connecting], group: Health) -> None:
     for connection in connecting.copy():
-        theirs, position, has_ended = connection
-        if not has_ended():
-            rank = theirs.members[position]
-            if theirs.channel is not health.channel or rank not in health.members:
-                continue
-            health.await_peer(health.members.index(rank), unless=has_ended)
-        with contextlib.suppress(ValueError):  # another thread was first
-            connecting.remove(connection)
+        connection.hold_back(group)
+    forget_ended(connecting)
+
+
+def forget_ended(connecting: list[Connecting]) -> None:
+    connecting[:] = [connection for connection in connecting if not connection.has_ended()]

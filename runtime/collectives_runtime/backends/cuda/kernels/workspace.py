@@ -9,7 +9,6 @@ import numpy as np
 from cupy.cuda import runtime
 
 from collectives_runtime.algorithms.launch_dimensions import CACHE_LINE
-from collectives_runtime.arguments import ceil_div
 from collectives_runtime.backends.cuda.device import ipc
 from collectives_runtime.backends.cuda.device.ipc import IpcMapping, MappingFailed
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
@@ -54,7 +53,7 @@ class PeerMemory:
         """Collective. An allocation that cannot be mapped is staged like any other array. Its last
         cache line has the table that `translation` gives."""
         with self._streams.setting_up() as stream:
-            own = _allocate((ceil_div(nbytes, CACHE_LINE) + 1) * CACHE_LINE, self._share)
+            own = _allocate(nbytes, self._share, padding=-nbytes % CACHE_LINE + CACHE_LINE)
             with contextlib.suppress(MappingFailed):
                 self._arrays[own.ptr] = mapping = IpcMapping(
                     own, self._health.position, self._share
@@ -92,11 +91,11 @@ class PeerMemory:
         del self._workspace
 
 
-def _allocate(nbytes: int, share: Share) -> Any:
+def _allocate(nbytes: int, share: Share, padding: int = 0) -> Any:
     """Memory outside CuPy's pool, on every rank or on none."""
     own = problem = None
     try:
-        own = ipc.allocate_exportable(nbytes)
+        own = ipc.allocate_exportable(nbytes + padding)
     except (runtime.CUDARuntimeError, OverflowError) as error:
         problem = str(error)
     for position, theirs in enumerate(share(problem)):

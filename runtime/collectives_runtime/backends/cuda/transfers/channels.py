@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
-from collectives_runtime.backends.cuda.device.connecting import Connecting
+from collectives_runtime.backends.cuda.device.connecting import Connecting, forget_ended
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
 from collectives_runtime.backends.cuda.device.watch import Watch
 from collectives_runtime.backends.cuda.extension import native
@@ -38,8 +38,9 @@ Connect = Callable[[DeviceOrder, Link, Any], Connection]
 class Channels(Watch):
     """Each is connected by its first message. This is also one of its lanes' `native`."""
 
-    def __init__(self, order: DeviceOrder, connect: Connect) -> None:
-        self._order, self._health, self._connect = order, order.health, connect
+    def __init__(self, order: DeviceOrder, route: str, connect: Connect) -> None:
+        self._order, self._health = order, order.health
+        self._route, self._connect = route, connect
         self._channels: dict[Link, Any] = {}
         self._connecting: dict[Link, Task] = {}
         self._connections: dict[Link, Connection] = {}
@@ -117,8 +118,8 @@ class Channels(Watch):
         if link not in self._connecting:
             self._connecting[link] = task = self._order.lanes.submit(link, connect)
             on_device = self._order.memory.streams.native.connecting
-            on_device[:] = [earlier for earlier in on_device if not earlier.has_ended()]
-            on_device.append(Connecting(self._health, link.peer, task.ended.is_set))
+            forget_ended(on_device)
+            on_device.append(Connecting(self._health, link, self._route, task.ended.is_set))
         if waits:
             # Polling lets this thread pass the lane's messages on, where no other may call MPI.
             self._health.wait(self._connecting[link].ended.is_set, deadline=False)

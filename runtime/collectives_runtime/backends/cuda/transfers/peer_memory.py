@@ -36,7 +36,7 @@ class PeerBackend(Backend):
     name, algorithms = PEER_MEMORY, ("auto", PEER_MEMORY)
 
     def __init__(self, order: DeviceOrder) -> None:
-        self._link, self._channels = order.topology.link, Channels(order, _connect)
+        self._link, self._channels = order.topology.link, Channels(order, self.name, _connect)
 
     def why_not(self, call: Call) -> str | None:
         if call.links is None:
