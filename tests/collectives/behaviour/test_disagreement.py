@@ -1,5 +1,6 @@
 """What ranks are told when their counts, lists or messages differ, on every back end."""
 
+import time
 from contextlib import nullcontext
 
 import numpy as np
@@ -109,7 +110,8 @@ def test_an_error_belongs_to_the_call_that_caused_it(world):
         odd = group.all_reduce(ones(group, 5 + (group.rank == 1)), async_op=True)
         wait_for_failure(group)
         kept.append(download(sound.wait()).tolist())
-        assert odd.is_completed()
+        while not odd.is_completed():  # a lane hears of the failure a moment after the group
+            time.sleep(0.001)
         odd.wait()
 
     error = failure_of(world, fault)

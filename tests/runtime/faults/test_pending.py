@@ -75,3 +75,27 @@ def test_a_send_and_a_recv_on_different_transports_are_told_so(job):
 )
 def test_a_thread_that_outlives_the_main_one_may_start_calls(job):
     assert job.check().stdout.count("2.0") == 8, job.output
+
+
+@runs(
+    """
+    world = start()
+    peer, big = 1 - world.rank, np.ones(1 << 18)
+    world.exchange([(X, peer)], [(X.copy(), peer)])
+    if world.rank == 1:
+        world.send(big, 0, async_op=True)
+        world.recv(X.copy(), 0, async_op=True)
+        sys.exit()
+    time.sleep(0.5)
+    print("got", world.recv(0 * big, 1).sum())
+    work = world.recv(X.copy(), 1, async_op=True)
+    while not work.is_completed():
+        time.sleep(0.01)
+    print(error_from(work.wait))
+""",
+    ranks=2,
+    under=BOTH,
+)
+def test_an_exit_finishes_the_sends_in_the_rings_and_fails_the_peer_s_recv(job):
+    assert "got 262144.0" in job.stdout, job.output
+    assert "can never finish: rank 1 did not arrive" in job.stdout, job.output

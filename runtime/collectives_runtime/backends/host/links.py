@@ -20,8 +20,8 @@ from collectives_runtime.ops.transfers import link_of
 
 from .carrier import HostLibrary
 from .compiler import kernels
+from .handshakes import Handshakes, Mappings, slot_bytes
 from .library_transfers import Conversation, LibraryTransfers
-from .pairs import Mappings, Pairs, slot_bytes
 from .progress import Progress
 
 
@@ -31,16 +31,16 @@ class SharedLinks:
     def __init__(self, bootstrap: Bootstrap, lanes: Lanes, library: HostLibrary) -> None:
         self._bootstrap, self.health = bootstrap, bootstrap.health
         self._lanes, self._library = lanes, library
-        self.pairs = Pairs(self.health, self._connect)
+        self.handshakes = Handshakes(self.health, self._connect)
         self._progress: Progress | None = None
 
     def is_settled(self, call: Call) -> bool:
         """Whether each of its pairs has rings, or knows that it cannot."""
-        return all(peer in self.pairs.obstacles for peer in self._peers(call))
+        return all(peer in self.handshakes.obstacles for peer in self._peers(call))
 
     def why_not(self, call: Call) -> str | None:
         """A message to a peer that has rings uses them, whatever goes with it."""
-        obstacles = [self.pairs.obstacles.get(peer) for peer in self._peers(call)]
+        obstacles = [self.handshakes.obstacles.get(peer) for peer in self._peers(call)]
         is_ruled_out = all(obstacles) if call.algorithm == "auto" else any(obstacles)
         return _no_rings(next(filter(None, obstacles))) if obstacles and is_ruled_out else None
 
@@ -87,7 +87,7 @@ class SharedLinks:
             self._progress.leave()
 
     def close(self) -> None:
-        self.pairs.close()
+        self.handshakes.close()
         self.drop_messages()
 
     @cached_property
@@ -137,7 +137,7 @@ class _PairByPair(LibraryTransfers):
             if not isinstance(error, ArgumentError):
                 self._links.drop_messages()
             raise
-        health, obstacles = self._health, self._links.pairs.obstacles
+        health, obstacles = self._health, self._links.handshakes.obstacles
         entry = health.recorder.find(health.current)
         if entry and all(obstacles.get(link.peer) for link in entry[1].links or ()):
             health.recorder.relabel(health.current, LaunchDimensions(self._library.name))
@@ -145,7 +145,7 @@ class _PairByPair(LibraryTransfers):
     def steps(self, talk: Conversation, call: Call, data: np.ndarray) -> Iterator[Request]:
         links, peer = self._links, link_of(call).peer
         talk.unanswered.append(peer)
-        yield _Polled(lambda: links.pairs.is_settled(peer))
+        yield _Polled(lambda: links.handshakes.is_settled(peer))
         if not (obstacle := links.why_not(call)):
             request = links.post([call], [data])
             yield _Polled(lambda: links.move(request, False))

@@ -1,6 +1,7 @@
 """Non-blocking sends and recvs over the rings, when nobody waits for them."""
 
 import contextlib
+import itertools
 import threading
 import time
 from typing import Any
@@ -12,8 +13,8 @@ from collectives_runtime.faults.diagnosis import Cause
 from collectives_runtime.faults.flight_recorder import Entry
 from collectives_runtime.faults.health import Health
 
-#: For which the thread waits on one direction. Long enough to hear news of the peer.
-_TURN_SECONDS = 0.03
+#: For which the thread waits on one direction. `Health.wait` looks up several times in that.
+_TURN_SECONDS = 0.1
 
 
 class Progress:
@@ -52,12 +53,15 @@ class Progress:
 
     def _run(self) -> None:
         try:
-            while self._links.await_stale():
-                self._take_turns()
+            for turn in itertools.count():
+                if not self._links.await_stale():
+                    break
+                self._take_turn(turn)
         finally:
             self.leave()
 
-    def _take_turns(self) -> None:
+    def _take_turn(self, turn: int) -> None:
+        """All messages move in each. Only one direction's peer is watched."""
         health, now = self._health, clock.now()
         self._links.pending()  # lets go of those that have finished
         firsts = {
@@ -66,14 +70,17 @@ class Progress:
             if request.entry
         }
         self._since = {key: self._since.get(key, now) for key in firsts}
-        for key, request in firsts.items():
-            with health.serving(key[0], in_background=True):
-                try:
-                    self._attend(request, key)
-                except BaseException as error:
-                    health.interrupted(error)
-                    self.leave()
-                    return
+        if not firsts:
+            return
+        key = min(firsts, key=self._since.__getitem__)
+        if now - self._since[key] <= health.timeout:
+            key = sorted(firsts)[turn % len(firsts)]
+        with health.serving(key[0], in_background=True):
+            try:
+                self._attend(firsts[key], key)
+            except BaseException as error:
+                health.interrupted(error)
+                self.leave()
 
     def _attend(self, request: Any, key: tuple[int, int, bool]) -> None:
         health, end, (_, peer, is_send) = self._health, clock.now() + _TURN_SECONDS, key

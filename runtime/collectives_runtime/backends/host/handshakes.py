@@ -34,14 +34,14 @@ class Mappings(NamedTuple):
     peers_ring: SharedMapping
 
 
-class Pairs:
+class Handshakes:
     """One group's. Any thread may use it."""
 
     def __init__(self, health: Health, connect: Callable[[int, Mappings], None]) -> None:
         self._health, self._connect = health, connect
         #: By peer, once both ranks know: why they have no rings, or None if they have.
         self.obstacles: dict[int, str | None] = {}
-        self._handshakes: dict[int, Iterator[None]] = {}
+        self._under_way: dict[int, Iterator[None]] = {}
         self._bell: tuple[SharedMapping, Offer] | None = None
         self._files, self._lock = contextlib.ExitStack(), threading.RLock()
 
@@ -49,12 +49,12 @@ class Pairs:
         """Takes the handshake as far as it goes without waiting."""
         with self._lock:
             if peer not in self.obstacles and not self._health.refusal:
-                next(self._handshakes.setdefault(peer, self._handshake(peer)), None)
+                next(self._under_way.setdefault(peer, self._handshake(peer)), None)
         return peer in self.obstacles
 
     def close(self) -> None:
         with self._lock:
-            self._handshakes.clear()
+            self._under_way.clear()
             self._files.close()
             self._bell = None
 
