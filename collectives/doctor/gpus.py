@@ -8,7 +8,6 @@ from itertools import combinations
 from collectives.doctor.findings import Finding
 from collectives.launch import mps
 from collectives_runtime.backends.cuda.device import discovery
-from collectives_runtime.execution.dispatcher import native_dispatcher
 
 
 def check_gpus(ranks: int) -> Iterator[Finding]:
@@ -28,7 +27,6 @@ def check_gpus(ranks: int) -> Iterator[Finding]:
         yield Finding("problem", "CUDA", f"jobs would fall back to the host back end: {reason}")
         return
     yield from _check_libraries()
-    yield _check_eager_calls()
     if len(gpus) > 1:
         yield _check_peer_access(len(gpus))
     yield _check_mps(ranks, len(gpus))
@@ -53,14 +51,6 @@ def _check_libraries() -> Iterator[Finding]:
     if not importlib.util.find_spec("triton"):
         text = "not installed, so programs cannot fuse matrix products"
         yield Finding("warning", "Triton", text, "run `pip install triton`")
-
-
-def _check_eager_calls() -> Finding:
-    compiled = native_dispatcher()
-    if isinstance(compiled, str):
-        text = "launched from Python, which is several times slower than the compiled path"
-        return Finding("warning", "Eager calls", text, compiled)
-    return Finding("ok", "Eager calls", "launched by compiled code")
 
 
 def _check_peer_access(count: int) -> Finding:

@@ -1,4 +1,4 @@
-"""C extension modules, compiled on demand for this processor. The runtime works without them."""
+"""C extension modules, compiled on demand for this processor."""
 
 import functools
 import importlib.util
