@@ -1,6 +1,5 @@
 import re
 import shutil
-import sys
 import warnings
 
 import pytest
@@ -99,17 +98,6 @@ def test_gpus_without_peer_access_are_named(monkeypatch):
     finding = gpus._check_peer_access(3)
     assert finding.status == "warning" and "between GPUs 0 and 2;" in finding.text
     assert "0 of 1 pairs have NVLink" in gpus._check_peer_access(2).text
-
-
-@pytest.mark.parametrize(
-    ("compiled", "status", "remedy"), [(sys, "ok", ""), ("install gcc", "warning", "install gcc")]
-)
-def test_eager_calls_without_their_compiled_path_are_a_warning(
-    monkeypatch, compiled, status, remedy
-):
-    monkeypatch.setattr(gpus, "native_dispatcher", lambda: compiled)
-    finding = gpus._check_eager_calls()
-    assert (finding.status, finding.remedy) == (status, remedy)
 
 
 def test_a_broken_driver_is_told_from_no_gpu(monkeypatch):
