@@ -36,7 +36,14 @@ static inline bool stay_awake(int64_t *start, bool peer_needs_this_core) {
   int64_t now = clock.tv_sec * INT64_C(1000000000) + clock.tv_nsec;
   if (!*start) *start = now;
   if (now - *start > AWAKE_NANOSECONDS) return false;
-  if (now - *start > SPIN_NANOSECONDS || peer_needs_this_core) sched_yield();
+  // Ranks that only yield to each other stay on one core, but one that wakes gets an idle core.
+  static _Thread_local int64_t next_nap;
+  if (peer_needs_this_core && now > next_nap) {
+    next_nap = now + DOZE_NANOSECONDS;
+    nanosleep(&(struct timespec){0, 1}, NULL);
+  } else if (now - *start > SPIN_NANOSECONDS || peer_needs_this_core) {
+    sched_yield();
+  }
   return true;
 }
 
