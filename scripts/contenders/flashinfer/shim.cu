@@ -21,7 +21,7 @@ struct SpinBound {
 static int ranks_per_gpu = 1;
 
 // A grid that triggers early lets its successor in while it still waits for its peers. Where ranks
-// share a GPU, both grids must fit in the rank's share, or they take the room that those peers need.
+// share a GPU, both grids must fit in the rank's share, or they take the room of those peers.
 static int most_blocks(int share, int threads, int registers, bool triggers_early) {
   constexpr int REGISTERS_PER_SM = 65536, GRANULE = 8;
   const int per_block = threads * ((registers + GRANULE - 1) / GRANULE * GRANULE);

@@ -79,7 +79,8 @@ int launch_messages(struct message **messages, int count, void *const *caller) {
 
 void add_pending(struct message *message) {
   Channel *channel = message->channel;
-  *(channel->first_pending ? &channel->last_pending->next_pending : &channel->first_pending) = message;
+  *(channel->first_pending ? &channel->last_pending->next_pending : &channel->first_pending) =
+      message;
   channel->last_pending = message;
   message->is_pending = true, message->request->unlaunched++;
   watch(channel);
@@ -104,7 +105,8 @@ void launch_rest(Request *request) {
   struct message *due[Py_SIZE(request)];
   int taken = 0, count = 0;
   pthread_mutex_lock(lock);
-  for (struct message *message = request->messages; message < request->messages + Py_SIZE(request); message++) {
+  for (struct message *message = request->messages; message < request->messages + Py_SIZE(request);
+       message++) {
     if (!message->is_pending) continue;
     Channel *channel = message->channel;
     request->follows_pending |= channel->first_pending != message;

@@ -75,7 +75,8 @@ int own_stream(Device *device, struct order *order, void **stream) {
 int follow(struct order *order, void *stream, uint64_t capture) {
   const struct position *latest = latest_of(order, capture);
   bool is_in_line = latest->stream == stream && stream != PER_THREAD_STREAM;
-  return latest->event && latest->capture == capture && !is_in_line ? await(latest->event, stream) : 0;
+  bool must_wait = latest->event && latest->capture == capture && !is_in_line;
+  return must_wait ? await(latest->event, stream) : 0;
 }
 
 void set_latest(struct order *order, struct position position) {
@@ -160,9 +161,9 @@ PyTypeObject DeviceType = {
             {"take_finished", (PyCFunction)take_finished, METH_NOARGS, "What need not be held."},
             {"let_reaper_sleep", (PyCFunction)let_reaper_sleep, METH_NOARGS, "If nothing is held."},
             {0}},
-    .tp_members = (PyMemberDef[]){{"parked", T_OBJECT, offsetof(Device, parked), READONLY, NULL},
-                                  {"connecting", T_OBJECT, offsetof(Device, connecting), READONLY, NULL},
-                                  {"most_held_bytes", T_LONGLONG,
-                                   offsetof(Device, most_held_bytes), 0, NULL},
-                                  {0}},
+    .tp_members =
+        (PyMemberDef[]){{"parked", T_OBJECT, offsetof(Device, parked), READONLY, NULL},
+                        {"connecting", T_OBJECT, offsetof(Device, connecting), READONLY, NULL},
+                        {"most_held_bytes", T_LONGLONG, offsetof(Device, most_held_bytes), 0, NULL},
+                        {0}},
 };

@@ -7,7 +7,8 @@ int as_launch(PyObject *description, void *pointer) {
   int of_torch, are_all_tensors, is_async;
   *call = (struct launch){.owners = {NULL, Py_None, Py_None}};
   if (!PyArg_ParseTuple(description, "O&LOLppp", as_address, &call->stream, &call->number,
-                        &call->owners[0], &call->owned_bytes, &of_torch, &are_all_tensors, &is_async))
+                        &call->owners[0], &call->owned_bytes, &of_torch, &are_all_tensors,
+                        &is_async))
     return 0;
   call->of_torch = of_torch, call->are_all_tensors = are_all_tensors, call->is_async = is_async;
   return 1;

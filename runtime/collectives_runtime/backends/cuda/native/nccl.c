@@ -74,8 +74,10 @@ static int issue(const struct nccl_launcher *self, const struct launch *call) {
   size_t count = self->count;
   switch (self->collective) {
     case ALL_REDUCE: return nccl->ncclAllReduce(x, out, count, self->type, self->op, comm, stream);
-    case REDUCE: return nccl->ncclReduce(x, out, count, self->type, self->op, self->root, comm, stream);
-    case REDUCE_SCATTER: return nccl->ncclReduceScatter(x, out, count, self->type, self->op, comm, stream);
+    case REDUCE:
+      return nccl->ncclReduce(x, out, count, self->type, self->op, self->root, comm, stream);
+    case REDUCE_SCATTER:
+      return nccl->ncclReduceScatter(x, out, count, self->type, self->op, comm, stream);
     case ALL_GATHER: return nccl->ncclAllGather(x, out, count, BYTES, comm, stream);
     case BROADCAST: return nccl->ncclBroadcast(x, out, count, BYTES, self->root, comm, stream);
   }
@@ -98,7 +100,8 @@ static int issue_between_marks(const struct nccl_launcher *self, const struct la
 static bool would_connect(const struct nccl_launcher *self, const struct slice *slices) {
   for (int peer = 0; peer < self->communicator->size; peer++) {
     const bool *is_connected = self->is_connected[peer];
-    if ((slices[peer].recv_bytes && !is_connected[0]) || (slices[peer].send_bytes && !is_connected[1]))
+    if ((slices[peer].recv_bytes && !is_connected[0]) ||
+        (slices[peer].send_bytes && !is_connected[1]))
       return true;
   }
   return false;
@@ -174,9 +177,10 @@ PyTypeObject CommunicatorType = {
     .tp_new = communicator_new,
     .tp_traverse = (traverseproc)communicator_traverse,
     .tp_dealloc = (destructor)communicator_dealloc,
-    .tp_methods = (PyMethodDef[]){{"launcher", (PyCFunction)communicator_launcher, METH_VARARGS, NULL},
-                                  {"mark", (PyCFunction)communicator_mark, METH_VARARGS, NULL},
-                                  {0}},
+    .tp_methods =
+        (PyMethodDef[]){{"launcher", (PyCFunction)communicator_launcher, METH_VARARGS, NULL},
+                        {"mark", (PyCFunction)communicator_mark, METH_VARARGS, NULL},
+                        {0}},
     .tp_members = (PyMemberDef[]){{"has_ended", T_BOOL, offsetof(Communicator, has_ended), 0, NULL},
                                   {0}},
 };

@@ -31,7 +31,8 @@ static int copy_side(Device *device, const struct operand *operands, int count, 
 static int *blocks_of(Queue *queue, uint64_t capture) {
   const struct position *latest = latest_of(&queue->order, capture);
   int *blocks = capture ? &queue->captured_blocks : &queue->eager_blocks;
-  if (*blocks && (!latest->event || (capture ? latest->capture != capture : has_happened(latest->event))))
+  if (*blocks &&
+      (!latest->event || (capture ? latest->capture != capture : has_happened(latest->event))))
     *blocks = 0;
   return blocks;
 }
@@ -124,7 +125,8 @@ static enum launch_outcome launch_queued(struct launcher *launcher, struct launc
   if (!await_connections(queue, capture)) return FAILED;
   int error;
   LOCKED(device, error = enter(queue, call->is_async, self->blocks, &inner.stream, capture));
-  if (!error && copies) WITHOUT_GIL(error = copy_side(device, call->x, call->x_count, inner.stream));
+  if (!error && copies)
+    WITHOUT_GIL(error = copy_side(device, call->x, call->x_count, inner.stream));
   if (!succeeds(queue, error)) return FAILED;
   inner.is_async = false;
   enum launch_outcome outcome = self->inner->launch(self->inner, &inner);
@@ -247,7 +249,8 @@ PyTypeObject QueueType = {
     .tp_dealloc = (destructor)queue_dealloc,
     .tp_methods =
         (PyMethodDef[]){
-            {"launcher", (PyCFunction)queue_launcher, METH_VARARGS, "Around a launcher of `blocks`."},
+            {"launcher", (PyCFunction)queue_launcher, METH_VARARGS,
+             "Around a launcher of `blocks`."},
             {"enter", (PyCFunction)queue_enter, METH_VARARGS, "Gives the stream to launch on."},
             {"leave", (PyCFunction)queue_leave, METH_O, "Of LaunchArguments; may give a request."},
             {"checkpoint", (PyCFunction)queue_checkpoint, METH_O, "A request outside the order."},

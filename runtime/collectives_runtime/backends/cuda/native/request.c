@@ -54,7 +54,8 @@ bool wait_on(Request *self, void *stream) {
   if (PySet_Discard(device->unlaunched, (PyObject *)self) < 0 || !succeeds(queue, error))
     return false;
   if (has_failed(queue) || is_lost(self)) {
-    PyObject *result = PyObject_CallFunction(queue->after_failure, "OL", self, (long long)self->number);
+    PyObject *result =
+        PyObject_CallFunction(queue->after_failure, "OL", self, (long long)self->number);
     if (!result) return false;
     Py_DECREF(result);
   }
@@ -91,7 +92,8 @@ static void request_dealloc(Request *self) {
   PyErr_Fetch(&type, &error, &traceback);
   if (!hand_over(self)) PyErr_WriteUnraisable(NULL);
   PyErr_Restore(type, error, traceback);
-  for (struct message *message = self->messages; message < self->messages + Py_SIZE(self); message++) {
+  for (struct message *message = self->messages; message < self->messages + Py_SIZE(self);
+       message++) {
     release(message->end), free(message->copies);
     Py_XDECREF(message->channel);
   }
@@ -105,7 +107,8 @@ PyTypeObject RequestType = {
     .tp_basicsize = sizeof(Request),
     .tp_itemsize = sizeof(struct message),
     .tp_dealloc = (destructor)request_dealloc,
-    .tp_methods = (PyMethodDef[]){{"wait", (PyCFunction)request_wait, METH_NOARGS, NULL},
-                                  {"is_completed", (PyCFunction)request_is_completed, METH_NOARGS, NULL},
-                                  {0}},
+    .tp_methods =
+        (PyMethodDef[]){{"wait", (PyCFunction)request_wait, METH_NOARGS, NULL},
+                        {"is_completed", (PyCFunction)request_is_completed, METH_NOARGS, NULL},
+                        {0}},
 };

@@ -55,7 +55,8 @@ static int fill(struct kernel_arguments *arguments, struct message **left, int *
     uint64_t slice = slice_bytes(message->bytes);
     uint32_t lanes = ceil_div(message->bytes, slice) ?: 1;
     direction->messages[direction->count++] = (struct kernel_message){
-        message->data, message->bytes, slice, message->request->number, message->fingerprint, lanes};
+        message->data, message->bytes, slice, message->request->number, message->fingerprint,
+        lanes};
     if (lanes > direction->blocks) direction->blocks = lanes;
   }
   *count = kept;

@@ -33,7 +33,8 @@ static bool describe(Request *request, PyObject *messages, const struct launch *
 }
 
 // A non-blocking send that cannot wait for anyone needs no stream but the caller's.
-static bool can_go_with_caller(const struct message *message, uint64_t earlier_bytes, void *stream) {
+static bool can_go_with_caller(const struct message *message, uint64_t earlier_bytes,
+                               void *stream) {
   const Channel *channel = message->channel;
   const struct position *latest = &channel->order.eager;
   return channel->is_connected && channel->ring && !channel->first_pending &&
@@ -49,7 +50,8 @@ static int post(Request *request, const struct launch *call) {
   uint64_t first_bytes = 0;
   for (int k = 0; k < call->x_count; k++)
     TRY(launch_copies(device, call->x[k].copies, call->x[k].copy_count, call->stream));
-  for (struct message *message = request->messages; message < request->messages + count; message++) {
+  for (struct message *message = request->messages; message < request->messages + count;
+       message++) {
     Channel *channel = message->channel;
     if (channel->is_left) continue;  // and so lose it
     if (!call->is_async || request->capture) {
@@ -94,7 +96,8 @@ static enum launch_outcome launch_transfers(struct launcher *launcher, struct la
   }
   if (is_done && call->is_async) call->request = Py_NewRef(request);
   Py_DECREF(request);
-  if (is_done && !capture && !(is_done = free_finished(queue->device, NULL))) Py_CLEAR(call->request);
+  if (is_done && !capture && !(is_done = free_finished(queue->device, NULL)))
+    Py_CLEAR(call->request);
   return is_done ? LAUNCHED : FAILED;
 }
 

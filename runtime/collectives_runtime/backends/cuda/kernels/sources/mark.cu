@@ -1,6 +1,6 @@
-// Runs before and after a call of NCCL's, so that the watchdog can see one that does not end without
-// calling CUDA. It reads the words only once they have stood still for long, so their order does
-// not matter.
+// Runs before and after a call of NCCL's, so that the watchdog can see one that does not end
+// without calling CUDA. It reads the words only once they have stood still for long, so their order
+// does not matter.
 #include "workspace.cuh"
 
 // One communicator's, in pinned host memory.

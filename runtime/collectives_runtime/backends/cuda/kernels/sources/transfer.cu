@@ -1,6 +1,6 @@
 // Sends and recvs between the GPUs of one host. Each direction has a ring in the sender's memory,
-// which the receiver maps. Its lanes are independent queues, and a long message has a slice in each.
-// A lane's two cursors count bytes and only rise. They live on the device, so graphs replay.
+// which the receiver maps. Its lanes are independent queues, and a long message has a slice in
+// each. A lane's two cursors count bytes and only rise. They live on the device, so graphs replay.
 //
 // Visibility: a block's stores precede its sync, and one thread then releases `written`. The
 // receiver's thread acquires that before the sync that precedes its block's loads.
@@ -122,7 +122,8 @@ class Slice {
       Packet packets[BATCH];
       FOR_EACH(k, BATCH) {
         const u32 offset = first + k * stride;
-        if (offset < length) packets[k] = SENDS ? array.get(offset) : load<false>(at(cursor + offset));
+        if (offset < length)
+          packets[k] = SENDS ? array.get(offset) : load<false>(at(cursor + offset));
       }
       FOR_EACH(k, BATCH) {
         const u32 offset = first + k * stride;

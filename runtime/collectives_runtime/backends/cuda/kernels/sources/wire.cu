@@ -5,7 +5,7 @@
 constexpr Operator OP = Operator::OPERATOR;
 constexpr bool COMPARES = OP == Operator::MIN || OP == Operator::MAX;
 
-// An integer that sorts as the float does, and at whichever end lets NaN win. It is its own inverse.
+// Turns a float's bits into an integer that sorts as the float does. It is its own inverse.
 template <class Key>
 inline Key flipped(Key bits) { return bits < 0 ? bits ^ ~(Key{1} << (8 * sizeof(Key) - 1)) : bits; }
 
@@ -13,7 +13,8 @@ template <class Key, class Float>
 inline auto float_to_wire(Float value) {
   constexpr Key LOWEST = Key{1} << (8 * sizeof(Key) - 1);
   if constexpr (!COMPARES) return value;
-  else return value == value ? flipped(bit_cast<Key>(value)) : OP == Operator::MIN ? LOWEST : ~LOWEST;
+  else return value == value ? flipped(bit_cast<Key>(value))
+                             : OP == Operator::MIN ? LOWEST : ~LOWEST;  // so that NaN wins
 }
 
 inline auto on_wire(float value) { return float_to_wire<i32>(value); }
