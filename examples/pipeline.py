@@ -1,7 +1,7 @@
 """A pipeline with one layer on each rank, on the one-forward-one-backward (1F1B) schedule.
 
 Neighbours send to each other at the same moment, an activation up and a gradient down. A send
-waits for its recv, so blocking ones would deadlock. These are non-blocking.
+may wait for its recv, so blocking ones could deadlock. These are non-blocking.
 """
 
 from collections import deque

@@ -397,7 +397,7 @@ class Group:
         return self._run(("permute", algorithm, as_pairs(pairs)), x, out, async_op)
 
     def send(self, x: Any, peer: int, *, algorithm: str = "auto", async_op: bool = False) -> Any:
-        """Send to `peer`'s `recv`, for which this waits. Messages to one peer match in order."""
+        """Send to `peer`'s `recv`, for which this may wait. Those to one peer match in order."""
         last_peer, last_algorithm, last = self._last_send
         if peer is last_peer and algorithm is last_algorithm:
             result = (last.attempt_start if async_op else last.attempt)(x, None, self._caller(1))

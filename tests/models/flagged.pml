@@ -1,4 +1,4 @@
-/* The pushes of reductions, in any three calls: kernels/flagged.cuh.
+/* The pushes of reductions, in any three calls: sources/flagged.cuh.
  * A piece is one packet and its word. No fence orders the two, so either may arrive first.
  * A store that is computed from a load follows it, so a take and the next send are in order.
  * Headers are left out, since no exchange relies on them. */

@@ -1,4 +1,4 @@
-/* One lane of a ring between two GPUs: kernels/transfer.cu.
+/* One lane of a ring between two GPUs: sources/transfer.cu.
  *
  * Three messages, of which one is longer than the lane. Each side is one block of two threads:
  * LEADER is thread 0, and MOVER stands for those that copy. A header and a chunk are a cell each.

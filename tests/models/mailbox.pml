@@ -1,4 +1,4 @@
-/* The pushes that only move data, in any three calls: kernels/mailbox.cuh and its users.
+/* The pushes that only move data, in any three calls: sources/mailbox.cuh and its users.
  * A piece is one packet, whose 16 bytes arrive whole. A ragged call has two rounds. */
 #define CALLS 3
 mtype = { ALL_TO_ALL, ESCAPED, BROADCAST, RAGGED }

@@ -1,4 +1,4 @@
-/* What the GPU kernels share: kernels/sync.cuh.
+/* What the GPU kernels share: sources/sync.cuh.
  *
  * A rank is one block of two threads, with only __syncthreads and the end of a kernel to order
  * them. MOVER stands for those that move data, and TALKER for those that signal.

@@ -13,7 +13,7 @@ from collectives.pytest_plugin.processes import job_processes
 from tests.support.fault_tools import health_of
 
 KERNELS = ("one-shot", "two-shot-push", "two-shot")
-#: The first words of a packet that the push protocols have to escape, as in kernels/workspace.cuh.
+#: The first words of a packet that the push protocols have to escape, as in sources/workspace.cuh.
 RESERVED_WORDS = (0xFFE7C01A, 0xFFE7C01B)
 
 

@@ -216,7 +216,7 @@ def neutral_term(combiner: str, dtype: np.dtype) -> np.ndarray:
 
 
 def _reduce_rows(terms: np.ndarray, combiner: str, tree: int) -> np.ndarray:
-    """In the order of kernels/row_reductions.cuh, which only the width and the type decide."""
+    """In the order of sources/row_reductions.cuh, which only the width and the type decide."""
     compute = POINTWISE[combiner].compute
     combine = getattr(np, compute) if isinstance(compute, str) else partial(compute, np)
     rows, width = terms.shape

@@ -1,4 +1,4 @@
-"""The launch of kernels/epilogue.cu, after an all-reduce that could not fuse. It needs no GPU."""
+"""The launch of sources/epilogue.cu, after an all-reduce that could not fuse. It needs no GPU."""
 
 import ctypes
 

@@ -1,4 +1,4 @@
-"""An epilogue as the macros that kernels/rows.cuh expands. ops/pointwise.py says what each op must
+"""An epilogue as the macros that sources/rows.cuh expands. ops/pointwise.py says what each op must
 give."""
 
 import numpy as np
