@@ -235,6 +235,8 @@ class CollectivesProcessGroup(ProcessGroupBase):
                 sends.append((flat(tensor), operation.group_peer, operation.tag))
             else:
                 recvs.append((steps.target(tensor), operation.group_peer, operation.tag))
+        if len(recvs) > 1:
+            recvs = keeping_the_last(recvs)
 
         def call(group: Any, async_op: bool) -> Any:
             return exchange_with_tags(group, sends, recvs)
