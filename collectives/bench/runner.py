@@ -14,6 +14,7 @@ from collectives.bench.harness.machine import describe_run
 from collectives.bench.results.display import Display
 from collectives.bench.results.labels import counted
 from collectives.bench.results.schema import (
+    FAILED,
     SAVED_STARTS,
     Results,
     ResultsError,
@@ -81,6 +82,8 @@ def run_as_rank(
         rank, failure = job.world.rank, None
         try:
             results = work(job)
+            if failed := [skip for skip in results.skipped if skip.reason.startswith(FAILED)]:
+                raise ResultsError("; ".join(f"{skip.what}: {skip.reason}" for skip in failed))
             if not results.rows:
                 raise ConfigError("nothing could be measured; the reasons are above")
             if wrong := sum(row.wrong > 0 for row in results.rows):

@@ -15,7 +15,12 @@ FORMAT = 1
 BACKENDS = ("auto", "cuda", "host")
 
 # A case with one of these keys times no single call. The config.py in that folder reads it.
-_OTHER_KINDS = {"programs": "fusions", "transformers": "training", "rms_norms": "norms"}
+_OTHER_KINDS = {
+    "programs": "fusions",
+    "transformers": "training",
+    "parallelism": "parallel",
+    "rms_norms": "norms",
+}
 
 
 def read_benchmarks(path: Path, overrides: Overrides) -> list[Benchmark]:

@@ -1,5 +1,6 @@
 """The libraries whose arrays a benchmark passes to calls: the back end's own, and PyTorch."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Protocol
@@ -95,6 +96,14 @@ def array_library(job: Job, kind: str) -> ArrayLibrary:
 def torch_tensors(job: Job) -> TorchTensors:
     """Load PyTorch, or raise ArgumentError on every rank. Every rank makes the first call."""
     return job.once("tensors", partial(_load_torch, job))
+
+
+def training_tensors(job: Job) -> TorchTensors:
+    """Like `torch_tensors`, with as many threads to compute on as torchrun gives a rank."""
+    tensors = torch_tensors(job)
+    if "OMP_NUM_THREADS" not in os.environ:  # Each rank would take every core.
+        tensors.torch.set_num_threads(1)
+    return tensors
 
 
 def _load_torch(job: Job) -> TorchTensors:

@@ -1,20 +1,26 @@
 """Process groups of torch.distributed over a job's ranks, which no PyTorch launcher started."""
 
+import importlib
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
+import collectives as cc
 from collectives.bench.harness.arrays import torch_tensors
 from collectives.bench.harness.job import Job
 from collectives.torch_plugin import NAME, register
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.groups.world import DEFAULT_TIMEOUT
+from collectives_runtime.ops.replica_groups import Groups
 
 #: PyTorch's name for a back end, by the name that `algorithm` gives it.
 TORCH_BACKENDS = {f"dist-{name}": name for name in (NAME, "gloo", "nccl")}
+#: PyTorch's back end whose calls return at once, and move no data.
+FAKE = "fake"
 _TIMEOUT = timedelta(seconds=DEFAULT_TIMEOUT)
 _LOOPBACK = "127.0.0.1"
 
@@ -26,13 +32,20 @@ def default_process_group(job: Job) -> Any:
         distributed = torch_tensors(job).torch.distributed
         if not all(job.gather(distributed.is_available())):
             raise ArgumentError("this PyTorch was built without torch.distributed")
+        _outlasting_torch(job)
         return job.cleanup.enter_context(_started(job, distributed))
 
     return job.once("torch world", start)
 
 
-def process_group(job: Job, backend: str) -> Any:
-    """Return a group of all ranks on `backend`. Every rank calls, and they all agree on errors."""
+def process_group(
+    job: Job, backend: str, groups: Groups = (), *, across_hosts: bool = False
+) -> Any:
+    """Return this rank's group on `backend`. Every rank calls, and they all agree on errors.
+
+    `groups` hold every rank; none means the world. With `across_hosts`, our back end plans as if
+    each rank had a host to itself.
+    """
 
     def start() -> Any:
         if backend == "nccl" and job.world.backend != "cuda":
@@ -40,14 +53,35 @@ def process_group(job: Job, backend: str) -> Any:
         default_process_group(job)
         distributed = torch_tensors(job).torch.distributed
         register()
+        if backend == FAKE:
+            importlib.import_module("torch.testing._internal.distributed.fake_pg")
         if not all(job.gather(distributed.is_backend_available(backend))):
             raise ArgumentError(f"this PyTorch has no {backend!r} back end")
         # Ours runs on the job's own world, and so follows the run's `backend` and `tuned`.
         # NCCL takes ranks that share a GPU by the variables that this world has set.
-        options = job.world if backend == NAME else None
-        return distributed.new_group(backend=backend, timeout=_TIMEOUT, pg_options=options)
+        options = None
+        if backend == NAME:
+            world = _world_across_hosts(job) if across_hosts else job.world
+            options = world.split(groups) if groups else world
+        members = [list(group) for group in groups or [range(job.world.size)]]
+        own, _ = distributed.new_subgroups_by_enumeration(members, _TIMEOUT, backend, options)
+        return own
 
-    return job.once(("torch group", backend), start)
+    return job.once(("torch group", backend, groups, across_hosts), start)
+
+
+def _world_across_hosts(job: Job) -> cc.Group:
+    def start() -> cc.Group:
+        topology = replace(job.world.topology, hosts=tuple(range(job.world.size)))
+        world = cc.init(backend=job.world.backend, tuned=False, topology=topology)
+        return _outlasting_torch(job).enter_context(world)
+
+    return job.once("world across hosts", start)
+
+
+def _outlasting_torch(job: Job) -> ExitStack:
+    """Holds the worlds that process groups borrow, and closes them after those."""
+    return job.once("outlasting torch", lambda: job.cleanup.enter_context(ExitStack()))
 
 
 @contextmanager

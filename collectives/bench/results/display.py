@@ -37,6 +37,7 @@ _WIDTHS = {
     "noise": 5,
     "p50(us)": 9,
     "p99(us)": 9,
+    "peak(MiB)": 9,
     "ran": 0,
 }
 _TEXT_COLUMNS = ("algorithm", "ran")
@@ -149,6 +150,7 @@ class Display:
             self.remark(self._heading)
         hidden = ["p50(us)", "p99(us)"] if rows[0].tail_us is None else []
         hidden += ["busbw(GB/s)"] if rows[0].is_program else []
+        hidden += ["peak(MiB)"] if rows[0].peak_bytes is None else []
         hidden += _BANDWIDTHS if rows[0].is_host_time else ()
         names = [name for name in _WIDTHS if name not in hidden]
         table = _table(names, _TEXT_COLUMNS, gap=1, show_header=is_new)
@@ -235,5 +237,6 @@ def _cells(row: Row, label: str) -> list[str]:
         shown(row.wrong if row.checked else None),
         shown(row.noise, ".0%"),
         *(shown(figure, ".2f") for figure in (row.latency_us, row.tail_us)),
+        shown(row.peak_bytes and row.peak_bytes / 2**20, ".0f"),
         f"{ran_label(row)}, on {row.shape}" if row.shape else ran_label(row),
     ]

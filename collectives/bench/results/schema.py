@@ -27,6 +27,8 @@ SERIAL, OVERLAPPED = "serial", "overlapped"
 PROGRAM, TRAINING_STEP = "program", "training_step"
 #: The timing in which each call's input has just been written.
 REWRITTEN = "rewritten"
+#: Begins the reason of a skip that is a fault, and so fails the run once the rest is measured.
+FAILED = "it failed"
 # Ranks that wait for a core for more of a round than this are timing the scheduler.
 _MOST_CORE_WAIT = 0.2
 # The shape of a dump's row says how often a step makes the call, which does not change its time.
@@ -87,6 +89,9 @@ class Row:
     hidden_share: float | None = None
     checked: bool = True
     over_loopback: bool = False
+    peak_bytes: int | None = None
+    backend_bytes: int | None = None
+    peak_share: float | None = None
     speedups: dict[str, float] = field(default_factory=dict)
     busy_baselines: list[str] = field(default_factory=list)
     rounds_us: list[float] = field(default_factory=list)

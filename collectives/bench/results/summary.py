@@ -19,9 +19,13 @@ _AXES = {
 }
 #: Joins the names in a baseline that is the fastest of several.
 OR = " or "
-MEMORY_LIMIT, HIDDEN = "memory limit", "hidden"
+MEMORY_LIMIT, HIDDEN, PEAK = "memory limit", "hidden", "peak memory"
 #: What the figures are that are no speed-ups.
-SHARES = {MEMORY_LIMIT: "share of the memory limit", HIDDEN: "share of the call hidden by work"}
+SHARES = {
+    MEMORY_LIMIT: "share of the memory limit",
+    HIDDEN: "share of the call hidden by work",
+    PEAK: "peak GPU memory, over dist-nccl's",
+}
 
 
 @dataclass(frozen=True)
@@ -98,6 +102,8 @@ def summarise(rows: Sequence[Row]) -> list[Line]:
             figures[MEMORY_LIMIT] = row.memory_limit_share
         if row.hidden_share is not None:
             figures[HIDDEN] = row.hidden_share
+        if row.peak_share is not None:
+            figures[PEAK] = row.peak_share
         for against, figure in figures.items():
             lines[against][label][size_label(row)] = figure
     return [

@@ -1,6 +1,5 @@
 """Timing a step of DistributedDataParallel on each back end, with its gradients checked."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +7,7 @@ from typing import Any
 
 from collectives.bench.driver import Contender, Experiment, Prepared
 from collectives.bench.errors import ConfigError
-from collectives.bench.harness.arrays import torch_tensors
+from collectives.bench.harness.arrays import training_tensors
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.process_groups import TORCH_BACKENDS, process_group
 from collectives.bench.harness.timing import RoundSchedule, Subject
@@ -58,11 +57,9 @@ class TrainingCase:
 
 
 def _prepare(job: Job, shape: TransformerShape, algorithm: str) -> Prepared:
-    tensors, mine = torch_tensors(job), [job.world.rank]
+    tensors, mine = training_tensors(job), [job.world.rank]
     from collectives.bench.training.transformer import Training
 
-    if "OMP_NUM_THREADS" not in os.environ:  # as torchrun does; each rank would take every core
-        tensors.torch.set_num_threads(1)
     backend = TORCH_BACKENDS.get(algorithm)
     training = Training(shape, tensors.device, mine, backend and process_group(job, backend))
 

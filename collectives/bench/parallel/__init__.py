@@ -1,0 +1,1 @@
+"""Benchmarks of a training step under each kind of parallelism."""
