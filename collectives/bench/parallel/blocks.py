@@ -10,7 +10,7 @@ from torch.distributed._functional_collectives import all_to_all_single_autograd
 from collectives.bench.parallel.shape import EXPANSION
 
 
-class Block(nn.Module):
+class MlpBlock(nn.Module):
     def __init__(self, width: int, shards: int = 1) -> None:
         super().__init__()
         hidden = max(1, EXPANSION * width // shards)
@@ -21,7 +21,7 @@ class Block(nn.Module):
         return x + self.mlp(self.norm(x))
 
 
-class TensorParallelBlock(Block):
+class TensorParallelBlock(MlpBlock):
     def __init__(self, width: int, group: dist.ProcessGroup) -> None:
         super().__init__(width, group.size())
         self._group = group
@@ -56,7 +56,7 @@ class _SumInBackward(torch.autograd.Function):
         return gradient, None
 
 
-class ExpertBlock(Block):
+class ExpertBlock(MlpBlock):
     """Each call routes the tokens anew, at random. Without a group they are sorted, and stay."""
 
     def __init__(

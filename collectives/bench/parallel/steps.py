@@ -13,7 +13,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from torch.distributed.tensor import DTensor
 
 from collectives.bench.harness.process_groups import FAKE
-from collectives.bench.parallel.blocks import Block, ExpertBlock, TensorParallelBlock
+from collectives.bench.parallel.blocks import ExpertBlock, MlpBlock, TensorParallelBlock
 from collectives.bench.parallel.shape import MICROBATCHES, REPLICAS, MlpShape
 from collectives_runtime.ops.replica_groups import Groups
 
@@ -43,7 +43,7 @@ class Step:
     def build(self) -> None:
         raise NotImplementedError
 
-    def stack(self, block: Callable[[int], Block], seed: int, stages: int = 1) -> nn.Sequential:
+    def stack(self, block: Callable[[int], MlpBlock], seed: int, stages: int = 1) -> nn.Sequential:
         torch.manual_seed(seed)
         with self.device:
             blocks = [block(self.shape.width) for _ in range(self.shape.layers // stages)]
@@ -79,7 +79,9 @@ def _loss(output: Tensor) -> Tensor:
 
 class Ddp(Step):
     def build(self) -> None:
-        model = nn.parallel.DistributedDataParallel(self.stack(Block, 0), process_group=self.group)
+        model = nn.parallel.DistributedDataParallel(
+            self.stack(MlpBlock, 0), process_group=self.group
+        )
         if self.is_alone:
             model.register_comm_hook(None, noop_hook)
         self.model = model
@@ -87,7 +89,7 @@ class Ddp(Step):
 
 class Fsdp(Step):
     def build(self) -> None:
-        self.model, mesh = self.stack(Block, 0), self.mesh()
+        self.model, mesh = self.stack(MlpBlock, 0), self.mesh()
         for module in (*self.model.children(), self.model):
             fully_shard(module, mesh=mesh)
 
@@ -114,7 +116,7 @@ class Pipeline(Step):
     shares_batch = True
 
     def build(self) -> None:
-        self.model = self.stack(Block, self.rank, stages=self.ranks)
+        self.model = self.stack(MlpBlock, self.rank, stages=self.ranks)
         if not self.is_alone:
             stage = PipelineStage(self.model, self.rank, self.ranks, self.device, group=self.group)
             self._schedule = Schedule1F1B(stage, MICROBATCHES, loss_fn=nn.functional.mse_loss)
