@@ -12,6 +12,7 @@ from collectives.api.group import exchange_with_tags, transfer_with_tag
 from collectives_runtime.errors import ArgumentError
 
 from .base import ProcessGroupBase, is_profiling
+from .batches import keeping_the_last
 from .operands import LastSteps, counts_of, flat, joined, sizes_of
 from .work import DONE
 

@@ -7,8 +7,11 @@ not say that they belong together. Only its frame tells.
 from collections.abc import Callable, Sequence
 from types import FrameType
 
+import torch
 import torch.distributed as dist
 
+#: A tensor, its peer and its tag.
+Recv = tuple[torch.Tensor, int, int]
 _BATCH = dist.batch_isend_irecv.__code__
 
 
@@ -33,3 +36,12 @@ class Batches:
             work, left = issue(operations), len(operations)
         self._open = (frame, work, left - 1) if left > 1 else None
         return work
+
+
+def keeping_the_last(recvs: list[Recv]) -> list[Recv]:
+    """A batch may receive into one tensor twice, as PyTorch's pipelines do to connect stages."""
+    last = {out.data_ptr(): at for at, (out, _, _) in enumerate(recvs)}
+    return [
+        (out if last[out.data_ptr()] == at else torch.empty_like(out), peer, tag)
+        for at, (out, peer, tag) in enumerate(recvs)
+    ]

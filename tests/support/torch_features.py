@@ -156,6 +156,11 @@ def batch_isend_irecv():
     for work in dist.batch_isend_irecv(operations):
         work.wait()
     assert_close(got, own(2, 3, rank=PREVIOUS))
+    twice = [dist.P2POp(dist.isend, own(2) * scale, NEXT) for scale in (1, 2)]
+    twice += [dist.P2POp(dist.irecv, got := own(2), PREVIOUS)] * 2
+    for work in dist.batch_isend_irecv(twice):
+        work.wait()
+    assert_close(got, 2 * own(2, rank=PREVIOUS))
 
 
 @feature

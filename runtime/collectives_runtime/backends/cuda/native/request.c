@@ -7,7 +7,8 @@ Request *new_request(Queue *queue, const struct launch *call, int count, bool ke
   Request *self = (Request *)RequestType.tp_alloc(&RequestType, count);
   if (!self) return NULL;
   self->queue = (Queue *)Py_NewRef(queue);
-  self->number = call->number, self->owned_bytes = call->owned_bytes;
+  self->stream = call->stream, self->number = call->number;
+  self->owned_bytes = call->owned_bytes;
   self->of_torch = call->of_torch, self->are_all_tensors = call->are_all_tensors;
   if (keeps && !(self->owners = owners_of(call))) Py_CLEAR(self);
   return self;
@@ -59,7 +60,7 @@ bool wait_on(Request *self, void *stream) {
     if (!result) return false;
     Py_DECREF(result);
   }
-  if (self->are_all_tensors) Py_CLEAR(self->owners);
+  if (self->are_all_tensors && stream == self->stream) Py_CLEAR(self->owners);
   return hand_over(self);
 }
 

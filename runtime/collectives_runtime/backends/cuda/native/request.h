@@ -24,6 +24,8 @@ typedef struct Request {
   Queue *queue;
   int64_t number, owned_bytes;
   bool of_torch, are_all_tensors;
+  // The caller's, to whose pool its tensors go back.
+  void *stream;
   // NULL once they need no keeping, or another keeps them.
   PyObject *owners;
   // Where the caller's stream stood, if a message is launched on another.

@@ -55,6 +55,17 @@ def test_tensors_are_held_until_wait(gpus, kind):
     assert owner() is None
 
 
+def test_a_wait_on_another_stream_does_not_free_tensors_to_the_callers(gpus):
+    a, _ = gpus.group()
+    gate = gpus.driver.gate(a.stream)
+    owner, request = call(a, "collective", are_all_tensors=True, is_async=True)
+    a.gpu.stream = gpus.driver.stream()
+    request.wait()
+    assert is_held(a, owner)
+    gate.set()
+    wait_until(lambda: not is_held(a, owner))
+
+
 @each_kind
 @pytest.mark.parametrize("manner", ["blocking", "waited", "dropped", "dropped tensors"])
 def test_other_arrays_live_until_the_gpu_is_done(gpus, kind, manner):
