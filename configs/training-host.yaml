@@ -8,5 +8,5 @@ parallelism: [ddp, fsdp2, hsdp, tensor, pipeline, experts]
 warmup: 0
 
 cases:
-  - {name: small on CPUs, layers: 4, width: 64, tokens: 64, rounds: 11, calls: 5}
-  - {name: large on CPUs, layers: 4, width: 256, tokens: 256, rounds: 7, calls: 2}
+  - {name: small on CPUs, layers: 4, width: 64, tokens: 64, rounds: 9, calls: 3}
+  - {name: large on CPUs, layers: 4, width: 256, tokens: 256, rounds: 9, calls: 1}
