@@ -53,3 +53,16 @@ def test_a_group_s_first_call_may_be_in_a_capture(world, algorithm):
         graph.launch(stream)
         assert x.get()[0] == 4
         del graph
+
+
+@pytest.mark.ranks(2)
+def test_a_call_follows_one_whose_stream_has_been_destroyed(world):
+    cupy = cupy_of(world)
+    x = world.all_reduce(cupy.asarray(np.float32([0.5])))
+    occupy_stream(0), world.synchronize()
+    for seconds in (0.2, 0, 0):  # a new stream may get the handle of the last
+        with cupy.cuda.Stream(non_blocking=True):
+            occupy_stream(seconds)
+            world.all_reduce(x, out=x)
+    world.synchronize()
+    assert x.get() == 8
