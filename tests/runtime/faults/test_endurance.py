@@ -18,9 +18,11 @@ from tests.support.fault_tools import *
 backend, groups, calls = sys.argv[1], int(sys.argv[2]), int(sys.argv[3])
 
 def make_groups(world, count):
-    for _ in range(count):
+    for made in range(count):
         with world.split([[1, 0]]) as group:
             group.all_reduce(group.empty(4, "int32"))
+        if made % 50 == 49:  # closed groups are cycles, and the heap keeps its highest level
+            gc.collect()
 
 def make_calls(world, count):
     for _ in range(count):
@@ -45,7 +47,7 @@ def usage(world):
     return np.array(found)
 
 def measure(world):
-    make_groups(world, min(groups, CAPACITY // 4))
+    make_groups(world, min(groups, CAPACITY // 3 + 1))  # at three calls each, these fill the record
     make_calls(world, 1)
     growth, before = {}, [usage(world) for _ in range(2)][-1]
     for name, work, count in (("groups", make_groups, groups), ("calls", make_calls, calls)):
