@@ -106,7 +106,7 @@ class FakeDriver(FakeLibrary):
     def __init__(self):
         super().__init__()
         self._handles = itertools.count(16)
-        self._streams, self._events = {0: _Position()}, {}
+        self._streams, self._events, self._stream_ids = {0: _Position()}, {}, {0: 1}
         # By thread. Python forgets a native thread's locals after each call.
         self._contexts, self._modes = {}, {}
         self._before_capture, self._gates = {}, []
@@ -115,8 +115,11 @@ class FakeDriver(FakeLibrary):
         #: How often an event has been asked about.
         self.queries = 0
 
-    def stream(self):
-        self._streams[handle := next(self._handles)] = _Position()
+    def stream(self, handle=None):
+        """With the `handle` of one that is thereby destroyed, whose work runs on."""
+        number = next(self._handles)
+        handle = handle or number
+        self._streams[handle], self._stream_ids[handle] = _Position(), number
         return handle
 
     def enqueue(self, stream, name="computation", run=lambda: None, **details):
@@ -234,7 +237,12 @@ class FakeDriver(FakeLibrary):
 
     @takes(c_uint64)
     def cuStreamDestroy(self, stream):
-        """No handle is used twice, so there is nothing to free."""
+        """There is nothing to free."""
+
+    @takes(c_uint64, POINTER(c_uint64))
+    def cuStreamGetId(self, stream, number):
+        assert not self._streams[stream].graph, "this spoils the capture"
+        number[0] = self._stream_ids[stream]
 
     @takes(c_uint64, POINTER(c_int), POINTER(c_uint64), *[c_uint64] * 3)
     def cuStreamGetCaptureInfo(self, stream, status, number, *unused):

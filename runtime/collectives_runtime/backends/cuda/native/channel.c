@@ -15,22 +15,23 @@ static int launch_together(struct message **messages, int count, void *const *ca
   Channel *first = messages[0]->channel;
   Device *device = first->queue->device;
   const Request *request = messages[0]->request;
-  struct position end = {.stream = caller ? *caller : NULL, .capture = request->capture};
+  void *stream = caller ? *caller : NULL;
   if (!caller) {
-    TRY(own_stream(device, &first->order, &end.stream));
-    TRY(await(request->posted, end.stream));
+    TRY(own_stream(device, &first->order, &stream));
+    TRY(await(request->posted, stream));
   }
+  struct position end = {NULL, stream_id(device, stream, request->capture), request->capture};
   for (int k = 0; k < count; k++) {
     if (!k || messages[k]->channel != messages[k - 1]->channel)
-      TRY(follow(&messages[k]->channel->order, end.stream, end.capture));
+      TRY(follow(&messages[k]->channel->order, stream, end.capture));
   }
-  if (first->ring) TRY(launch_on_rings(messages, count, end.stream));
+  if (first->ring) TRY(launch_on_rings(messages, count, stream));
   for (int k = 0; k < count; k++) {
     const struct message *message = messages[k];
-    if (!first->ring) TRY(launch_on_nccl(first->communicator, first->is_send, message, end.stream));
-    TRY(launch_copies(device, message->copies, message->copy_count, end.stream));
+    if (!first->ring) TRY(launch_on_nccl(first->communicator, first->is_send, message, stream));
+    TRY(launch_copies(device, message->copies, message->copy_count, stream));
   }
-  int error = record(device, &end.event, end.stream);
+  int error = record(device, &end.event, stream);
   for (int k = 0; k < count && !error; k++) {
     Channel *channel = messages[k]->channel;
     messages[k]->end = retain(end.event);

@@ -64,6 +64,12 @@ int find_capture(Device *device, void *stream, uint64_t *capture) {
   return 0;
 }
 
+uint64_t stream_id(Device *device, void *stream, uint64_t capture) {
+  uint64_t id = (uintptr_t)stream;  // asking could spoil a capture
+  if (!capture) device->driver.cuStreamGetId(stream, &id);
+  return id;
+}
+
 int own_stream(Device *device, struct order *order, void **stream) {
   if (!order->own_stream)
     TRY(device->driver.cuStreamCreateWithPriority(&order->own_stream, NON_BLOCKING,
@@ -74,8 +80,8 @@ int own_stream(Device *device, struct order *order, void **stream) {
 
 int follow(struct order *order, void *stream, uint64_t capture) {
   const struct position *latest = latest_of(order, capture);
-  bool is_in_line = latest->stream == stream && stream != PER_THREAD_STREAM;
-  bool must_wait = latest->event && latest->capture == capture && !is_in_line;
+  bool must_wait = latest->event && latest->capture == capture &&
+                   latest->stream_id != stream_id(latest->event->device, stream, capture);
   return must_wait ? await(latest->event, stream) : 0;
 }
 

@@ -54,8 +54,7 @@ extern PyTypeObject DeviceType;
 // Where one piece of work ends.
 struct position {
   struct event *event;
-  void *stream;
-  uint64_t capture;
+  uint64_t stream_id, capture;
 };
 
 // Work that runs one piece after another, on whichever streams. An event cannot cross the edge of
@@ -82,6 +81,8 @@ bool has_happened(const struct event *event);
 
 // Names the capture that `stream` is part of; 0 if there is none.
 int find_capture(Device *device, void *stream, uint64_t *capture);
+// A handle will not do: a new stream may get that of one which was destroyed with work queued.
+uint64_t stream_id(Device *device, void *stream, uint64_t capture);
 int own_stream(Device *device, struct order *order, void **stream);
 // Makes `stream` wait for the order's latest piece, and for nothing that was queued behind that.
 int follow(struct order *order, void *stream, uint64_t capture);

@@ -17,6 +17,7 @@
   X(cuStreamCreateWithPriority, void **stream, unsigned flags, int priority)                     \
   X(cuStreamDestroy, void *stream)                                                               \
   X(cuStreamGetCaptureInfo, void *stream, int *status, uint64_t *id, void *, void *, void *)     \
+  X(cuStreamGetId, void *stream, uint64_t *id)                                                   \
   X(cuStreamWaitEvent, void *stream, void *event, unsigned flags)                                \
   X(cuStreamWriteValue32, void *stream, void *address, uint32_t value, unsigned flags)           \
   X(cuThreadExchangeStreamCaptureMode, int *mode)
@@ -37,9 +38,6 @@ struct driver {
 
 enum { OUT_OF_MEMORY = 2, NOT_READY = 600 };
 enum { EVENT_WITHOUT_TIMING = 2, NON_BLOCKING = 1, RELAXED_CAPTURE = 2 };
-
-// The one handle that means another stream in each thread.
-#define PER_THREAD_STREAM ((void *)2)
 
 // A function that returns int gives 0, CUDA's error, or the negative of NCCL's. It needs no GIL,
 // and is called without it: any call of CUDA's may block, and the watchdog must still run.

@@ -41,8 +41,9 @@ static int *blocks_of(Queue *queue, uint64_t capture) {
 // those of other groups with which it would exceed this rank's share.
 static int keep_to_share(Queue *self, int blocks, void *stream, uint64_t capture) {
   int total = blocks;
+  uint64_t id = stream_id(self->device, stream, capture);
   for (Queue *other = self->device->queues; other; other = other->next) {
-    if (other == self || latest_of(&other->order, capture)->stream == stream) continue;
+    if (other == self || latest_of(&other->order, capture)->stream_id == id) continue;
     int theirs = *blocks_of(other, capture);
     if (total + theirs <= self->share) total += theirs;
     else if (theirs) TRY(follow(&other->order, stream, capture));
@@ -70,7 +71,7 @@ static int enter(Queue *self, bool is_async, int blocks, void **stream, uint64_t
 // Gives a reference to the call's end.
 static int leave(Queue *self, void *stream, uint64_t capture, struct event **end) {
   struct position *latest = latest_of(&self->order, capture);
-  latest->stream = stream, latest->capture = capture;
+  latest->stream_id = stream_id(self->device, stream, capture), latest->capture = capture;
   TRY(record(self->device, &latest->event, stream));
   *end = retain(latest->event);
   return 0;

@@ -40,7 +40,8 @@ static bool can_go_with_caller(const struct message *message, uint64_t earlier_b
   return channel->is_connected && channel->ring && !channel->first_pending &&
          !channel->was_captured &&
          has_room(channel, channel->launched_end + earlier_bytes, message->bytes) &&
-         (!latest->event || latest->stream == stream || has_happened(latest->event));
+         (!latest->event || latest->stream_id == stream_id(channel->queue->device, stream, 0) ||
+          has_happened(latest->event));
 }
 
 static int post(Request *request, const struct launch *call) {

@@ -23,6 +23,13 @@ def test_a_call_follows_the_previous_one_and_nothing_behind_that(
     assert second.follows(first) and second.follows(before) and not second.follows(behind)
 
 
+def test_a_call_follows_one_on_a_destroyed_stream_of_the_same_handle(gpus):
+    (a,) = gpus.group(1)
+    first, _ = a.collective()
+    second, _ = a.collective(stream=gpus.driver.stream(a.stream))
+    assert second.follows(first)
+
+
 def test_a_blocking_call_is_on_the_callers_stream(gpus):
     (a,) = gpus.group(1)
     call, request = a.collective()
