@@ -1,10 +1,12 @@
 """Makes "collectives" a back end of torch.distributed.
 
 Every `import torch` runs `register`, so the back end itself is loaded only when it is asked for.
+From 2.14 PyTorch also finds it by its name, where that autoloading is off.
 """
 
 import contextlib
 import importlib
+import sys
 from typing import Any
 
 NAME = "collectives"
@@ -21,4 +23,4 @@ def register() -> None:
 
 def _create(options: Any, given: Any) -> Any:
     creation = importlib.import_module("collectives.torch.creation")
-    return creation.create_process_group(options, given)
+    return creation.create(options, given, sys._getframe(1).f_locals)

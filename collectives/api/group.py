@@ -629,6 +629,10 @@ def gpu_of(group: Group) -> int:
     return hooks.index_
 
 
+def collectives_issued(group: Group) -> int:
+    return group._communicator.health.recorder.count
+
+
 def called_through_torch(group: Group) -> Group:
     """The same group, whose calls are recorded with the user's line and not with their caller's."""
     same = copy.copy(group)

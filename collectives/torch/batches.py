@@ -1,7 +1,7 @@
 """`batch_isend_irecv` as one call, with one handle, as on NCCL.
 
-PyTorch hands a batch to a process group that is written in Python one message at a time, and does
-not say that they belong together. Only its frame tells.
+PyTorch hands us a batch one message at a time, and only its frame tells that they belong together.
+Its own way, coalescing, needs 2.14, and would take from CPU tensors their handle for each message.
 """
 
 from collections.abc import Callable, Sequence

@@ -15,6 +15,7 @@ from collectives_runtime.bootstrap.turns import Turns
 from collectives_runtime.errors import ArgumentError
 
 from .rank_state import Generators, own_process_groups
+from .releases import IS_BEFORE_2_14
 
 
 @contextlib.contextmanager
@@ -62,8 +63,10 @@ def _as_a_process(world: Group, turns: Turns) -> Iterator[None]:
 @contextlib.contextmanager
 def _as_default(world: Group) -> Iterator[None]:
     hook = sys.excepthook
+    # A `Backend` is taken to serve all devices that its name does, and objects would go by CPU.
+    name = f"cuda:{NAME}" if world.backend == "cuda" and not IS_BEFORE_2_14 else NAME
     dist.init_process_group(
-        NAME, store=dist.HashStore(), rank=world.rank, world_size=world.size, pg_options=world
+        name, store=dist.HashStore(), rank=world.rank, world_size=world.size, pg_options=world
     )
     sys.excepthook = hook  # which PyTorch wraps each time, and never unwraps
     try:

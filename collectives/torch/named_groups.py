@@ -4,21 +4,11 @@ Dynamo will not look inside a process group. A module's attribute it reads afres
 and guards, so compiled code finds the group of the rank that runs it.
 """
 
-from typing import Any
-
-import torch.distributed as dist
 from torch._C._distributed_c10d import _resolve_process_group
 
 from collectives.api.group import Group
 
-from .creation import group_of
-
-
-def group_on(process_group: dist.ProcessGroup | None, is_cuda: bool) -> Group:
-    """The one for that kind of device. If there is none, the other says so when it is called."""
-    first = group_of(process_group)
-    ours: Any = process_group or dist.group.WORLD
-    return first if is_cuda else ours.groups[-1]
+from .creation import group_on
 
 
 def __getattr__(attribute: str) -> Group:

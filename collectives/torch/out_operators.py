@@ -1,7 +1,7 @@
 """The functional collectives with `out`, which Inductor's bucketing passes emit.
 
-PyTorch's own kernels for them never reach a process group that is written in Python. Ours take
-their place once such a group exists, and hand every other group back to them.
+PyTorch's own kernels for them never reach a process group that is written in Python, as ours is
+before 2.14. Ours take their place once one exists, and hand every other group back to them.
 """
 
 import functools
@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import _register_work, _resolve_process_group
 
-from .backend import CollectivesProcessGroup
+from .process_group import CollectivesProcessGroup
 
 
 def _all_gather(group: CollectivesProcessGroup, out: Any, x: Any, size: int) -> dist.Work:

@@ -1,6 +1,5 @@
 """Our handles as PyTorch's, with futures that complete while the caller goes on."""
 
-import functools
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -16,6 +15,14 @@ from collectives_runtime.errors import CollectiveTimeout
 from collectives_runtime.execution.work import Work
 
 _POLL_SECONDS = 0.001
+
+
+class _Asking(threading.local):
+    #: While it is set, `get_future` only tells whose it is.
+    found: "list[TorchWork] | None" = None
+
+
+asking = _Asking()
 
 
 class Completer:
@@ -145,7 +152,7 @@ class TorchWork(dist.Work):
     ) -> None:
         """`last_steps` bring the result to the caller's tensors."""
         super().__init__()
-        self._works, self._result, self._completer = works, result, completer
+        self._works, self._result, self.completer = works, result, completer
         self._last_steps = list(last_steps)
         self._future: Future[Any] | None = None
         self._has_ended = False
@@ -161,7 +168,7 @@ class TorchWork(dist.Work):
     def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
             self._poll_for(timeout.total_seconds())
-        if self._future is None or self._completer.is_calling_back():
+        if self._future is None or self.completer.is_calling_back():
             self._finish()
             self._has_ended = True
             return True
@@ -171,8 +178,11 @@ class TorchWork(dist.Work):
         return True
 
     def get_future(self) -> Future[Any]:
+        if asking.found is not None:
+            asking.found.append(self)
+            return Future()
         if self._future is None:
-            completer = self._completer.for_finished() if self._has_ended else self._completer
+            completer = self.completer.for_finished() if self._has_ended else self.completer
             self._future = completer.future_of(self._finish)
         return self._future
 
@@ -204,16 +214,3 @@ class _Done(TorchWork):
 
 #: What a blocking call returns.
 DONE = _Done((), [], _AT_ONCE)
-
-
-@functools.cache
-def serve_join() -> None:
-    """Under `join`, DDP's C++ keeps a handle without its Python half, and would wait on what is
-    left for ever. It also reads the result, which Python cannot supply. A future gives both."""
-    c10d: Any = torch._C._distributed_c10d
-    keep, wrap = c10d.Reducer._set_forward_pass_work_handle, c10d._create_work_from_future
-
-    def keep_natively(self: dist.Reducer, work: dist.Work, *options: Any) -> None:
-        keep(self, wrap(work.get_future()) if isinstance(work, TorchWork) else work, *options)
-
-    c10d.Reducer._set_forward_pass_work_handle = keep_natively

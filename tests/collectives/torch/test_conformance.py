@@ -8,6 +8,7 @@ from tests.support.jobs import ROOT, run_job
 
 pytest.importorskip("expecttest")
 pytest.importorskip("torch")
+from collectives.torch.releases import IS_BEFORE_2_14
 
 #: Of those that pass on Gloo at 3 ranks on CPUs, by the start of their names.
 LEFT_OUT = {
@@ -17,11 +18,13 @@ LEFT_OUT = {
     "test_send_recv_any_source": "we refuse a receive from any source",
     "test_sparse_all_reduce_sum": "we refuse sparse tensors",
 }
+if not IS_BEFORE_2_14:
+    LEFT_OUT["test_ddp_logging_data_cpu"] = "PyTorch logs every back end but its own as 'custom'"
 
 
 @pytest.mark.parametrize(
     ("tested_as", "pattern", "least"),
-    [("gloo", f"^(?!{'|'.join(LEFT_OUT)})", 99), ("mpi", "all_to_all", 12)],
+    [("gloo", f"^(?!{'|'.join(LEFT_OUT)})", 98 + IS_BEFORE_2_14), ("mpi", "all_to_all", 12)],
     ids=["those for Gloo", "the all-to-all ones for MPI"],
 )
 def test_none_fails(tested_as, pattern, least, tmp_path):

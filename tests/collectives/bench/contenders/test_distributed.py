@@ -43,7 +43,7 @@ cases:
 # Runs the command line with one element changed in each sum of floats on one rank of our back end.
 WITH_FAULT = """
     from collectives.cli import main
-    from collectives.torch.backend import CollectivesProcessGroup
+    from collectives.torch.process_group import CollectivesProcessGroup
 
     right = CollectivesProcessGroup.allreduce
 
