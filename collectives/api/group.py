@@ -529,12 +529,15 @@ class Group:
         """Finish this rank's calls, and leave this group and those split from it.
 
         It waits for no other rank, and a second close does nothing."""
+        self._forget_plans()
+        self._communicator.close()
+
+    def _forget_plans(self) -> None:
         self._cache.clear()
         self._objects.clear()
         self._last_all_reduce = self._last_rms_norm = "", "", NO_PLAN
         self._last_send = self._last_recv = self._last_rms_norm
         self._barrier = NO_PLAN
-        self._communicator.close()
 
     def __enter__(self) -> Self:
         return self
@@ -642,6 +645,20 @@ def called_through_torch(group: Group) -> Group:
 
 def subgroup_with_timeout(group: Group, members: Sequence[int], timeout: float) -> Group:
     return Group(group._communicator.subgroup(members, as_seconds(timeout, "timeout")))
+
+
+def side_group(group: Group, members: Sequence[int], purpose: str) -> Group | None:
+    communicator = group._communicator.side_group(members, purpose)
+    return Group(communicator) if communicator else None
+
+
+def set_timeout(group: Group, seconds: float) -> float:
+    """For later calls. Gives the one before."""
+    before = group._communicator.health.timeout
+    group._communicator.set_timeout(as_seconds(seconds, "timeout"))
+    if group.backend == "cuda":
+        group._forget_plans()
+    return before
 
 
 def transfer_with_tag(group: Group, name: str, x: Any, peer: int, tag: int) -> Work:

@@ -8,15 +8,24 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from collectives.api.group import Group, abort, called_through_torch, collectives_issued, gpu_of
+from collectives.api.group import (
+    Group,
+    abort,
+    called_through_torch,
+    collectives_issued,
+    gpu_of,
+    set_timeout,
+)
 from collectives.torch_plugin import NAME
+from collectives_runtime.errors import ArgumentError, CollectiveTimeout
 
 from .batches import Batches
-from .operands import LastSteps
+from .signals import deferring_handlers
+from .tags import TaggedGroups
 from .work import DONE, Completer, StreamCompleter, ThreadCompleter, TorchWork
 
-is_profiling = torch._C._autograd._profiler_enabled
-_NO_TIME = timedelta()
+_is_profiling = torch._C._autograd._profiler_enabled
+_is_tracing, _count_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 
 
 class Base:
@@ -30,57 +39,86 @@ class Base:
         #: That of the latest collective, and all that have had one.
         self._latest, self._used = sides[0], dict[bool, tuple[Group, Completer]]()
         self._coalesced: list[TorchWork] | None = None
-        self._batches = Batches()
+        self._batches, self._tagged = Batches(), TaggedGroups(self._sides[False][0])
 
+    @deferring_handlers
     def issue(
         self,
         name: str,
         result: list[torch.Tensor],
         like: torch.Tensor,
         options: Any,
-        steps: LastSteps,
+        steps: Sequence[Callable[[], object]],
         call: Callable[[Group, bool], Any],
-        *,
         is_collective: bool = True,
-    ) -> dist.Work:
+        is_in_span: bool = False,
+    ) -> TorchWork:
         """`call(group, async_op)` makes our call, on the group for tensors `like` this one."""
-        group, completer = side = self._sides[like.is_cuda]
+        if _is_profiling() and not is_in_span:
+            with torch.profiler.record_function(
+                f"{NAME}:{name}", f"{like.dtype}{[*like.shape]}"
+            ) as span:
+                work = self.issue(name, result, like, options, steps, call, is_collective, True)
+                if work.completer.has_threads:  # a GPU's kernels have spans of their own
+                    work.end_with(span)
+            return work
+        if _is_tracing() or (_count_modes() and _is_making_a_graph()):
+            raise ArgumentError(
+                f"the trace would leave out this {name}; use torch.compile, or make the call "
+                "outside the traced function"
+            )
+        group, completer = side = self._sides[is_cuda := like.is_cuda]
         async_op = options is None or options.asyncOp
         if is_collective:
-            self._latest = self._used[like.is_cuda] = side
-        if is_profiling():
-            with torch.profiler.record_function(f"{NAME}:{name}", f"{like.dtype}{[*like.shape]}"):
-                pending = call(group, async_op)
-        else:
-            pending = call(group, async_op)
+            self._latest = self._used[is_cuda] = side
+        pending = call(group, async_op)
         if not async_op:
             for step in steps:
                 step()
             return DONE
         completer = completer if is_collective else completer.for_transfer()
         work = TorchWork([pending], result, completer, steps)
-        if steps and is_collective and completer.runs_beside_caller:
-            work.get_future()  # so that they are taken even if nobody waits
+        if steps and is_collective:
+            completer.deliver(work)
         if self._coalesced is not None:
             self._coalesced.append(work)
         return work
 
+    @deferring_handlers
     def barrier(self, opts: Any) -> dist.Work:
         """First where the last call went, so that ranks which are still there have a mismatch."""
-        async_op, (latest, completer) = opts.asyncOp, self._latest
-        groups = [latest, *{group for group, _ in self._used.values()} - {latest}]
-        timeout = opts.timeout  # which is negative unless it was given
+        sides = dict([self._latest, *self._used.values()])
+        timeout = opts.timeout.total_seconds()  # which is negative unless it was given
         with torch.profiler.record_function(f"{NAME}:barrier"):
-            works = [group.barrier(async_op=async_op or timeout > _NO_TIME) for group in groups]
-            work = TorchWork([work for work in works if work], [], completer)
-            if timeout > _NO_TIME and not async_op:
-                work.wait(timeout)
+            works: list[Any] = []
+            for group, completer in sides.items():
+                works += completer.undelivered()
+                if opts.asyncOp or (timeout > 0 and group.backend == "cuda"):
+                    works.append(group.barrier(async_op=True))
+                else:
+                    _barrier_within(timeout, group)
+            work = TorchWork(works, [], self._latest[1])
+            if not opts.asyncOp:
+                work.wait(opts.timeout if timeout > 0 else None)
         return work
 
+    @deferring_handlers
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Any barrier of ours names all the ranks that are late."""
-        opts.asyncOp = False
-        Base.barrier(self, opts)
+        group, completer = self._sides[False]
+        try:
+            _barrier_within(opts.timeout.total_seconds(), group)
+        except CollectiveTimeout as error:
+            raise dist.DistBackendError(str(error)) from None  # a RuntimeError, as callers expect
+        for work in completer.undelivered():
+            work.wait()
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        sides = (group for group, _ in self._sides)
+        for group in {*self.groups, *sides, *self._tagged.groups.values()}:
+            set_timeout(group, timeout.total_seconds())
+
+    _set_default_timeout = set_timeout
 
     def shutdown(self) -> None:
         if sys.exception():  # waiting for calls that may never end would hide the error
@@ -113,6 +151,20 @@ class Base:
 
     def getBackendName(self) -> str:
         return NAME
+
+
+def _is_making_a_graph() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def _barrier_within(seconds: float, group: Group) -> None:
+    """With the group's own timeout, unless `seconds` is positive."""
+    before = set_timeout(group, seconds) if seconds > 0 else None
+    try:
+        group.barrier()
+    finally:
+        if before:
+            set_timeout(group, before)
 
 
 def _completer_for(group: Group) -> Completer:

@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor, strided, view_as_real
-from torch.distributed import AllreduceOptions, P2POp, ReduceOp, Work, isend
+from torch.distributed import P2POp, ReduceOp, Work, isend
 
 from collectives.api.group import exchange_with_tags, transfer_with_tag
 from collectives_runtime.errors import ArgumentError
 
-from .base import Base, is_profiling
+from .base import Base
 from .batches import keeping_the_last
-from .operands import LastSteps, counts_of, flat, joined, sizes_of
-from .work import DONE
+from .operands import LastSteps, check_sizes, counts_of, flat, joined, sizes_of
 
 Tensors = list[Tensor]
 _SUM = ReduceOp.SUM
@@ -24,22 +23,18 @@ class Calls(Base):
     """Its methods have the names and arguments of those of PyTorch's `Backend`."""
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
-        # A blocking sum needs no steps and no handle, which would double its time on the host.
-        if type(opts) is AllreduceOptions and not opts.asyncOp and opts.reduceOp == _SUM:
-            x = tensors[0] if len(tensors) == 1 else None
-            if (
-                type(x) is Tensor
-                and x.layout is strided
-                and x.is_contiguous()
-                and not is_profiling()
-            ):
-                x = x.data if x.ndim == 1 else x.data.view(-1)
-                self._latest = self._used[x.is_cuda] = side = self._sides[x.is_cuda]
-                side[0].all_reduce(x, out=x)
-                return DONE
+        # A plain sum needs no steps and no lists, which would double its time on the host.
+        x = tensors[0] if len(tensors) == 1 and opts.reduceOp == _SUM else None
+        if type(x) is Tensor and x.layout is strided and x.is_contiguous():
+            x = x.data if x.ndim == 1 else x.data.view(-1)
+
+            def add(group: Any, async_op: bool) -> Any:
+                return group.all_reduce(x, out=x, async_op=async_op)
+
+            return self.issue("all_reduce", tensors, x, opts, (), add)
 
         steps = LastSteps()
-        outs = [steps.target(tensor) for tensor in tensors]
+        outs = [*map(steps.target, tensors)]
         xs = outs.copy()
         name = steps.reduction(opts, xs, outs, self._size)
         x, out = _unlisted(xs), _unlisted(outs)
@@ -51,12 +46,12 @@ class Calls(Base):
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
         (tensor,), steps, root = tensors, LastSteps(), opts.rootRank
-        out = steps.target(tensor)
-        xs = [out]
-        name = steps.reduction(opts, xs, [out], self._size)
+        outs = [steps.target(tensor)]
+        xs = outs.copy()
+        name, (x,), (out,) = steps.reduction(opts, xs, outs, self._size), xs, outs
 
         def call(group: Any, async_op: bool) -> Any:
-            return group.reduce(xs[0], op=name, root=root, out=out, async_op=async_op)
+            return group.reduce(x, op=name, root=root, out=out, async_op=async_op)
 
         steps = steps if root == self._rank else LastSteps()
         return self.issue("reduce", [tensor], out, opts, steps, call)
@@ -85,7 +80,9 @@ class Calls(Base):
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         """`outputs` is by rank, and then by tensor."""
         steps, xs = LastSteps(), list(map(flat, inputs))
-        by_tensor = zip(*self._pieces(outputs), strict=True)
+        by_tensor = list(zip(*self._pieces(outputs), strict=True))
+        for pieces, x in zip(by_tensor, xs, strict=True):
+            check_sizes("all_gather_coalesced", pieces, x)
         outs = [steps.joined_target(pieces) for pieces in by_tensor]
 
         def call(group: Any, async_op: bool) -> Any:
@@ -109,6 +106,7 @@ class Calls(Base):
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         (tensor,), steps, root = inputs, LastSteps(), opts.rootRank
         pieces = self._pieces(*outputs) if root == self._rank else []
+        check_sizes("gather", pieces, tensor)
         x, out = flat(tensor), steps.joined_target(pieces) if pieces else None
 
         def call(group: Any, async_op: bool) -> Any:
@@ -128,8 +126,7 @@ class Calls(Base):
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         (tensor,), steps, root = outputs, LastSteps(), opts.rootRank
         pieces = self._pieces(*inputs) if root == self._rank else []
-        if counts_of(pieces):
-            raise ArgumentError(f"scatter needs tensors of one size, not {sizes_of(pieces)}")
+        check_sizes("scatter", pieces, tensor)
         x, out = joined(pieces) if pieces else None, steps.target(tensor)
 
         def call(group: Any, async_op: bool) -> Any:
@@ -214,9 +211,10 @@ class Calls(Base):
         x = flat(tensor) if name == "send" else steps.target(tensor)
 
         def call(group: Any, async_op: bool) -> Any:
-            return transfer_with_tag(group, name, x, peer, tag)
+            group, position = self._tagged.route(peer, tag) if tag and x.is_cpu else (group, peer)
+            return transfer_with_tag(group, name, x, position, tag)
 
-        return self.issue(name, tensors, x, None, steps, call, is_collective=False)
+        return self.issue(name, tensors, x, None, steps, call, False)
 
     def _exchange(self, operations: Sequence[P2POp]) -> Work:
         steps, sends, recvs, tensors = LastSteps(), [], [], []
@@ -233,7 +231,7 @@ class Calls(Base):
         def call(group: Any, async_op: bool) -> Any:
             return exchange_with_tags(group, sends, recvs)
 
-        return self.issue("exchange", tensors, tensors[0], None, steps, call, is_collective=False)
+        return self.issue("exchange", tensors, tensors[0], None, steps, call, False)
 
     def _pieces(self, pieces: Any = (), *others: Any) -> Any:
         """The one list, with an entry for each rank."""

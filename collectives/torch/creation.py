@@ -16,8 +16,10 @@ from .held_works import serve_held_works
 from .out_operators import serve_out_operators
 from .process_group import CollectivesProcessGroup
 from .releases import IS_BEFORE_2_14
+from .signals import deferring_handlers
 
 
+@deferring_handlers
 def create(options: Any, given: Any, request: Mapping[str, Any]) -> Calls:
     """PyTorch calls this on the new group's members alone. `given` is `pg_options`.
 

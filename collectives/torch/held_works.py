@@ -38,10 +38,10 @@ def _passed_on(name: str) -> Callable[..., Any]:
 
 @functools.cache
 def serve_held_works() -> None:
-    if not IS_BEFORE_2_16:
-        return
-    _serve_join()
-    for name in () if IS_BEFORE_2_14 else ("is_completed", "result", "synchronize"):
+    if IS_BEFORE_2_16:
+        _serve_join()
+    names = ["is_success", "exception"] + ["is_completed", "result", "synchronize"] * IS_BEFORE_2_16
+    for name in () if IS_BEFORE_2_14 else names:
         setattr(dist.Work, name, _passed_on(name))
 
 

@@ -9,15 +9,20 @@ from torch.distributed import ReduceOp
 
 from collectives_runtime.errors import ArgumentError
 
+#: By their values, which take less time to look up.
 _OPERATORS = {
-    ReduceOp.SUM: "sum",
-    ReduceOp.AVG: "avg",
-    ReduceOp.PRODUCT: "prod",
-    ReduceOp.MIN: "min",
-    ReduceOp.MAX: "max",
-    ReduceOp.BAND: "and",
-    ReduceOp.BOR: "or",
-    ReduceOp.BXOR: "xor",
+    ReduceOp.SUM.value: "sum",
+    ReduceOp.AVG.value: "avg",
+    ReduceOp.PRODUCT.value: "prod",
+    ReduceOp.MIN.value: "min",
+    ReduceOp.MAX.value: "max",
+    ReduceOp.BAND.value: "and",
+    ReduceOp.BOR.value: "or",
+    ReduceOp.BXOR.value: "xor",
+}
+_AVERAGED_INTEGERS = {
+    *(torch.int8, torch.int16, torch.int32, torch.int64),
+    *(torch.uint8, torch.uint16, torch.uint32),
 }
 
 
@@ -57,20 +62,29 @@ class LastSteps(list[Callable[[], object]]):
         return elements
 
     def reduction(
-        self, options: Any, xs: list[torch.Tensor], outs: Sequence[torch.Tensor], size: int
+        self, options: Any, xs: list[torch.Tensor], outs: list[torch.Tensor], size: int
     ) -> str:
-        """Our name for the operator. It may replace the entries of `xs`."""
-        op = getattr(options, "reduceOp", options)
-        kind = ReduceOp.SUM if op is None else getattr(op, "op", op)
-        if (name := _OPERATORS.get(kind)) is None:
-            if kind != ReduceOp.PREMUL_SUM:
-                raise ArgumentError(f"{kind} is not an operator; use one of ReduceOp's")
-            xs[:] = [(x * op.__getstate__()[1]).to(x.dtype) for x in xs]
-            return "sum"
-        if name == "avg" and not (xs[0].is_floating_point() or xs[0].is_complex()):
-            self[:0] = [partial(out.div_, size, rounding_mode="trunc") for out in outs]  # as NCCL
-            return "sum"
-        return name
+        """Our name for the operator. It may replace the entries of `xs` and `outs`."""
+        op = options.reduceOp
+        name = _OPERATORS.get((kind := op.op).value)
+        if name and name != "avg":
+            return name
+        if not name and kind != ReduceOp.PREMUL_SUM:
+            raise ArgumentError(f"{kind} is not an operator; use one of ReduceOp's")
+        if all(x.is_floating_point() or x.is_complex() for x in xs):
+            if not name:
+                xs[:] = [(x * op.__getstate__()[1]).to(x.dtype) for x in xs]
+            return name or "sum"
+        if not name or any(x.dtype not in _AVERAGED_INTEGERS for x in xs):
+            found = " and ".join(sorted({str(x.dtype) for x in xs}))
+            raise ArgumentError(f"{kind.name} does not take {found}; convert to a float type")
+        # As on NCCL it is truncated, but the sum cannot wrap: it is of quotients and remainders.
+        for index, (x, out) in enumerate(zip(xs, outs, strict=True)):
+            _check_alike([x, out])
+            xs[index] = torch.stack([x.long() // size, x.long() % size], dim=1)
+            outs[index] = out.new_empty((len(out), 2), dtype=torch.int64)
+            self.insert(0, partial(_finish_average, outs[index], out, size))
+        return "sum"
 
 
 def sizes_of(tensors: Sequence[torch.Tensor]) -> list[int]:
@@ -83,14 +97,32 @@ def counts_of(tensors: Sequence[torch.Tensor]) -> list[int] | None:
     return sizes if len(set(sizes)) > 1 else None
 
 
+def check_sizes(name: str, pieces: Sequence[torch.Tensor], like: torch.Tensor) -> None:
+    if set(sizes_of(pieces)) - {like.numel()}:
+        raise ArgumentError(
+            f"{name} needs tensors of {like.numel()} elements each, not {sizes_of(pieces)}"
+        )
+
+
 def _check_alike(tensors: Sequence[torch.Tensor]) -> None:
     if len(kinds := {(tensor.dtype, tensor.device) for tensor in tensors}) != 1:
         found = " and ".join(sorted(f"{dtype} on {device}" for dtype, device in kinds)) or "nothing"
         raise ArgumentError(f"the list holds {found}; pass tensors of one type on one device")
 
 
+def _use_on_this_stream(temporary: torch.Tensor) -> None:
+    if temporary.is_cuda:
+        temporary.record_stream(torch.cuda.current_stream(temporary.device))
+
+
+def _finish_average(sums: torch.Tensor, out: torch.Tensor, size: int) -> None:
+    _use_on_this_stream(sums)
+    quotients, remainders = sums.unbind(dim=1)
+    floor = quotients + remainders // size
+    out.copy_(floor + ((floor < 0) & (remainders % size != 0)))
+
+
 def _spread(elements: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:
-    if elements.is_cuda:
-        elements.record_stream(torch.cuda.current_stream(elements.device))
+    _use_on_this_stream(elements)
     for tensor, piece in zip(tensors, elements.split(sizes_of(tensors)), strict=True):
         tensor.data.copy_(piece.view(tensor.shape))

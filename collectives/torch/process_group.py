@@ -3,6 +3,8 @@
 Scripts then call us directly, so this also does what PyTorch's bindings and dispatcher would.
 """
 
+import sys
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -67,6 +69,18 @@ class _Backend:
 
     supports_splitting = supports_coalescing = supports_time_estimate = False
 
+    def __init__(self, process_group: Calls) -> None:
+        self._process_group = weakref.proxy(process_group)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """PyTorch changes the timeouts of its own classes alone, and has no hook for others."""
+        is_asked_for_timeout = sys._getframe(1).f_code.co_name == "_set_pg_timeout"
+        return dist.ProcessGroupGloo if is_asked_for_timeout else _Backend
+
+    def _set_default_timeout(self, timeout: timedelta) -> None:
+        self._process_group.set_timeout(timeout)
+
     def name(self) -> str:
         return NAME
 
@@ -78,7 +92,7 @@ class CollectivesProcessGroup(Calls, dist.ProcessGroup):  # type: ignore[misc]
     def __init__(self, groups: Sequence[Group], store: Any, *, is_borrowed: bool = False) -> None:
         dist.ProcessGroup.__init__(self, groups[0].rank, groups[0].size)  # type: ignore[call-overload]
         Calls.__init__(self, groups, is_borrowed=is_borrowed)
-        self._store, self._backend = store, _Backend()
+        self._store, self._backend = store, _Backend(self)
         self._name = self._description = ""
 
     allreduce = _in_every_form(Calls.allreduce, c10d.AllreduceOptions, [1], "op", "timeout")

@@ -2,6 +2,7 @@
 
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from queue import SimpleQueue
@@ -13,6 +14,8 @@ from torch.futures import Future
 
 from collectives_runtime.errors import CollectiveTimeout
 from collectives_runtime.execution.work import Work
+
+from .signals import deferring_handlers
 
 _POLL_SECONDS = 0.001
 
@@ -28,7 +31,18 @@ asking = _Asking()
 class Completer:
     """Waits at once. Simulated ranks have no other thread that may."""
 
-    runs_beside_caller = False
+    has_threads = False
+
+    def __init__(self) -> None:
+        self._owed: list[TorchWork] = []
+
+    def deliver(self, work: "TorchWork") -> None:
+        """See that a collective's last steps are taken, even if nobody waits for it."""
+        self._owed = [*(owed for owed in self._owed if not owed.is_delivered), work]
+
+    def undelivered(self) -> "list[TorchWork]":
+        """What a barrier must wait for, beside the calls themselves."""
+        return [work for work in self._owed if not work.is_delivered]
 
     def future_of(self, finish: Callable[[], Any]) -> Future[Any]:
         future: Future[Any] = Future()
@@ -54,18 +68,33 @@ class Completer:
 class StreamCompleter(Completer):
     """A CUDA future is complete when it has an event, which we record on a stream of our own."""
 
-    runs_beside_caller = True
-
     def __init__(self, device: int, *, is_in_order: bool = True) -> None:
-        self._device, self._stream = device, None
+        self._device, self._devices = device, [torch.device("cuda", device)]
+        self._stream: Any = None
         self._for_transfers = StreamCompleter(device, is_in_order=False) if is_in_order else None
 
+    def deliver(self, work: "TorchWork") -> None:
+        work.get_future()
+
+    def undelivered(self) -> "list[TorchWork]":
+        if self._stream:
+            torch.cuda.current_stream(self._device).wait_stream(self._stream)
+        return []
+
     def future_of(self, finish: Callable[[], Any]) -> Future[Any]:
-        stream: Any = self._stream or torch.cuda.Stream(self._device)
+        stream = self._stream or torch.cuda.Stream(self._device)
         self._stream = stream if self._for_transfers else None
-        future: Future[Any] = Future(devices=[stream.device])
-        with torch.cuda.stream(stream):
+        future: Future[Any] = Future(devices=self._devices)  # type: ignore[arg-type]
+        # As `torch.cuda.stream`, which looks the device up and builds two Streams each time.
+        cuda: Any = torch._C
+        device, before = cuda._cuda_getDevice(), cuda._cuda_getCurrentStream(self._device)
+        cuda._cuda_setStream(stream.stream_id, stream.device_index, stream.device_type)
+        try:
             future.set_result(finish())
+        finally:
+            cuda._cuda_setStream(*before)
+            if device != self._device:
+                cuda._cuda_setDevice(device)
         return future
 
     def for_transfer(self) -> Completer:
@@ -75,12 +104,21 @@ class StreamCompleter(Completer):
 class ThreadCompleter(Completer):
     """One thread completes the futures in order, so callbacks make their calls in that order."""
 
-    runs_beside_caller = True
+    has_threads = True
 
     def __init__(self) -> None:
         self._due: SimpleQueue[Future[Any] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="collectives-futures", daemon=True)
         self._transfers = _ThreadForEach()
+        #: A future keeps its handle until it is complete.
+        self._delivering: list[weakref.ref[TorchWork]] = []
+
+    def deliver(self, work: "TorchWork") -> None:
+        work.get_future()
+        self._delivering = [*map(weakref.ref, [*self.undelivered(), work])]
+
+    def undelivered(self) -> "list[TorchWork]":
+        return [work for ref in self._delivering if (work := ref()) and not work.is_delivered]
 
     def future_of(self, finish: Callable[[], Any]) -> Future[Any]:
         if self.is_calling_back():  # and may wait for it
@@ -113,6 +151,8 @@ class ThreadCompleter(Completer):
 
 
 class _ThreadForEach(Completer):
+    has_threads = True
+
     def __init__(self) -> None:
         self._threads: list[threading.Thread] = []
 
@@ -155,7 +195,7 @@ class TorchWork(dist.Work):
         self._works, self._result, self.completer = works, result, completer
         self._last_steps = list(last_steps)
         self._future: Future[Any] | None = None
-        self._has_ended = False
+        self._has_ended = self.is_delivered = False
 
     def is_completed(self) -> bool:
         if not all(work.is_completed() for work in self._works):
@@ -165,7 +205,22 @@ class TorchWork(dist.Work):
         self._has_ended = True
         return True
 
+    def is_success(self) -> bool:
+        return self.exception() is None
+
+    def exception(self) -> Exception | None:
+        try:
+            if self.is_completed():
+                self.wait()
+        except Exception as error:
+            return error
+        return None
+
     def wait(self, timeout: timedelta | None = None) -> bool:
+        return self._wait(timeout)
+
+    @deferring_handlers
+    def _wait(self, timeout: timedelta | None) -> bool:
         if timeout:
             self._poll_for(timeout.total_seconds())
         if self._future is None or self.completer.is_calling_back():
@@ -186,6 +241,10 @@ class TorchWork(dist.Work):
             self._future = completer.future_of(self._finish)
         return self._future
 
+    def end_with(self, span: torch.profiler.record_function) -> None:
+        """Keep the profiler's `span` open until the call has ended, but not beyond `wait`."""
+        self._future = span._call_end_callbacks_on_future(self.get_future())
+
     def result(self) -> list[torch.Tensor]:
         return self._result
 
@@ -197,6 +256,7 @@ class TorchWork(dist.Work):
             work.wait()
         while self._last_steps:
             self._last_steps.pop(0)()
+        self.is_delivered = True
         return self._result
 
     def _poll_for(self, seconds: float) -> None:

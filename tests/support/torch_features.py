@@ -9,7 +9,9 @@ import copy
 import json
 import os
 import re
+import signal
 import sys
+import threading
 import time
 import traceback
 import warnings
@@ -26,7 +28,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from collectives import ArgumentError, MismatchError
+from collectives import ArgumentError, CollectiveTimeout, MismatchError
+from collectives.torch.creation import group_on
 from collectives.torch_plugin import register
 
 RANK, SIZE = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -302,22 +305,147 @@ def calls_show_in_the_profiler():
 
 
 @feature
+def the_profiler_shows_a_call_to_its_end():
+    store, x = dist.group.WORLD.get_group_store(), own(2).cpu()
+    if RANK:
+        store.wait(["rank 0 is past its call"])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        work = dist.all_reduce(x, async_op=True)
+        with torch.profiler.record_function("meanwhile"):
+            pass
+        store.set("rank 0 is past its call", "")
+        work.wait()
+    ends = {event.name: event.time_range.end for event in profile.events()}
+    assert RANK or ends["collectives:all_reduce"] > ends["meanwhile"]
+
+
+@feature
 def refusals():
     with pytest.raises(ArgumentError, match="any source"):
         dist.recv(own(2))
     with pytest.raises(ArgumentError, match="sparse"):
         dist.all_reduce(own(2).to_sparse())
+    with pytest.raises(ArgumentError, match="elements each"):
+        dist.gather(own(2), [own(1), own(3), *[own(2)] * (SIZE - 2)], dst=RANK)
     with pytest.raises(ArgumentError, match="rows do not divide"):
         dist.all_to_all_single(own(SIZE + 1, SIZE), own(SIZE + 1, SIZE))
 
 
 @feature
-def tags_are_checked():
+def tags_match_on_cpus():
+    tags = [0, 5, 9, 1000, 1 << 20]
+    sends = [dist.isend(own(2).cpu() * tag, NEXT, tag=tag) for tag in tags]
+    for tag in reversed(tags):
+        dist.recv(got := torch.empty(2), PREVIOUS, tag=tag)
+        assert got.tolist() == [(PREVIOUS + 1) * tag] * 2
+    for work in sends:
+        work.wait()
+
+
+@feature
+def tags_that_keep_their_order_are_checked():
     pair = dist.new_group([0, 1])
     if RANK < 2:
-        with pytest.raises(MismatchError, match=r"(?s)tag.3.*tag.4"):
-            (dist.recv if RANK else dist.send)(own(2).cpu(), 1 - RANK, pair, tag=3 + RANK)
+        work = (dist.irecv if RANK else dist.isend)(own(2).cpu(), 1 - RANK, pair, 3 + 61 * RANK)
+        with pytest.raises(MismatchError, match=r"(?s)tag.3.*tag.64"):
+            work.wait()
+        assert not work.is_success() and isinstance(work.exception(), MismatchError)
         dist.destroy_process_group(pair)
+
+
+@feature
+def averages_of_integers():
+    for dtype in (torch.uint8, torch.int8, torch.int32, torch.int64):
+        least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+        rows = [[most, least, most - r, least + r, r * dtype.is_signed * -1] for r in range(SIZE)]
+        sums = [sum(column) for column in zip(*rows, strict=True)]
+        expected = [abs(total) // SIZE * (1 if total > 0 else -1) for total in sums]
+        x = torch.tensor(rows[RANK], dtype=dtype, device=DEVICE)
+        piece = torch.empty_like(x)
+        dist.reduce_scatter_tensor(piece, x.repeat(SIZE), dist.ReduceOp.AVG)
+        work = dist.all_reduce(x, dist.ReduceOp.AVG, async_op=True)
+        assert work.wait() and work.is_success()
+        assert x.tolist() == piece.tolist() == expected
+    with pytest.raises(ArgumentError, match="AVG does not take"), dist._coalescing_manager():
+        dist.all_reduce(own(1).long(), dist.ReduceOp.AVG)
+        dist.all_reduce(own(1), dist.ReduceOp.AVG)
+
+
+@feature
+def a_barrier_follows_earlier_results():
+    for turn in range(100):
+        pieces = [own(1) * 0 for _ in range(SIZE)]
+        dist.all_gather(pieces, own(1), async_op=True)
+        dist.barrier(async_op=True).wait() if turn % 2 else dist.barrier()
+        assert sum(pieces) == TOTAL
+
+
+@feature
+def a_changed_timeout_holds():
+    group = dist.new_group()
+    dist.all_reduce(own(2), group=group)
+    dist.barrier(group)
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=0.5), group)
+    if not RANK:
+        with pytest.raises(CollectiveTimeout, match=r"0\.5 s"):
+            dist.all_reduce(own(2), group=group)
+            dist.barrier(group)
+    dist.barrier()
+    dist.destroy_process_group(group)
+
+
+@feature
+def a_signal_handler_makes_a_call():
+    """It finds rank 0 waiting, and the others just past the same call."""
+    store, x, saved = dist.group.WORLD.get_group_store(), own(2).cpu(), own(2).cpu()
+    before = signal.signal(signal.SIGUSR1, lambda *_: dist.all_reduce(saved, dist.ReduceOp.MAX))
+
+    def interrupt():
+        while "all_reduce" not in group_on(None, False).recent_calls(1)[0].collective:
+            time.sleep(0.01)
+        signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+        time.sleep(0.2)
+        store.set("rank 0 has its signal", "")
+
+    dist.broadcast(own(1).cpu(), 0)
+    store.wait(["rank 0 has its signal"]) if RANK else threading.Thread(target=interrupt).start()
+    dist.all_reduce(x)
+    if RANK:
+        signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+    assert (x[0], saved[0]) == (TOTAL, SIZE)
+
+
+@feature
+def a_trace_drops_no_call():
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    def total(x):
+        dist.group.WORLD.allreduce([y := x.clone()]).wait()
+        return y
+
+    tracers = [lambda: make_fx(total)(own(2))]
+    if hasattr(torch.jit, "trace"):
+        tracers.append(lambda: torch.jit.trace(total, own(2), check_trace=False))
+    for trace in tracers:
+        try:
+            traced = trace()
+        except (ArgumentError, RuntimeError):
+            continue
+        assert "allreduce" in traced.code
+
+
+@feature
+def a_group_without_members_meets_through_its_store():
+    """As one between two jobs does. Its ranks are in another order than the default group's."""
+    c10d, place = dist.distributed_c10d, SIZE - 1 - RANK
+    options = {"group_name": "between jobs", "timeout": timedelta(seconds=90)}
+    store = dist.group.WORLD.get_group_store()
+    group, _ = c10d._new_process_group_helper(SIZE, place, [], "collectives", store, **options)
+    c10d._world.pg_group_ranks[group] = dict(enumerate(range(SIZE)))
+    dist.all_gather_into_tensor(whole := own(SIZE), own(1), group)
+    assert whole.tolist() == [*range(SIZE, 0, -1)]
+    dist.destroy_process_group(group)
 
 
 def cuda_graphs():

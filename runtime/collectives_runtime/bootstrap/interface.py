@@ -12,6 +12,8 @@ class Bootstrap(Protocol):
     health: Health
     #: Why no thread of ours may communicate beside the user's.
     why_no_threads: str | None
+    #: Whether `subgroup` waits for the other members.
+    meets_for_subgroups: bool
 
     def all_gather(self, fingerprint: int, value: Any = None) -> list[Any]:
         """Every rank's `value` by position, or MismatchError if the fingerprints differ."""

@@ -219,6 +219,7 @@ class Cluster:
 
 class ThreadBootstrap:
     why_no_threads: str | None = None
+    meets_for_subgroups = True
 
     def __init__(self, cluster: Cluster, health: Health) -> None:
         self._cluster, self.health = cluster, health

@@ -51,7 +51,7 @@ def end_job_on_uncaught_exceptions() -> None:
 
     def in_thread(crash: threading.ExceptHookArgs) -> None:
         error, rank = crash.exc_value, _rank_in_job()
-        if error is None or isinstance(error, SystemExit) or rank is None:
+        if error is None or isinstance(error, SystemExit) or rank is None or _is_spare(crash):
             thread_hook(crash)
             return
         try:
@@ -61,6 +61,13 @@ def end_job_on_uncaught_exceptions() -> None:
             _end_job(rank, error, is_shown=False)
 
     sys.excepthook, threading.excepthook = in_main, in_thread
+
+
+def _is_spare(crash: threading.ExceptHookArgs) -> bool:
+    """Python does not wait for a daemon, such as a logger's, so the rank can do without it."""
+    thread = crash.thread
+    is_the_script_s = thread and thread.daemon and not thread.name.startswith("collectives-")
+    return bool(is_the_script_s) and not isinstance(crash.exc_value, CollectiveError)
 
 
 def _rank_in_job() -> int | None:

@@ -160,6 +160,21 @@ class Communicator:
         self._subgroups_made[digest] += 1
         return self._child(positions, name, timeout)
 
+    def side_group(self, positions: Sequence[int], purpose: str) -> "Communicator | None":
+        """A subgroup for sends and recvs, which each member makes when it likes, without waiting.
+        None where the ranks would have to meet for it."""
+        self.health.check()
+        if self.bootstrap.meets_for_subgroups:
+            return None
+        digest = hashlib.blake2b(f"{purpose} {list(positions)}".encode(), digest_size=7).digest()
+        bootstrap = self.bootstrap.subgroup(positions, (-1, int.from_bytes(digest)))
+        return Communicator(self.job, bootstrap, self._connect, self)
+
+    def set_timeout(self, seconds: float) -> None:
+        """A GPU's kernels keep the one that they were planned with, so callers plan again."""
+        self.health.timeout = seconds
+        vars(self).pop("_barrier", None)
+
     def empty(self, shape: Any, dtype: Any) -> Array:
         shape, dtype = as_shape(shape), as_dtype(dtype)
         try:

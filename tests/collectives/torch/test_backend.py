@@ -53,8 +53,9 @@ SCRIPT = """
     else:  # the function wants a GPU in 2.14
         parts = [dist.group.WORLD.split_group(ranks) for ranks in ([rank], [0, 1])]
     seen["split"] = [*map(summed, parts)]
-    for name in "ddp", "fsdp2_and_hsdp", "pipelining", "coalescing", "futures", "refusals":
-        torch_features.FEATURES[name]()
+    for name in torch_features.FEATURES:
+        if "inductor" not in name:  # which compiles for most of a minute
+            torch_features.FEATURES[name]()
     dist.destroy_process_group()
 
     join("cpu:gloo,cuda:collectives")

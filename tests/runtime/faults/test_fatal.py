@@ -135,6 +135,9 @@ def test_an_exception_after_close_ends_the_job(job):
     quitter = threading.Thread(target=sys.exit)
     quitter.start()
     quitter.join()
+    logger = threading.Thread(target=lambda: {}["a daemon dies alone"], daemon=True)
+    logger.start()
+    logger.join()
     world.barrier()
     if world.rank == 1:
         threading.Thread(target=lambda: 1 / 0).start()
@@ -142,7 +145,7 @@ def test_an_exception_after_close_ends_the_job(job):
 """,
     under=BOTH,
 )
-def test_an_exception_in_a_thread_ends_the_job(job):
+def test_an_exception_in_a_thread_ends_the_job_unless_that_is_a_daemon(job):
     assert_ended(job, "uncaught exception on rank 1\nTraceback", "ZeroDivisionError")
 
 

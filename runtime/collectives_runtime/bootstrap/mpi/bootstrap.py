@@ -54,6 +54,8 @@ class MpiRequests:
 
 
 class MpiBootstrap:
+    meets_for_subgroups = True
+
     def __init__(self, comm: Any, health: Health) -> None:
         self.comm, self.health = comm, health
         self.why_no_threads = None

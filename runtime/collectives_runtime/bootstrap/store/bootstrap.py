@@ -24,6 +24,7 @@ class Carrier(Protocol):
 
 class StoreBootstrap:
     why_no_threads: str | None = None
+    meets_for_subgroups = False
 
     def __init__(self, connection: StoreConnection, health: Health) -> None:
         self._connection, self.health = connection, health
