@@ -113,6 +113,10 @@ class Base:
         for work in completer.undelivered():
             work.wait()
 
+    def meet_on_cpus(self) -> None:
+        """Until a collective has used a GPU. A barrier in Gloo's place does not wait for one."""
+        self._latest = self._sides[False]
+
     def set_timeout(self, timeout: timedelta) -> None:
         sides = (group for group, _ in self._sides)
         for group in {*self.groups, *sides, *self._tagged.groups.values()}:

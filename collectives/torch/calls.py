@@ -24,7 +24,7 @@ class Calls(Base):
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
         # A plain sum needs no steps and no lists, which would double its time on the host.
-        x = tensors[0] if len(tensors) == 1 and opts.reduceOp == _SUM else None
+        x: Any = tensors[0] if len(tensors) == 1 and opts.reduceOp == _SUM else None
         if type(x) is Tensor and x.layout is strided and x.is_contiguous():
             x = x.data if x.ndim == 1 else x.data.view(-1)
 

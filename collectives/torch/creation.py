@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from collectives.api.group import Group, gpu_of, subgroup_with_timeout
 from collectives.api.world import init
+from collectives.torch_plugin import NAME, replaced_names
 from collectives_runtime.errors import ArgumentError
 
 from .backend import CollectivesBackend
@@ -16,6 +17,7 @@ from .held_works import serve_held_works
 from .out_operators import serve_out_operators
 from .process_group import CollectivesProcessGroup
 from .releases import IS_BEFORE_2_14
+from .replacement import announce
 from .signals import deferring_handlers
 
 
@@ -25,19 +27,27 @@ def create(options: Any, given: Any, request: Mapping[str, Any]) -> Calls:
 
     `request` holds its caller's variables, since `options` tells nothing of devices."""
     by_device = request["backend_config"].get_device_backend_map()
-    devices = {device for device, name in by_device.items() if name == request["backend_str"]}
+    devices = {device for device, name in by_device.items() if name in (NAME, *replaced_names())}
     if IS_BEFORE_2_14 and len(devices) < len(by_device):
         raise ArgumentError(
             f"a back end for each device, as in {request['backend']!r}, needs PyTorch 2.14; "
             'name "collectives" alone, which takes CPU and CUDA tensors'
         )
+    for device in request["pg"]._device_types:  # under another name, we are asked again
+        if ours := _calls_in(request["pg"], device):
+            return ours
+    if request["backend_str"] != NAME:
+        announce(options.group_rank)
     serve_held_works()
     is_borrowed = isinstance(given, Group)
     groups = [given] if is_borrowed else _groups_for(devices, options, request["device_id"])
     if IS_BEFORE_2_14:
         serve_out_operators()
         return CollectivesProcessGroup(groups, options.store, is_borrowed=is_borrowed)
-    return CollectivesBackend(groups, options.timeout, is_borrowed=is_borrowed)
+    backend = CollectivesBackend(groups, options.timeout, is_borrowed=is_borrowed)
+    if {*by_device.values()} == {"gloo"}:
+        backend.meet_on_cpus()
+    return backend
 
 
 def group_of(process_group: dist.ProcessGroup | None = None) -> Group:
@@ -64,11 +74,16 @@ def group_on(process_group: dist.ProcessGroup | None, is_cuda: bool) -> Group:
 
 
 def _under(process_group: Any, is_cuda: bool) -> Group | None:
-    ours, device = process_group, _DEVICES[is_cuda]
-    if type(ours) is dist.ProcessGroup and device in ours._device_types:
-        ours = ours._get_backend(device)
-        ours = getattr(ours, "wrapped_pg", ours)  # under TORCH_DISTRIBUTED_DEBUG
-    return ours.groups[0 if is_cuda else -1] if isinstance(ours, Calls) else None
+    ours = _calls_in(process_group, _DEVICES[is_cuda])
+    return ours.groups[0 if is_cuda else -1] if ours else None
+
+
+def _calls_in(process_group: Any, device: torch.device) -> Calls | None:
+    found = process_group
+    if type(found) is dist.ProcessGroup and device in found._device_types:
+        found = found._get_backend(device)
+        found = getattr(found, "wrapped_pg", found)  # under TORCH_DISTRIBUTED_DEBUG
+    return found if isinstance(found, Calls) else None
 
 
 _DEVICES = torch.device("cpu"), torch.device("cuda")
