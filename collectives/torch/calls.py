@@ -5,7 +5,9 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, strided, view_as_real
+from torch._C._distributed_c10d import AllgatherOptions
 from torch.distributed import P2POp, ReduceOp, Work, isend
 
 from collectives.api.group import exchange_with_tags, transfer_with_tag
@@ -14,6 +16,7 @@ from collectives_runtime.errors import ArgumentError
 from .base import Base
 from .batches import keeping_the_last
 from .operands import LastSteps, check_sizes, counts_of, flat, joined, sizes_of
+from .work import Completer, TorchWork
 
 Tensors = list[Tensor]
 _SUM = ReduceOp.SUM
@@ -32,6 +35,8 @@ class Calls(Base):
                 return group.all_reduce(x, out=x, async_op=async_op)
 
             return self.issue("all_reduce", tensors, x, opts, (), add)
+        if x is not None and x.is_sparse and x.is_cpu:
+            return self._add_sparse(x)
 
         steps = LastSteps()
         outs = [*map(steps.target, tensors)]
@@ -172,6 +177,27 @@ class Calls(Base):
         raise ArgumentError('the "collectives" back end has no receive from any source; pass src')
 
     allreduce_coalesced = allreduce_sparse = allreduce
+
+    def _add_sparse(self, tensor: Tensor) -> Work:
+        """As Gloo does, for embeddings. It blocks, since ranks must first compare their counts."""
+        own, options = tensor.detach().coalesce(), AllgatherOptions()
+        options.asyncOp = False
+
+        def gathered(piece: Tensor, lengths: list[int]) -> Tensor:
+            pieces = [piece.new_empty(length, *piece.shape[1:]) for length in lengths]
+            Calls.allgather(self, [pieces], [piece], options)
+            return torch.cat(pieces)
+
+        layout = [own._nnz(), own.sparse_dim(), *own.shape]
+        layouts = gathered(torch.tensor([layout]), [1] * self._size).tolist()
+        if any(theirs[1:] != layout[1:] for theirs in layouts):
+            shapes = [tuple(theirs[2:]) for theirs in layouts]
+            raise ArgumentError(f"the ranks' sparse tensors, of shapes {shapes}, are not alike")
+        counts = [theirs[0] for theirs in layouts]
+        indices, values = gathered(own.indices().t(), counts).t(), gathered(own.values(), counts)
+        total = torch.sparse_coo_tensor(indices, values, own.shape, check_invariants=False)
+        with torch.no_grad():
+            return TorchWork([], [tensor.copy_(total.coalesce())], Completer())
 
     def _reduce_scatter(
         self, outputs: Tensors, inputs: Tensors, opts: Any, counts: list[int] | None = None

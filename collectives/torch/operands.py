@@ -34,8 +34,8 @@ def flat(tensor: torch.Tensor) -> torch.Tensor:
         tensor = tensor.trigger_wait()  # the result of a functional collective
     if tensor.layout is not torch.strided:
         raise ArgumentError(
-            'the "collectives" back end takes no sparse tensors; call to_dense(), or give an '
-            "embedding sparse=False"
+            'the "collectives" back end takes sparse tensors only in a sum on CPUs; call '
+            "to_dense(), or give an embedding sparse=False"
         )
     return tensor.data if tensor.dim() == 1 else tensor.data.reshape(-1)
 

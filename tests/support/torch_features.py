@@ -108,6 +108,14 @@ def ddp_with_hooks():
 
 
 @feature
+def ddp_with_a_sparse_embedding_on_cpus():
+    model = DistributedDataParallel(nn.Embedding(SIZE + 2, 3, sparse=True))
+    model(torch.tensor([0] * RANK + [RANK + 1])).sum().backward()
+    expected = torch.tensor([TOTAL - SIZE, *[1] * SIZE, 0]) / SIZE
+    assert_close(model.module.weight.grad.to_dense(), expected[:, None].expand(-1, 3))
+
+
+@feature
 def fsdp2_and_hsdp():
     trains_as_one_process(lambda model: sharded(model, SIZE))
     trains_as_one_process(lambda model: sharded(model, 2, SIZE // 2))
@@ -324,7 +332,7 @@ def refusals():
     with pytest.raises(ArgumentError, match="any source"):
         dist.recv(own(2))
     with pytest.raises(ArgumentError, match="sparse"):
-        dist.all_reduce(own(2).to_sparse())
+        dist.all_reduce(own(2).to_sparse(), dist.ReduceOp.MAX)
     with pytest.raises(ArgumentError, match="elements each"):
         dist.gather(own(2), [own(1), own(3), *[own(2)] * (SIZE - 2)], dst=RANK)
     with pytest.raises(ArgumentError, match="rows do not divide"):

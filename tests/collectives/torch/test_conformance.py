@@ -14,9 +14,8 @@ from collectives.torch.releases import IS_BEFORE_2_14
 LEFT_OUT = {
     "test_barrier_timeout_": "they look for the words of Gloo's own message",
     "test_get_backend": "it compares the back end's name with Gloo's",
-    "test_monitored_barrier_": "PyTorch refuses monitored_barrier on every back end but Gloo",
+    "test_monitored_barrier_": "they look for the words of Gloo's own message",
     "test_send_recv_any_source": "we refuse a receive from any source",
-    "test_sparse_all_reduce_sum": "we refuse sparse tensors",
 }
 if not IS_BEFORE_2_14:
     LEFT_OUT["test_ddp_logging_data_cpu"] = "PyTorch logs every back end but its own as 'custom'"
@@ -24,7 +23,7 @@ if not IS_BEFORE_2_14:
 
 @pytest.mark.parametrize(
     ("tested_as", "pattern", "least"),
-    [("gloo", f"^(?!{'|'.join(LEFT_OUT)})", 98 + IS_BEFORE_2_14), ("mpi", "all_to_all", 12)],
+    [("gloo", f"^(?!{'|'.join(LEFT_OUT)})", 99 + IS_BEFORE_2_14), ("mpi", "all_to_all", 12)],
     ids=["those for Gloo", "the all-to-all ones for MPI"],
 )
 def test_none_fails(tested_as, pattern, least, tmp_path):
