@@ -12,6 +12,7 @@ from collectives.programs.hlo.scanner import Scanner
 from collectives.programs.hlo.syntax import (
     ANY_RANKS,
     ARRAY,
+    COMMENT,
     CALLEE_KEYS,
     HOW_TO_PRINT,
     MAX_INSTRUCTIONS,
@@ -39,7 +40,7 @@ _COMPUTATION = re.compile(rf"(ENTRY\s++)?{_NAMED}")
 _INSTRUCTION = re.compile(rf"(ROOT\s++)?{_NAMED}\s*+=")
 _LONE_INSTRUCTION = re.compile(rf"{_INSTRUCTION.pattern}|(?={ARRAY.pattern}\s*+[a-z])")
 _START = re.compile(
-    r"(?:\s++|//[^\n]*+|/\*(?:[^*]++|\*(?!/))*+\*/)*+"
+    rf"(?:\s++|{COMMENT})*+"
     rf"(?:HloModule\s|ENTRY\s|FileNames\s|ROOT\s|{_NAMED}\s*+[=({{\[/])"
 )
 _INSTRUCTION_LINE = re.compile(r"\n[ \t]*+(?:ROOT )?%?[\w.\-]++ = ")

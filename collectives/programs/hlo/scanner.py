@@ -2,10 +2,10 @@
 
 import re
 
-from collectives.programs.hlo.syntax import MAX_NESTING, STRING, HloError, error_at
+from collectives.programs.hlo.syntax import COMMENT, MAX_NESTING, STRING, HloError, error_at
 
 # A quote or a /* that is never closed matches by itself, which ends the one pass.
-_COMMENT_OR_STRING = re.compile(rf"{STRING}|//[^\n]*+|/\*(?:[^*]++|\*(?!/))*+\*/|\"|'|/\*")
+_COMMENT_OR_STRING = re.compile(rf"{STRING}|{COMMENT}|\"|'|/\*")
 _BRACKET_OR_STRING = re.compile(rf"{STRING}|[(){{}}\[\]]")
 _SPACE = re.compile(r"\s*+")
 _CLOSERS = {"(": ")", "{": "}", "[": "]"}

@@ -26,6 +26,7 @@ CALLEE_KEYS = frozenset(
 )
 
 STRING = r""""(?:[^"\\]++|\\[\s\S])*+"|'(?:[^'\\]++|\\[\s\S])*+'"""
+COMMENT = r"//[^\n]*+|(?>/\*[\s\S]*?\*/)"
 NAME = re.compile(r"[\w.\-]++")
 #: The element type, the dimensions and the layout.
 ARRAY = re.compile(r"\b([a-z]\w*+)\s*+\[([^\[\]]*+)\](?:\s*+\{([\d,\s]*+)(?::[^{}]*+)?\})?")

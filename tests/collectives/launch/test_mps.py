@@ -94,7 +94,7 @@ def test_the_daemon_is_stopped_after_sigkill(commands):
 def test_the_users_daemon_is_used_and_left_alone(commands, tmp_path):
     (tmp_path / "control").touch()
     with mps.shared_gpus(3) as variables:
-        assert variables == {}
+        assert variables == {"CUDA_DEVICE_MAX_CONNECTIONS": "16"}
     assert commands() == [f"get_server_list {tmp_path}"]
 
 

@@ -48,10 +48,12 @@ A rank closes the group or exits, or an exception takes it out of a `with` block
 A rank works on after its last call, while the others close or exit:
 - test_a_rank_that_owes_no_call_may_work_for_as_long_as_it_likes
 - test_close_waits_for_nobody_and_all_have_left_only_with_the_last
-An uncaught exception, in any thread:
+An uncaught exception:
 - test_an_exception_inside_with_ends_the_job
 - test_an_exception_outside_with_ends_the_job
-- test_an_exception_in_a_thread_ends_the_job
+- test_an_exception_in_a_thread_ends_the_job_unless_that_is_a_daemon
+The same in a daemon thread, such as a logger's:
+- test_an_exception_in_a_thread_ends_the_job_unless_that_is_a_daemon
 Ctrl-C on one rank:
 - test_ctrl_c_in_a_call_ends_the_job
 Ctrl-C in a call is caught:
@@ -92,10 +94,11 @@ Gloo finds no network:
 - test_a_rank_whose_gloo_cannot_start_fails_the_first_call_on_all
 A rank stalls, in our kernels or in NCCL:
 - test_a_stalled_rank_is_named
-A peer is late for NCCL's first message between the two:
+A peer is late for a `send` or `recv`:
 - test_a_peer_that_nccl_has_yet_to_connect_is_waited_for_on_the_host
-A mismatch in our kernels:
+A mismatch in our kernels, or between a `send` and its `recv`:
 - test_mismatch_in_our_kernels
+- test_another_message_than_the_one_expected_fails_the_group
 A mismatch in NCCL, with `cc.init(check=True)`:
 - test_check_compares_nccl_calls
 A mismatch that hangs NCCL, without `check`:

@@ -57,7 +57,7 @@ static void slice_whole(const struct counted_form *form, struct counts *counts) 
   int64_t start = 0, own_bytes = counts->values[form->position] * form->row_bytes;
   bool has_whole = form->root < 0 || form->root == form->position;
   struct shared_counts *shared = &counts->shared;
-  *shared = (struct shared_counts){form->fingerprint};
+  *shared = (struct shared_counts){.fingerprint = form->fingerprint};
   for (int k = 0; k < form->size; k++) {
     int64_t bytes = counts->values[k] * form->row_bytes;
     int64_t ours = form->root < 0 || form->root == k ? own_bytes : 0;

@@ -339,7 +339,7 @@ static struct side side_with_rows(Dispatcher *self, const struct side *side, int
                                   struct expectation *room) {
   if (!side->count) return *side;
   *room = with_rows(side->expected, rows, self->form.row_bytes);
-  return (struct side){room, 1, room->bytes};
+  return (struct side){room, 1, .bytes = room->bytes};
 }
 
 static PyObject *attempt_counts(Dispatcher *self, PyObject *const *given, Py_ssize_t count) {
@@ -350,7 +350,7 @@ static PyObject *attempt_counts(Dispatcher *self, PyObject *const *given, Py_ssi
   if (is_async < 0 || has_unread_x || !takes_any_counts(self)) return decline();
   int64_t values[2 * self->form.size];
   struct slice slices[self->form.size];
-  struct counts counts = {values, slices};
+  struct counts counts = {.values = values, .slices = slices};
   if (!read_counts(&self->form, given[4], given[5], &counts) ||
       !(call.counts = PyBytes_FromStringAndSize((char *)values, counts.value_count * 8)))
     return decline();

@@ -61,7 +61,8 @@ static PyObject *as_function(const struct lane_launcher *self, const struct laun
                                  call->owners[0], call->owners[1], call->owners[2]);
   if (!held) return NULL;
   char *room = PyByteArray_AS_STRING(PyTuple_GET_ITEM(held, 0));
-  struct kept_call *kept = keep(&room, &(struct kept_call){self->inner, *call}, sizeof *kept);
+  struct kept_call *kept =
+      keep(&room, &(struct kept_call){self->inner, .call = *call}, sizeof *kept);
   kept->call.x = keep_side(&room, call->x, call->x_count);
   kept->call.out = keep_side(&room, call->out, call->out_count);
   kept->call.slices = call->slices ? keep(&room, call->slices, slice_bytes) : NULL;

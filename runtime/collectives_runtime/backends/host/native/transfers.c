@@ -102,7 +102,7 @@ static Request *post(Links *links, const struct envelope *envelopes, const struc
   for (int k = 0; k < count; k++) {
     bool is_send = k < call->x_count;
     const struct operand *operand = is_send ? &call->x[k] : &call->out[k - call->x_count];
-    self->messages[k] = (struct message){envelopes[k], operand->address, NULL, &self->batch};
+    self->messages[k] = (struct message){envelopes[k], operand->address, .batch = &self->batch};
     if (!is_send && operand->copy_count)
       self->messages[k].spread = memcpy(room++, operand->copies, sizeof *room);
   }
