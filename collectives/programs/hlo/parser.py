@@ -12,8 +12,8 @@ from collectives.programs.hlo.scanner import Scanner
 from collectives.programs.hlo.syntax import (
     ANY_RANKS,
     ARRAY,
-    COMMENT,
     CALLEE_KEYS,
+    COMMENT,
     HOW_TO_PRINT,
     MAX_INSTRUCTIONS,
     MAX_NESTING,
