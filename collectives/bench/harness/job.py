@@ -1,6 +1,6 @@
 """The ranks of a benchmark run, and what its cases share."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from typing import Any, TypeVar
@@ -8,7 +8,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 import collectives as cc
+from collectives.bench.errors import OutOfMemory
 from collectives.bench.harness.devices import CudaDevice, Device, HostDevice, tile
+from collectives.bench.sizes import format_size
 from collectives_runtime.backends.cuda.nccl.settings import uses_loopback
 from collectives_runtime.bootstrap.mpi.startup import load_mpi
 from collectives_runtime.errors import ArgumentError
@@ -49,6 +51,16 @@ class Job:
         if self.world.backend != "cuda":
             return on_host, on_host
         return self.device.free_bytes() // self.world.topology.ranks_per_gpu, on_host
+
+    def check_fits(self, case: str, needs: Iterable[tuple[str, int]]) -> None:
+        """Collective. Each need is a shape's label, and the least bytes that it takes on a rank."""
+        free = min(self.gather(self.free_bytes_per_rank()[0]))
+        for label, needed in needs:
+            if needed > free:
+                raise OutOfMemory(
+                    f"{case}: {label} needs over {format_size(needed)} on each rank, "
+                    f"and {format_size(free)} is free for each; make it smaller"
+                )
 
     def barrier(self) -> None:
         # Ours has a deadline and names a missing rank; MPI's then releases all at one moment.

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 from collectives.bench.driver import WARM_DRAW, Columns, Contender, Experiment, Prepared
-from collectives.bench.errors import OutOfMemory
 from collectives.bench.harness.arrays import torch_tensors, training_tensors
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.process_groups import FAKE, TORCH_BACKENDS, process_group
@@ -16,7 +15,6 @@ from collectives.bench.harness.timing import RoundSchedule, Subject
 from collectives.bench.parallel.memory import GpuMemory
 from collectives.bench.parallel.shape import MlpShape
 from collectives.bench.results.schema import FAILED, TRAINING_STEP, Row, Skip
-from collectives.bench.sizes import format_size
 from collectives.bench.training.case import ALONE
 from collectives.torch_plugin import NAME
 from collectives_runtime.errors import ArgumentError
@@ -49,11 +47,7 @@ class ParallelCase:
         shards = 1 if {"ddp", "experts"} & set(self.parallelisms) else job.world.size
         models = 2 * self.shape.weight_bytes * len(self.algorithms)
         needed = (models + self.shape.activation_bytes) // shards
-        if needed > (free := min(job.gather(job.free_bytes_per_rank()[0]))):
-            raise OutOfMemory(
-                f"{self.name}: {self.shape.label} needs over {format_size(needed)} on each rank, "
-                f"and {format_size(free)} is free for each; make it smaller"
-            )
+        job.check_fits(self.name, [(self.shape.label, needed)])
 
     def steps(self) -> int:
         return len(self.parallelisms)

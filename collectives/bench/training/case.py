@@ -6,13 +6,11 @@ from functools import partial
 from typing import Any
 
 from collectives.bench.driver import Contender, Experiment, Prepared
-from collectives.bench.errors import ConfigError
 from collectives.bench.harness.arrays import training_tensors
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.process_groups import TORCH_BACKENDS, process_group
 from collectives.bench.harness.timing import RoundSchedule, Subject
 from collectives.bench.results.schema import TRAINING_STEP, Row, Skip
-from collectives.bench.sizes import format_size
 from collectives.bench.training.shape import TransformerShape
 
 #: The same step with no communication, which no back end can beat.
@@ -32,13 +30,8 @@ class TrainingCase:
         return None
 
     def check(self, job: Job) -> None:
-        free = min(job.gather(job.free_bytes_per_rank()[0]))
-        for shape in self.shapes:
-            if (needed := shape.least_bytes * (len(self.algorithms) + 1)) > free:
-                raise ConfigError(
-                    f"{self.name}: {shape.label} needs over {format_size(needed)} on each rank, "
-                    f"and {format_size(free)} is free for each; make it smaller"
-                )
+        models = len(self.algorithms) + 1
+        job.check_fits(self.name, [(s.label, s.least_bytes * models) for s in self.shapes])
 
     def steps(self) -> int:
         return len(self.shapes)

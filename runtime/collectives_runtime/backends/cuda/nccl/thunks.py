@@ -5,6 +5,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from collectives_runtime.algorithms.catalog import PACKET
+from collectives_runtime.arguments import ceil_div
 from collectives_runtime.backends.cuda.device.driver import Launcher
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
 from collectives_runtime.backends.cuda.extension import LaunchArguments, launch_natively, native
@@ -77,7 +79,9 @@ class Converting(Thunk):
         variant, kernels = KernelVariant.reducing("wire", dtype, routing.op), order.memory.kernels
         self._functions = [kernels.function(variant, name) for name in ("to_wire", "from_wire")]
         self._ranks = routing.size
-        x_bytes, out_bytes = (-(-n * wire.dtype.itemsize // 16) * 16 for n in self._counts)
+        x_bytes, out_bytes = (
+            ceil_div(n * wire.dtype.itemsize, PACKET) * PACKET for n in self._counts
+        )
         if routing.root is None and x_bytes + out_bytes <= _MOST_KEPT_BYTES:
             out = (x := order.buffer("wire", x_bytes + out_bytes)) + x_bytes
             to_wire, from_wire = self._kernels(0, x, out, 0)
