@@ -3,7 +3,8 @@
 usage: environment.py [--tests] ARGS...
 
 That is the current Python if it has everything. Otherwise it is .venv, which is set up first, with
-an MPI wheel only if the machine has no MPI, and with CuPy and NCCL only if it has a GPU.
+an MPI wheel only if the machine has no MPI, and with CuPy and NCCL only if it has a GPU. The C
+is compiled again if it has changed.
 """
 
 import configparser
@@ -12,6 +13,7 @@ import importlib.metadata
 import importlib.util
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -21,6 +23,7 @@ VENV = ROOT / ".venv"
 OLDEST_PYTHON = (3, 11)
 # Set for the run of this script inside .venv, which installs what is missing.
 IN_VENV = "COLLECTIVES_LOCAL_ENVIRONMENT"
+BUILD_NEEDS = "That takes a C compiler and Python's headers: apt install gcc python3-dev"
 MPI_PROBE = """
 import mpi4py
 mpi4py.rc.initialize = False
@@ -53,6 +56,18 @@ def lacks_packages(tests: bool) -> bool:
     if tests:
         requirements += setup["options.extras_require"]["test"].split()
     return not all(map(is_met, requirements))
+
+
+def is_built() -> bool:
+    extensions = runpy.run_path(str(ROOT / "runtime" / "collectives_runtime" / "extensions.py"))
+    return all(map(extensions["is_built"], extensions["FOLDERS"]))
+
+
+def build() -> None:
+    print("Compiling the C extensions", file=sys.stderr, flush=True)
+    variables = os.environ | {"PYTHON": sys.executable}
+    if subprocess.call(ROOT / "scripts" / "build", env=variables, stdout=sys.stderr) != 0:
+        sys.exit(f"error: could not compile the C extensions. {BUILD_NEEDS}")
 
 
 def missing_cuda_extras() -> list[str]:
@@ -97,6 +112,11 @@ def main(arguments: list[str]) -> None:
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))
     cuda = missing_cuda_extras()
     incomplete = bool(cuda) or lacks_packages(tests)
+    if not (incomplete or is_built()):
+        if is_met("setuptools>=68"):
+            build()
+        else:
+            incomplete = True  # pip brings its own
 
     if os.environ.pop(IN_VENV, None):
         if incomplete:

@@ -55,17 +55,6 @@ def pytest_configure(config):
         )
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection(session):
-    """Compile while the workers collect, or every rank of their first jobs would."""
-    if session.config.pluginmanager.hasplugin("dsession"):
-        from collectives_runtime.backends.host import compiler
-        from collectives_runtime.execution.dispatcher import native_dispatcher
-
-        native_dispatcher()
-        compiler.unusable_reason()
-
-
 def pytest_ignore_collect(collection_path, config):
     """Spare each rank the imports of files that can hold no test for it."""
     only_ranks = config.getoption("collectives_only") or config.getoption("collectives_ranks")

@@ -12,8 +12,8 @@ from tests.support.jobs import ROOT, run_job, run_python
 
 MPI_AND_CUDA = {"mpi4py.MPI", "cupy", "cuda.bindings", "triton", "torch", "jax"}
 #: The runtime, from the bottom up.
-LAYERS = ["errors", "arguments", "stored_json", "jit", "ops", "algorithms", "memory", "faults"]
-LAYERS += ["bootstrap", "execution", "backends", "groups"]
+LAYERS = ["errors", "arguments", "stored_json", "extensions", "jit", "ops", "algorithms", "memory"]
+LAYERS += ["faults", "bootstrap", "execution", "backends", "groups"]
 SOURCES = {
     ".".join(path.relative_to(root).with_suffix("").parts).removesuffix(".__init__"): path
     for root, package in ((ROOT, "collectives"), (ROOT / "runtime", "collectives_runtime"))

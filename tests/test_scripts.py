@@ -47,7 +47,8 @@ def test_a_stage_with_no_tests_keeps_its_status_under_torchrun():
 def test_every_file_in_the_packages_is_shipped():
     setup = configparser.ConfigParser()
     setup.read(ROOT / "setup.cfg")
-    patterns = ["*.py", "*.pyc", ".*", *setup["options.package_data"]["*"].split(", ")]
+    patterns = ["*.py", "*.pyc", "*.[ch]", "*.so", ".*"]
+    patterns += setup["options.package_data"]["*"].split(", ")
     files = [*ROOT.glob("collectives/**/*.*"), *ROOT.glob("runtime/collectives_runtime/**/*.*")]
     assert [file for file in files if not any(fnmatch(file.name, p) for p in patterns)] == []
 

@@ -23,11 +23,7 @@ _PERIOD = 251
 _LIBRARIES = {"cuda": "nccl", "host": "mpi"}
 _OWN_PATHS = {
     "cuda": ("GPU kernels", "one-shot", "ranks must see each other's GPUs and share IPC"),
-    "host": (
-        "Shared memory",
-        "shared-memory",
-        "it needs a C compiler, Python's headers, and ranks that see each other in /proc",
-    ),
+    "host": ("Shared memory", "shared-memory", "ranks must see each other in /proc"),
 }
 
 

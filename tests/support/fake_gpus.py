@@ -40,7 +40,7 @@ class Gpu:
 
     def __init__(self):
         self.stream, self.wakes = 0, 0
-        self.device = native().Device(
+        self.device = native.Device(
             find=driver().find,
             context=id(self),
             highest_priority=0,
@@ -89,7 +89,7 @@ class Member:
         self.connects, self._connected = [], set()
         #: Memory that kernels may touch.
         self.kept = []
-        self.queue = native().Queue(
+        self.queue = native.Queue(
             device=self.gpu.device,
             status=ctypes.addressof(self.status),
             share=share,
@@ -113,7 +113,7 @@ class Member:
         sends = [self._operand(array, is_written=False) for array in inputs]
         recvs = [self._operand(array, is_written=True) for array in outputs]
         slices = None if slices is None else np.array(slices, np.int64).tobytes()
-        return native().launch(launcher, launch, sends, recvs, slices)
+        return native.launch(launcher, launch, sends, recvs, slices)
 
     def collective(self, blocks=0, **options):
         """Gives what the driver got for it, and its request."""
@@ -142,7 +142,7 @@ class Member:
             for peer, array in side
         )
         arrays = ([array for _, array in side] for side in (sends, recvs))
-        return self.launch(native().for_transfers(self.queue, messages), *arrays, **options)
+        return self.launch(native.for_transfers(self.queue, messages), *arrays, **options)
 
     def send(self, peer, x, **options):
         return self.exchange(sends=[(peer, x)], **options)
@@ -156,7 +156,7 @@ class Member:
     def channel(self, peer, is_send):
         if (peer, is_send) not in self.channels:
             sender, receiver = self._ends(peer, is_send)
-            self.channels[peer, is_send] = native().Channel(
+            self.channels[peer, is_send] = native.Channel(
                 queue=self.queue,
                 peer=peer,
                 is_send=is_send,
@@ -193,7 +193,7 @@ class Member:
     def _communicator(self, ends, rank, size):
         self.marks[ends] = abi.Marks()
         self.kept.append(counts := np.zeros(3, np.uint64))
-        return native().Communicator(
+        return native.Communicator(
             queue=self.queue,
             find=nccl().find,
             handle=handle_of(self.group.communicator_number(ends), rank),

@@ -1,18 +1,16 @@
-"""The native dispatcher in native/, which is compiled on first use."""
+"""The native dispatcher in native/."""
 
 import ctypes
 import functools
 import sys
 from collections.abc import Callable
-from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from collectives_runtime import extensions
 from collectives_runtime.faults.flight_recorder import Activity
 from collectives_runtime.faults.health import Health
-from collectives_runtime.jit.extensions import load_extension
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.tensors import numpy_dtype
 from collectives_runtime.memory.windows import Window
@@ -24,14 +22,7 @@ from .work import Work
 if TYPE_CHECKING:
     from .schedulers import Scheduler
 
-_SOURCES = Path(__file__).with_name("native")
-#: For the C code of back ends.
-LAUNCHER_HEADER, HOST_COPIES_HEADER = _SOURCES / "launcher.h", _SOURCES / "host_copies.h"
-
-
-def native_dispatcher() -> ModuleType | str:
-    """The module, or why it cannot be had. Every call then takes the slow path."""
-    return load_extension("dispatcher", _SOURCES)
+native = extensions.load("dispatcher")
 
 
 def dispatcher_for(
@@ -47,8 +38,8 @@ def dispatcher_for(
     if scheduler.native is None or memory.streams.is_profiled:
         return None
     inputs, results = call.inputs(health.position), call.results(health.position)
-    native, arrays, hooks = native_dispatcher(), (*inputs, *results), memory.streams.device_hooks
-    if isinstance(native, str) or any(len(info.shape) > native.MOST_AXES for info in arrays):
+    arrays, hooks = (*inputs, *results), memory.streams.device_hooks
+    if any(len(info.shape) > native.MOST_AXES for info in arrays):
         return None
     form = counted_form(call)
     # On a GPU, a barrier must also wait for the device, which its communicator sees to.
@@ -57,7 +48,7 @@ def dispatcher_for(
     messages = (call.items or ()) if call.links else ()
     addressees = [(message.options["peer"], message.options["tag"]) for message in messages]
     if hasattr(sys.modules.get("torch"), "Tensor"):
-        _introduce_torch(native, sys.modules["torch"])
+        _introduce_torch(sys.modules["torch"])
     offsets = dict(enumerate(pairing.in_place_offset for pairing in scheduler.pairings))
     return native.Dispatcher(
         launcher=scheduler.native,
@@ -85,7 +76,7 @@ def dispatcher_for(
 
 
 @functools.cache
-def _introduce_torch(native: ModuleType, torch: Any) -> None:
+def _introduce_torch(torch: Any) -> None:
     """A release without DLPack's C interface leaves tensors to the slow path."""
     if exchange_api := getattr(torch.Tensor, "__dlpack_c_exchange_api__", None):
         native.introduce_torch(

@@ -9,7 +9,7 @@ from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.buckets import Bucket
 
-from .dispatcher import native_dispatcher
+from .dispatcher import native
 from .thunks import Thunk
 
 
@@ -26,9 +26,7 @@ class InParts(Thunk):
         if len(parts) == 1:
             self.native = parts[0].thunk.native
         elif all(part.thunk.native for part in parts):
-            native = native_dispatcher()
-            if not isinstance(native, str):
-                self.native = native.in_parts(tuple((p.indices, p.thunk.native) for p in parts))
+            self.native = native.in_parts(tuple((p.indices, p.thunk.native) for p in parts))
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
         for indices, thunk in self._parts:
@@ -59,7 +57,5 @@ class Packing(Thunk):
 
 def pack_on_host(inner: object, bucket: Bucket) -> object:
     """A launcher that packs, calls the launcher `inner`, and unpacks."""
-    if isinstance(native := native_dispatcher(), str):
-        return None
     members = np.array([bucket.starts, bucket.lengths], np.uintp).T.tobytes()
     return native.packing(inner, members, bucket.row_bytes, bucket.input_rows, bucket.output_rows)

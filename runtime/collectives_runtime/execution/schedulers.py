@@ -13,7 +13,7 @@ from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.transfers import link_of
 
 from .address_computation import AddressComputationThunk, Pairing, Spans
-from .dispatcher import native_dispatcher
+from .dispatcher import native
 from .lanes import Lanes
 from .thunks import Thunk
 from .work import AllOf
@@ -52,7 +52,7 @@ class InLane(Scheduler):
     def __init__(self, thunk: AddressComputationThunk, lanes: Lanes, health: Health) -> None:
         self._thunk, self._lanes, self.pairings = thunk, lanes, thunk.pairings
         self._follow = partial(_follow_pending, lanes, health)
-        if thunk.native and not isinstance(native := native_dispatcher(), str):
+        if thunk.native:
             pending, submit = ctypes.addressof(lanes.collectives), partial(lanes.submit, None)
             self.native = native.in_lane(thunk.native, pending, self._follow, submit)
             self.starts_natively = lanes.has_threads

@@ -1,1 +1,1 @@
-"""Compiling C and CUDA on first use, and keeping the results."""
+"""Compiling GPU kernels on first use, and keeping the results."""

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.jit.cache import cached_file
-from collectives_runtime.jit.compilers import CompilerFailure, run_compiler
+
+from .compilers import CompilerFailure, run_compiler
 
 _ELEMENTS = {"float16": "half", "bfloat16": "__nv_bfloat16", "float32": "float"}
 _SHIM = Path(__file__).with_name("shim.cu")

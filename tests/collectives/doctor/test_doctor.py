@@ -28,12 +28,21 @@ def test_having_no_gpu_is_not_a_failure(variables):
     assert re.search(r"1 KiB +shared-memory", output) and "/dev/shm" in statuses(output)
 
 
-def test_under_a_launcher_it_reports_once_and_notices_a_missing_compiler():
-    env = {"CUDA_VISIBLE_DEVICES": "", "CC": "false"}
-    output = run_job(DOCTOR, 2, env=env).check().stdout
+def test_under_a_launcher_it_reports_once_and_notices_that_shared_memory_fails():
+    env = {"CUDA_VISIBLE_DEVICES": ""}
+    source = """
+    import os, runpy, sys
+
+    def refuse(name):
+        raise OSError("forbidden")
+
+    os.memfd_create, sys.argv[1:] = refuse, ["doctor"]
+    runpy.run_module("collectives", run_name="__main__")
+    """
+    output = run_job(source, 2, env=env).check().stdout
     assert {"Shared memory": "warning", "Self-test": "ok"}.items() <= statuses(output).items()
     assert output.count("Self-test") == 1
-    assert "C compiler" in output and re.search(r"1 KiB +mpi", output)
+    assert "forbidden" in output and re.search(r"1 KiB +mpi", output)
     assert "/dev/shm" in statuses(output) and " \n" not in output
     assert "/dev/shm" not in output.partition("Shared memory")[2]
 

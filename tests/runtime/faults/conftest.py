@@ -3,8 +3,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from collectives_runtime.backends.host import compiler
-from collectives_runtime.execution.dispatcher import native_dispatcher
 from tests.support.jobs import run_job, run_python
 
 PRELUDE = """\
@@ -31,7 +29,6 @@ def run(source, ranks, env, launcher="mpirun"):
 
 @pytest.fixture(scope="module")
 def started_jobs(request):
-    native_dispatcher(), compiler.unusable_reason()  # they compile under no short deadline
     tests = (item for item in request.session.items if item.path == request.path)
     with ThreadPoolExecutor(AT_ONCE) as pool:
         yield {

@@ -5,7 +5,6 @@ from collectives_runtime.backends.checked import Checked
 from collectives_runtime.backends.interface import Backend, Unavailable
 from collectives_runtime.backends.world_info import WorldInfo
 from collectives_runtime.bootstrap.interface import Bootstrap
-from collectives_runtime.execution.dispatcher import native_dispatcher
 from collectives_runtime.execution.order import Order
 
 from .device.memory import DeviceMemory
@@ -24,7 +23,6 @@ def connect(job: WorldInfo, bootstrap: Bootstrap) -> tuple[Order, list[Backend]]
     assert isinstance(memory, DeviceMemory)
     topology = job.topology_for(members)
     if not bootstrap.health.key:  # the world, so that no call waits for a compiler
-        native_dispatcher()
         memory.kernels.load_common()
         settings.configure(job.placements, topology, library.version())
     order = DeviceOrder(bootstrap, memory, topology)

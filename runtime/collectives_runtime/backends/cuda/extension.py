@@ -1,14 +1,11 @@
-"""The C code in native/, which is compiled on first use. It needs no GPU."""
+"""The C code in native/, which needs no GPU."""
 
-from pathlib import Path
-from types import ModuleType
 from typing import Any, NamedTuple
 
+from collectives_runtime import extensions
 from collectives_runtime.errors import CollectiveError
-from collectives_runtime.execution.dispatcher import LAUNCHER_HEADER
-from collectives_runtime.jit.extensions import load_extension
 
-_EXTENSION = "cuda_runtime", Path(__file__).with_name("native"), LAUNCHER_HEADER
+native = extensions.load("cuda_runtime")
 
 
 class LaunchArguments(NamedTuple):
@@ -23,21 +20,9 @@ class LaunchArguments(NamedTuple):
     is_async: bool = False
 
 
-def why_not_compiled() -> str | None:
-    result = load_extension(*_EXTENSION)
-    return result if isinstance(result, str) else None
-
-
-def native() -> ModuleType:
-    result = load_extension(*_EXTENSION)
-    if isinstance(result, str):
-        raise CollectiveError(result)
-    return result
-
-
 def launch_natively(launcher: object, how: LaunchArguments, inputs: list, outputs: list) -> Any:
     """Gives None or a request. Each operand is its address, and perhaps its copies."""
-    request = native().launch(launcher, how, inputs, outputs)
+    request = native.launch(launcher, how, inputs, outputs)
     if request is NotImplemented:
         raise CollectiveError("a call could not be launched: its group or its GPU has failed")
     return request

@@ -7,12 +7,10 @@ from collectives_runtime.backends.interface import Backend, Unavailable, compare
 from collectives_runtime.backends.local import LocalBackend
 from collectives_runtime.backends.world_info import WorldInfo
 from collectives_runtime.bootstrap.interface import Bootstrap
-from collectives_runtime.execution.dispatcher import native_dispatcher
 from collectives_runtime.execution.order import Order
 from collectives_runtime.ops.calls import Call
 
 from .carrier import HostLibrary
-from .compiler import unusable_reason
 from .library import LibraryBackend
 from .links import SharedLinks
 from .shared_memory import SharedMemoryBackend, no_shared_memory
@@ -23,14 +21,12 @@ def connect(
 ) -> tuple[Order, list[Backend]]:
     if len(bootstrap.health.members) == 1:
         return Order(bootstrap), [LocalBackend(job.memory)]
-    native_dispatcher()  # now, so that no call waits for the compiler
     order, library, members = Order(bootstrap), open_library(bootstrap), bootstrap.health.members
     shared: Backend
     if job.topology_for(members).host_count(members) > 1:
         reason = no_shared_memory("its ranks are on several hosts")
         shared = Unavailable(SharedMemoryBackend.name, SharedMemoryBackend.algorithms, reason)
     else:
-        unusable_reason()  # likewise
         shared = SharedMemoryBackend(bootstrap, SharedLinks(bootstrap, order.lanes, library))
 
     def comparing(call: Call) -> Callable[[], object]:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from collectives_runtime.faults.health import NAP_SECONDS, Health
 
-from .compiler import kernels, unusable_reason
+from .extension import kernels
 from .segments import Offer, SharedMapping, exported, map_offer
 
 #: Small enough for a ring to stay in a core's own cache.
@@ -20,8 +20,8 @@ _TOPIC = "rings"
 
 
 def slot_bytes(ranks: int) -> int:
-    line = kernels().LINE_BYTES
-    fitting = _MOST_BYTES // (ranks * kernels().RING_SLOTS) // line * line
+    line = kernels.LINE_BYTES
+    fitting = _MOST_BYTES // (ranks * kernels.RING_SLOTS) // line * line
     return min(_SLOT_BYTES, max(fitting, 2 * line))
 
 
@@ -61,13 +61,12 @@ class Handshakes:
     def _handshake(self, peer: int) -> Iterator[None]:
         """Each rank tells its offers, and then whether it has mapped the other's; or why not."""
         health, own, theirs = self._health, [], []
-        said: Any = unusable_reason()
+        said: Any = None
+        sizes = mmap.PAGESIZE, self._ring_bytes()
         with contextlib.ExitStack() as files:
             try:
-                if not said:
-                    sizes = mmap.PAGESIZE, self._ring_bytes()
-                    self._bell = self._bell or self._files.enter_context(exported(sizes[0]))
-                    own = [self._bell, files.enter_context(exported(sizes[1]))]
+                self._bell = self._bell or self._files.enter_context(exported(sizes[0]))
+                own = [self._bell, files.enter_context(exported(sizes[1]))]
             except OSError as error:
                 said = f"it could not be had ({error})"
             offers = said or [offer for _, offer in own]
@@ -99,4 +98,4 @@ class Handshakes:
         return values[0]
 
     def _ring_bytes(self) -> int:
-        return kernels().LINE_BYTES + kernels().RING_SLOTS * slot_bytes(len(self._health.members))
+        return kernels.LINE_BYTES + kernels.RING_SLOTS * slot_bytes(len(self._health.members))

@@ -19,7 +19,7 @@ from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.transfers import link_of
 
 from .carrier import HostLibrary
-from .compiler import kernels
+from .extension import kernels
 from .handshakes import Handshakes, Mappings, slot_bytes
 from .library_transfers import Conversation, LibraryTransfers
 from .progress import Progress
@@ -96,7 +96,7 @@ class SharedLinks:
             progress.start()
 
         size = len(self.health.members)
-        links = kernels().Links(
+        links = kernels.Links(
             size=size, slot_bytes=slot_bytes(size), wait=self.wait, start_thread=start_thread
         )
         self._progress = progress = Progress(self.health, links)

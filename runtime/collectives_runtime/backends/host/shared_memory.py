@@ -23,7 +23,7 @@ from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.numerics import simplest_form
 from collectives_runtime.ops.routes import Ragged, Reduction, Routing
 
-from .compiler import kernels, unusable_reason
+from .extension import kernels
 from .links import SharedLinks
 from .segments import NoSegment, Segment, map_segment
 
@@ -36,7 +36,7 @@ _LINE_BYTES = 128
 
 def workspace_bytes(ranks: int) -> int:
     """For each rank, whatever the size of its calls."""
-    return kernels().HEADER_BYTES + 2 * ranks * _cell_bytes(ranks)
+    return kernels.HEADER_BYTES + 2 * ranks * _cell_bytes(ranks)
 
 
 def _cell_bytes(ranks: int) -> int:
@@ -67,19 +67,16 @@ class SharedMemoryBackend(Backend):
         if self._channel or self._obstacle:  # as a lane has found since the call was planned
             return
         health = self._bootstrap.health
-        problems = self._bootstrap.all_gather(call.fingerprint, unusable_reason())
+        self._bootstrap.all_gather(call.fingerprint, None)
         try:
-            for rank, problem in zip(health.members, problems, strict=True):
-                if problem:
-                    raise NoSegment(f"on rank {rank}, {problem}")
-            channel = kernels().Channel(
-                size=len(problems),
+            channel = kernels.Channel(
+                size=len(health.members),
                 position=health.position,
-                cell_bytes=_cell_bytes(len(problems)),
+                cell_bytes=_cell_bytes(len(health.members)),
                 wait=partial(_wait, self._bootstrap, self._segments),
                 fail=partial(_fail, health),
             )
-            self._map(workspace_bytes(len(problems)), channel)
+            self._map(workspace_bytes(len(health.members)), channel)
             self._channel = channel
         except NoSegment as error:
             self._obstacle = no_shared_memory(str(error))
@@ -94,7 +91,7 @@ class SharedMemoryBackend(Backend):
         operand, result, row = call.operand, call.result(self._position), 0
         if isinstance(routing, Ragged):
             row, routing = routing.row, routing.as_seen_from(self._position)
-        collective = kernels().Collective(
+        collective = kernels.Collective(
             channel=self._channel,
             fingerprint=call.fingerprint,
             x_bytes=sum(x.nbytes for x in call.inputs(self._position)),
@@ -181,7 +178,7 @@ def _protocol(routing: Routing, dtype: np.dtype, position: int) -> dict[str, Any
     kernel: dict[str, Any] = {}
     if routing.op:
         form, op = simplest_form(dtype, routing.op)
-        kernel = {"kernel": f"{form.name}_{op}"}
+        kernel = {"kernel": f"{form.name}_{op}", "vectors": kernels.WIDEST_VECTORS}
     if isinstance(routing, Reduction):
         return kernel | ({} if routing.root is None else {"root": routing.root})
     table = np.zeros((routing.size, 2, 3), np.uintp)  # a `struct route` for each position

@@ -17,22 +17,25 @@ def algorithm_of_a_sum(group, length):
     return group.recent_calls(1)[0].algorithm
 
 
-def test_one_rank_without_a_compiler_puts_all_on_mpi():
+def test_one_rank_without_shared_memory_puts_all_on_mpi():
     job = """
     import os
     import numpy as np, pytest
     import collectives as cc
     from mpi4py import MPI
 
+    def refuse(name):
+        raise OSError("a sandbox forbids it")
+
     if MPI.COMM_WORLD.rank == 1:
-        os.environ["CC"] = "no-such-compiler"
+        os.memfd_create = refuse
     with cc.init(backend="host") as world:
         x = world.empty(3, "int32")
         x[...] = world.rank
         assert world.all_reduce(x).tolist() == [3, 3, 3]
         assert world.recent_calls(1)[0].algorithm == "mpi"
         world.free(x)
-        with pytest.raises(cc.ArgumentError, match="on rank 1, .*no-such-compiler.*install gcc"):
+        with pytest.raises(cc.ArgumentError, match="rank 1 .*a sandbox forbids it"):
             world.all_reduce(x, algorithm="shared-memory")
         others = [peer for peer in range(3) if peer != world.rank]
         for async_op in (False, True, False):  # ranks 0 and 2 have rings, and each mixes the two
@@ -44,7 +47,7 @@ def test_one_rank_without_a_compiler_puts_all_on_mpi():
         assert world.recent_calls(1)[0].algorithm == wanted
         if pair := world.split([[0, 1]]):
             transfer = pair.recv if pair.rank else pair.send
-            with pytest.raises(cc.ArgumentError, match="on rank 1, .*no-such-compiler"):
+            with pytest.raises(cc.ArgumentError, match="on rank 1, .*a sandbox forbids it"):
                 transfer(x, 1 - pair.rank, algorithm="shared-memory")
             transfer(x, 1 - pair.rank)
             assert (x.tolist(), pair.recent_calls(1)[0].algorithm) == ([0] * 3, "mpi")

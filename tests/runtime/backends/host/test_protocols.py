@@ -2,11 +2,13 @@
 
 import itertools
 import time
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import collectives as cc
+from collectives_runtime.backends.host.extension import kernels
 from collectives_runtime.ops.numerics import reduce_in_order
 from tests.support import reference
 from tests.support.processes import on_processes
@@ -46,7 +48,13 @@ def assert_keeps_the_contract(group, inputs, op):
 
 
 @on_processes(3)
-def test_every_type_and_operator_gives_the_bits_of_the_contract(world):
+def test_every_type_and_operator_gives_the_bits_of_the_contract_on_all_vectors(world):
+    for vectors in range(kernels.WIDEST_VECTORS + 1):
+        with mock.patch.object(kernels, "WIDEST_VECTORS", vectors), cc.init(backend="host") as new:
+            try_every_type_and_operator(new)
+
+
+def try_every_type_and_operator(world):
     rng = np.random.default_rng(0)
     for op, dtypes in reference.TYPES_BY_OPERATOR.items():
         for dtype, length in itertools.product(dtypes, (1, 201, 5003)):

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from collectives_runtime.algorithms.topology import Gpu
-from collectives_runtime.backends.cuda.extension import why_not_compiled
 from collectives_runtime.errors import CollectiveError
 
 OLDEST_ARCHITECTURE = 80
@@ -54,7 +53,7 @@ def unusable_reason() -> str | None:
         return f"{str(error).strip().splitlines()[0]}; {remedy}"
     if max(map(architecture, range(len(gpus)))) < OLDEST_ARCHITECTURE:
         return f"{gpus[0].name} is older than Ampere (compute capability 8.0)"
-    return why_not_compiled()
+    return None
 
 
 def architecture(device: int) -> int:

@@ -124,7 +124,7 @@ class DeviceKernels(LocalKernels):
         kernels = self._packer(table, x, x_bytes, False), self._packer(table, out, out_bytes, True)
         tables = map(ctypes.addressof, (table.inputs, table.outputs))
         addresses = (kernel.addresses for kernel in kernels)
-        return native().for_packing(inner, table.count, *tables, x, out, *addresses, kernels)
+        return native.for_packing(inner, table.count, *tables, x, out, *addresses, kernels)
 
     def fold(self, parts: Array, op: str, out: Array) -> None:
         self._fold(parts, len(parts), op, out, len(parts))

@@ -34,7 +34,7 @@ class DeviceMonitor:
         ctypes.memset(self.address, 0, ctypes.sizeof(abi.Status))
         self.status = abi.Status.from_address(self.address)
         #: native/queue.h's Queue.
-        self.queue = native().Queue(
+        self.queue = native.Queue(
             device=memory.streams.native,
             status=self.address,
             share=share,

@@ -47,7 +47,7 @@ class DeviceStreams(Streams):
         """native/device.h's Device."""
         with self.scope(()), driver.relaxed_capture():
             reaper = Reaper(self.make_current)
-            reaper.device = native().Device(
+            reaper.device = native.Device(
                 find=driver.address_of,
                 context=driver.current_context(),
                 highest_priority=driver.highest_priority(),
@@ -115,7 +115,7 @@ class DeviceStreams(Streams):
     @functools.cached_property
     def _groupless(self) -> Any:
         status = self._sound_status = abi.Status()
-        return native().Queue(
+        return native.Queue(
             device=self.native,
             status=ctypes.addressof(status),
             share=0,

@@ -69,7 +69,7 @@ class RaggedThunk(Thunk):
         self._launch = launch(arguments, table)
         if self._values is not None and self._values.shape[1] == routing.size:
             np.ctypeslib.as_array(table.own)[:, : routing.size] = self._values
-            self.native = native().for_ragged(
+            self.native = native.for_ragged(
                 native_launcher(self._launch, None),
                 routing.size,
                 ctypes.addressof(table) + abi.Table.input_rows.offset,

@@ -32,7 +32,7 @@ class KernelLaunch(Protocol):
 def native_launcher(launch: KernelLaunch, translation: Callable[[int], int] | None) -> object:
     arguments = launch.arguments[0]
     base = ctypes.addressof(arguments)
-    return native().for_kernel(
+    return native.for_kernel(
         fault=arguments.status + abi.Status.fault.offset,
         translation=translation,
         kernel=launch.addresses,
@@ -86,7 +86,7 @@ class ListThunk(Thunk):
         self._kernel, self._tables, self._memory = kernel, tables, memory
         if kernel.native:
             sides = map(ctypes.addressof, (tables[0].inputs, tables[0].outputs))
-            self.native = native().for_list(kernel.native, *counts, *sides)
+            self.native = native.for_list(kernel.native, *counts, *sides)
 
     @classmethod
     def fused(cls, kernel: KernelThunk, epilogue: Epilogue, memory: Memory) -> "ListThunk":

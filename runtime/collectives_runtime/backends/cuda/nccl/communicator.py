@@ -48,7 +48,7 @@ class NcclCommunicator:
         with health.blocking():
             self._handle = library.init_rank(identity, rank, size)
         #: native/nccl.h's Communicator.
-        self.native = native().Communicator(
+        self.native = native.Communicator(
             queue=order.queue,
             find=library.address_of,
             handle=self._handle,

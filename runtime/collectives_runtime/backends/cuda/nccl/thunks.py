@@ -59,7 +59,7 @@ def dividing(summing: object, result: ArrayInfo, ranks: int, order: DeviceOrder)
     arguments = list(map(ctypes.c_uint64, (0, 0, 1, count, ranks)))
     kernel = kernels.launcher(kernels.load_fold(form, "avg"), count, *arguments)
     arrays = map(ctypes.addressof, arguments[:2])
-    return native().for_finishing(summing, *arrays, kernel.addresses, kernel)
+    return native.for_finishing(summing, *arrays, kernel.addresses, kernel)
 
 
 class Converting(Thunk):
@@ -87,7 +87,7 @@ class Converting(Thunk):
             to_wire, from_wire = self._kernels(0, x, out, 0)
             arrays = map(ctypes.addressof, (to_wire.arguments[0], from_wire.arguments[1]))
             addresses = to_wire.addresses, from_wire.addresses
-            self.native = native().for_packing(
+            self.native = native.for_packing(
                 inner.native, 1, *arrays, x, out, *addresses, (to_wire, from_wire)
             )
 

@@ -51,7 +51,7 @@ class Channels(Watch):
 
     def schedule(self, calls: Sequence[Call]) -> Scheduler:
         messages = ((self._channel(link_of(c)), c.operand.nbytes, c.fingerprint) for c in calls)
-        return OnChannels(native().for_transfers(self._order.queue, tuple(messages)), self._order)
+        return OnChannels(native.for_transfers(self._order.queue, tuple(messages)), self._order)
 
     def finish(self) -> None:
         self._finish(list(self._channels))
@@ -101,7 +101,7 @@ class Channels(Watch):
     def _channel(self, link: Link) -> Any:
         if link not in self._channels:
             ends = (self._health.position, link.peer)[:: 1 if link.is_send else -1]
-            self._channels[link] = native().Channel(
+            self._channels[link] = native.Channel(
                 queue=self._order.queue,
                 peer=link.peer,
                 is_send=link.is_send,

@@ -6,6 +6,25 @@
 #include "floats.h"
 #include "streaming.h"
 
+// X takes a kernel's attributes, its vectors, and then the other arguments.
+#if defined(__x86_64__)
+#define FOR_ALL_VECTORS(X, ...)                          \
+  X(, BASELINE, __VA_ARGS__)                             \
+  X(__attribute__((target("avx2"))), AVX2, __VA_ARGS__)  \
+  X(__attribute__((target("avx512f,avx512bw,avx512dq,avx512vl"))), AVX512, __VA_ARGS__)
+
+enum vectors widest_vectors(void) {
+  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+      __builtin_cpu_supports("avx512vl"))
+    return AVX512;
+  return __builtin_cpu_supports("avx2") ? AVX2 : BASELINE;
+}
+#else
+#define FOR_ALL_VECTORS(X, ...) X(, BASELINE, __VA_ARGS__)
+
+enum vectors widest_vectors(void) { return BASELINE; }
+#endif
+
 #define SAME(a) (a)
 // Any byte but 0 is true.
 #define TRUTH(a) ((a) != 0)
@@ -35,8 +54,8 @@ __attribute__((always_inline)) static inline void prefetch_tile(struct operands 
 
 // A tile is read from all sources before any target is written, so the two may coincide.
 // Its loops have a fixed length and touch only local memory, which lets compilers vectorise them.
-#define DEFINE_KERNEL(name, Stored, Wide, widen, narrow, combine, finish)                     \
-  static void name(struct operands operands, size_t bytes) {                                  \
+#define KERNEL(attributes, vectors, name, Stored, Wide, widen, narrow, combine, finish)       \
+  attributes static void name##_##vectors(struct operands operands, size_t bytes) {           \
     typedef Stored Element __attribute__((aligned(1), may_alias));                            \
     enum { LENGTH = TILE_BYTES / sizeof(Stored) };                                            \
     for (size_t at = 0; at < bytes; at += TILE_BYTES) {                                       \
@@ -94,12 +113,13 @@ __attribute__((always_inline)) static inline void prefetch_tile(struct operands 
   FLOAT_KERNELS(X, float32, float, float, SAME, SAME)                     \
   FLOAT_KERNELS(X, float64, double, double, SAME, SAME)
 
-REAL_KERNELS(DEFINE_KERNEL)
+#define DEFINE_KERNELS(...) FOR_ALL_VECTORS(KERNEL, __VA_ARGS__)
+REAL_KERNELS(DEFINE_KERNELS)
 
 // The parts are held apart: where they alternate, GCC 12 fuses the multiplications and additions
 // in spite of -ffp-contract=off.
-#define DEFINE_COMPLEX_PRODUCT(name, Part)                                                 \
-  static void name(struct operands operands, size_t bytes) {                               \
+#define COMPLEX_PRODUCT(attributes, vectors, name, Part)                                   \
+  attributes static void name##_##vectors(struct operands operands, size_t bytes) {        \
     typedef Part Element __attribute__((aligned(1), may_alias));                           \
     enum { LENGTH = TILE_BYTES / sizeof(Part) / 2 };                                       \
     for (size_t at = 0; at < bytes; at += TILE_BYTES) {                                    \
@@ -121,12 +141,13 @@ REAL_KERNELS(DEFINE_KERNEL)
     }                                                                                      \
   }
 
-DEFINE_COMPLEX_PRODUCT(complex64_prod, float)
-DEFINE_COMPLEX_PRODUCT(complex128_prod, double)
+FOR_ALL_VECTORS(COMPLEX_PRODUCT, complex64_prod, float)
+FOR_ALL_VECTORS(COMPLEX_PRODUCT, complex128_prod, double)
 
-kernel *find_kernel(const char *name) {
+kernel *find_kernel(const char *name, enum vectors vectors) {
+#define ENTRY(attributes, vectors, candidate) [vectors] = candidate##_##vectors,
 #define MATCH(candidate, ...) \
-  if (!strcmp(name, #candidate)) return candidate;
+  if (!strcmp(name, #candidate)) return (kernel *[]){FOR_ALL_VECTORS(ENTRY, candidate)}[vectors];
   REAL_KERNELS(MATCH)
   MATCH(complex64_prod)
   MATCH(complex128_prod)

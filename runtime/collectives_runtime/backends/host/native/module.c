@@ -2,6 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #define NPY_NO_DEPRECATED_API NPY_2_0_API_VERSION
+#define NPY_TARGET_VERSION NPY_2_0_API_VERSION
 #include <numpy/arrayobject.h>
 
 #include "launcher.h"
@@ -166,19 +167,19 @@ static enum launch_outcome launch(struct launcher *launcher, struct launch *laun
 static PyObject *collective_new(PyTypeObject *type, PyObject *args, PyObject *keywords) {
   static char *names[] = {"channel",  "fingerprint", "x_bytes", "out_bytes", "piece_bytes",
                           "scatters", "kernel",      "root",    "routes",    "clears",
-                          "row_bytes", NULL};
+                          "row_bytes", "vectors",    NULL};
   struct call call = {.root = EVERY_RANK};
   PyObject *channel, *routes = NULL;
-  int scatters, clears = 0;
+  int scatters, clears = 0, vectors = BASELINE;
   const char *kernel = NULL;
-  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!Innnp|siSpn", names, &ChannelType, &channel,
+  if (!PyArg_ParseTupleAndKeywords(args, keywords, "O!Innnp|siSpni", names, &ChannelType, &channel,
                                    &call.fingerprint, &call.x_bytes, &call.out_bytes,
                                    &call.piece_bytes, &scatters, &kernel, &call.root, &routes,
-                                   &clears, &call.row_bytes))
+                                   &clears, &call.row_bytes, &vectors))
     return NULL;
   call.scatters = scatters, call.clears = clears, call.is_ragged = call.row_bytes;
   if (routes) call.routes = (const struct route *)PyBytes_AS_STRING(routes);
-  if (kernel && !(call.kernel = find_kernel(kernel)))
+  if (kernel && !(call.kernel = find_kernel(kernel, vectors)))
     return PyErr_Format(PyExc_LookupError, "there is no kernel %s", kernel);
 
   Collective *self = (Collective *)type->tp_alloc(type, 0);
@@ -246,6 +247,7 @@ PyMODINIT_FUNC PyInit_shared_memory_kernels(void) {
                  add_transfer_types(module) < 0 ||
                  PyModule_AddIntMacro(module, LINE_BYTES) < 0 ||
                  PyModule_AddIntMacro(module, RING_SLOTS) < 0 ||
+                 PyModule_AddIntConstant(module, "WIDEST_VECTORS", widest_vectors()) < 0 ||
                  PyModule_AddIntConstant(module, "HEADER_BYTES", sizeof(struct header)) < 0))
     Py_CLEAR(module);
   return module;

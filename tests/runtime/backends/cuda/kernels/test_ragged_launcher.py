@@ -31,7 +31,7 @@ def test_slices_hold_for_one_call():
             x, out = np.concatenate(pieces[rank]), np.zeros(due.sum() + 16, np.uint8)
             slices = np.stack([sent.cumsum() - sent, sent, due.cumsum() - due, due], axis=1)
             sides, how = ([(a.ctypes.data,)] for a in (x, out)), LaunchArguments(0, 1)
-            native().launch(launchers[rank], how, *sides, slices.tobytes() if is_own else None)
+            native.launch(launchers[rank], how, *sides, slices.tobytes() if is_own else None)
             return out
 
         wanted = [np.pad(np.concatenate(column), (0, 16)) for column in zip(*pieces, strict=True)]
