@@ -7,7 +7,14 @@ from types import EllipsisType, FrameType, ModuleType, TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from collectives_runtime.algorithms.topology import Topology
-from collectives_runtime.arguments import as_flag, as_int, as_ints, as_messages, as_seconds
+from collectives_runtime.arguments import (
+    NO_DEADLINE,
+    as_flag,
+    as_int,
+    as_ints,
+    as_messages,
+    as_timeout,
+)
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.execution.plan import NO_PLAN, Attempts
 from collectives_runtime.execution.work import Work
@@ -88,6 +95,17 @@ class Group:
         """The model of this rank's GPU."""
         gpu = self._communicator.job.placements[self.members[self.rank]].gpu
         return gpu.name if gpu else None
+
+    @property
+    def timeout(self) -> float | None:
+        """The deadline of every wait in seconds, or None. A group made from this one starts with
+        it. A new one also holds in compiled programs and graphs, and may in pending calls."""
+        seconds = self._communicator.health.timeout
+        return None if seconds == NO_DEADLINE else seconds
+
+    @timeout.setter
+    def timeout(self, seconds: float | None) -> None:
+        self._communicator.order.set_timeout(as_timeout(seconds))
 
     def __repr__(self) -> str:
         return f"<Group {list(self.members)} on {self.backend}, position {self.rank}>"
@@ -529,15 +547,12 @@ class Group:
         """Finish this rank's calls, and leave this group and those split from it.
 
         It waits for no other rank, and a second close does nothing."""
-        self._forget_plans()
-        self._communicator.close()
-
-    def _forget_plans(self) -> None:
         self._cache.clear()
         self._objects.clear()
         self._last_all_reduce = self._last_rms_norm = "", "", NO_PLAN
         self._last_send = self._last_recv = self._last_rms_norm
         self._barrier = NO_PLAN
+        self._communicator.close()
 
     def __enter__(self) -> Self:
         return self
@@ -644,21 +659,12 @@ def called_through_torch(group: Group) -> Group:
 
 
 def subgroup_with_timeout(group: Group, members: Sequence[int], timeout: float) -> Group:
-    return Group(group._communicator.subgroup(members, as_seconds(timeout, "timeout")))
+    return Group(group._communicator.subgroup(members, as_timeout(timeout)))
 
 
 def side_group(group: Group, members: Sequence[int], purpose: str) -> Group | None:
     communicator = group._communicator.side_group(members, purpose)
     return Group(communicator) if communicator else None
-
-
-def set_timeout(group: Group, seconds: float) -> float:
-    """For later calls. Gives the one before."""
-    before = group._communicator.health.timeout
-    group._communicator.set_timeout(as_seconds(seconds, "timeout"))
-    if group.backend == "cuda":
-        group._forget_plans()
-    return before
 
 
 def transfer_with_tag(group: Group, name: str, x: Any, peer: int, tag: int) -> Work:

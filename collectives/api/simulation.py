@@ -6,9 +6,10 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial
+from types import EllipsisType
 from typing import Any, TypeVar
 
-from collectives_runtime.arguments import as_int, as_seconds
+from collectives_runtime.arguments import as_int, as_timeout
 from collectives_runtime.bootstrap.threads import RankThread
 from collectives_runtime.bootstrap.turns import Turns
 from collectives_runtime.errors import ArgumentError, CollectiveError, CollectiveTimeout
@@ -22,7 +23,9 @@ Result = TypeVar("Result")
 _GRACE_SECONDS = 2.0
 
 
-def simulate(fn: Callable[[Group], Result], ranks: int, *, timeout: float = 300.0) -> list[Result]:
+def simulate(
+    fn: Callable[[Group], Result], ranks: int, *, timeout: float | EllipsisType | None = ...
+) -> list[Result]:
     """Run `fn(world)` on `ranks` threads, and return the results by rank.
 
     The first exception on any rank is raised here. A deadlock raises CollectiveTimeout at once.
@@ -33,7 +36,7 @@ def simulate(fn: Callable[[Group], Result], ranks: int, *, timeout: float = 300.
     """
     if not callable(fn):
         raise ArgumentError(f"simulate runs a function of the world, not {fn!r}")
-    ranks, timeout = as_int(ranks, "ranks", minimum=1), as_seconds(timeout, "timeout")
+    ranks, timeout = as_int(ranks, "ranks", minimum=1), as_timeout(timeout)
     cluster, communicators = simulated_worlds(ranks, timeout)
     results: dict[int, Any] = {}
     errors: list[tuple[int, BaseException]] = []

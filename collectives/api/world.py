@@ -1,9 +1,10 @@
 """Joining a job."""
 
+from types import EllipsisType
 from typing import Any
 
 from collectives_runtime.algorithms.topology import Topology
-from collectives_runtime.arguments import as_int, as_seconds, one_of
+from collectives_runtime.arguments import as_int, as_timeout, one_of
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.groups.world import BACKENDS, start_world
 
@@ -13,7 +14,7 @@ from .group import Group
 def init(
     *,
     backend: str = "auto",
-    timeout: float = 300.0,
+    timeout: float | EllipsisType | None = ...,
     comm: Any = None,
     store: Any = None,
     rank: int | None = None,
@@ -27,7 +28,8 @@ def init(
 
     Args:
         backend: "cuda", "host", "simulated", or "auto" for cuda if every rank can use it.
-        timeout: Seconds after which any wait for another rank raises CollectiveTimeout.
+        timeout: Seconds after which any wait for another rank raises CollectiveTimeout, or
+            None for no deadline. By default COLLECTIVES_TIMEOUT, or else 300.
         comm: An mpi4py communicator to use in place of all ranks.
         store: A `torch.distributed.Store` through which the ranks meet, in place of the launcher.
         rank: This process's rank among those that share `store`.
@@ -51,7 +53,7 @@ def init(
             raise ArgumentError("simulated ranks use no store=, rank= or size=; use backend='host'")
     communicator = start_world(
         one_of(backend, BACKENDS, "backend"),
-        as_seconds(timeout, "timeout"),
+        as_timeout(timeout),
         comm=comm,
         store=store,
         rank=rank,

@@ -24,7 +24,6 @@ from collectives.bench.results.schema import (
     save_json,
 )
 from collectives.bench.results.summary import with_speedups
-from collectives_runtime.groups.world import DEFAULT_TIMEOUT
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ def _is_an_input(path: Path) -> bool:
 
 
 def run_as_rank(
-    backend: str, work: Callable[[Job], Results], *, tuned: bool, timeout: float = DEFAULT_TIMEOUT
+    backend: str, work: Callable[[Job], Results], *, tuned: bool, timeout: float | None = None
 ) -> None:
     """Do `work`. An error that all ranks share is raised on rank 0 alone."""
     with open_job(backend, tuned=tuned, timeout=timeout) as job:

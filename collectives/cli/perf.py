@@ -100,7 +100,7 @@ def perf(
     timestamps: Annotated[
         int, _number("-S", "--report_timestamps", "1 dates each line.", 0, 1)
     ] = 0,
-    timeout: Annotated[int, _number("-T", "--timeout", "Seconds for each wait, if not 300.")] = 0,
+    timeout: Annotated[int, _number("-T", "--timeout", "Seconds for each wait.")] = 0,
     parallel_init: Annotated[
         int, _number("-p", "--parallel_init", "No effect: ranks always start together.", 0, 1)
     ] = 0,
@@ -136,7 +136,6 @@ def perf(
     from collectives.bench.perf.runner import run_perf
     from collectives.bench.runner import Output, run_as_rank
     from collectives_runtime.bootstrap.launchers import launcher_size
-    from collectives_runtime.groups.world import DEFAULT_TIMEOUT
 
     request = PerfRequest(
         collective=parse_flag("COLLECTIVE", collective, parsing.parse_collective),
@@ -176,5 +175,5 @@ def perf(
         backend,
         lambda job: run_perf(job, request, json),
         tuned=not untuned,
-        timeout=timeout or DEFAULT_TIMEOUT,
+        timeout=timeout,
     )

@@ -33,9 +33,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption(
         "--collectives-timeout",
         type=float,
-        default=60.0,
         metavar="SECONDS",
-        help="Deadline of every wait on `world`. Default: 60.",
+        help="Deadline of every wait on `world`. Default: COLLECTIVES_TIMEOUT, or else 60.",
     )
     group.addoption(
         "--collectives-keep-going",

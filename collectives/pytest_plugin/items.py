@@ -8,3 +8,10 @@ def ranks_of(item: pytest.Item) -> int | None:
     if item.get_closest_marker("ranks") is None or not hasattr(item, "callspec"):
         return None
     return item.callspec.params.get("world")
+
+
+def timeout_of(config: pytest.Config) -> float:
+    from collectives_runtime.arguments import default_timeout  # which loads NumPy
+
+    seconds: float | None = config.getoption("collectives_timeout")
+    return default_timeout(60.0) if seconds is None else seconds

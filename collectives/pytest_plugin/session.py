@@ -15,7 +15,7 @@ from typing import Any, NoReturn
 import pytest
 
 from collectives.pytest_plugin.endings import EarlyEnd, early_end
-from collectives.pytest_plugin.items import ranks_of
+from collectives.pytest_plugin.items import ranks_of, timeout_of
 from collectives.pytest_plugin.meetings import Meeting, meet
 from collectives.pytest_plugin.processes import job_processes
 from collectives.pytest_plugin.worlds import Worlds
@@ -35,7 +35,7 @@ class JointSession:
             raise pytest.UsageError(str(error)) from None
         self.rank: int = processes.rank
         self._session = session
-        self._timeout: float = session.config.getoption("collectives_timeout")
+        self._timeout = timeout_of(session.config)
         self._keep_going: bool = session.config.getoption("collectives_keep_going")
         self._worlds = Worlds(backend, self._timeout)
         self._real_stderr = os.dup(_STDERR)

@@ -7,6 +7,7 @@ import pytest
 from collectives.api.group import Group
 from collectives.api.simulation import simulate
 from collectives.pytest_plugin.endings import Kind, kind_of
+from collectives.pytest_plugin.items import timeout_of
 from collectives.pytest_plugin.patches import keep_patches_by_rank
 
 
@@ -25,7 +26,7 @@ def run_simulated(item: pytest.Item, test: Callable[[Group], None], ranks: int) 
 
     keep_patches_by_rank()
     try:
-        simulate(on_rank, ranks, timeout=item.config.getoption("collectives_timeout"))
+        simulate(on_rank, ranks, timeout=timeout_of(item.config))
     except Exception as error:
         ends.append((kind_of(item, error), -1, error))
     if ends:

@@ -14,7 +14,6 @@ from collectives.api.group import (
     called_through_torch,
     collectives_issued,
     gpu_of,
-    set_timeout,
 )
 from collectives.torch_plugin import NAME
 from collectives_runtime.errors import ArgumentError, CollectiveTimeout
@@ -118,9 +117,8 @@ class Base:
         self._latest = self._sides[False]
 
     def set_timeout(self, timeout: timedelta) -> None:
-        sides = (group for group, _ in self._sides)
-        for group in {*self.groups, *sides, *self._tagged.groups.values()}:
-            set_timeout(group, timeout.total_seconds())
+        for group in (*self.groups, *self._tagged.groups.values()):
+            group.timeout = timeout.total_seconds()
 
     _set_default_timeout = set_timeout
 
@@ -163,12 +161,12 @@ def _is_making_a_graph() -> bool:
 
 def _barrier_within(seconds: float, group: Group) -> None:
     """With the group's own timeout, unless `seconds` is positive."""
-    before = set_timeout(group, seconds) if seconds > 0 else None
+    before = group.timeout
     try:
+        group.timeout = seconds if seconds > 0 else before
         group.barrier()
     finally:
-        if before:
-            set_timeout(group, before)
+        group.timeout = before
 
 
 def _completer_for(group: Group) -> Completer:

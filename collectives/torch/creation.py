@@ -1,6 +1,7 @@
 """From PyTorch's request for a process group to our groups."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,6 +10,7 @@ import torch.distributed as dist
 from collectives.api.group import Group, gpu_of, subgroup_with_timeout
 from collectives.api.world import init
 from collectives.torch_plugin import NAME, replaced_names
+from collectives_runtime.arguments import default_timeout
 from collectives_runtime.errors import ArgumentError
 
 from .backend import CollectivesBackend
@@ -39,6 +41,9 @@ def create(options: Any, given: Any, request: Mapping[str, Any]) -> Calls:
     if request["backend_str"] != NAME:
         announce(options.group_rank)
     serve_held_works()
+    defaults = dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout
+    if any(request["timeout"] is default for default in defaults):  # the script gave none
+        options.timeout = timedelta(seconds=default_timeout(options.timeout.total_seconds()))
     is_borrowed = isinstance(given, Group)
     groups = [given] if is_borrowed else _groups_for(devices, options, request["device_id"])
     if IS_BEFORE_2_14:

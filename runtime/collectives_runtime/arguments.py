@@ -4,6 +4,7 @@ import difflib
 import math
 import numbers
 import operator
+import os
 from collections.abc import Collection, Iterable, Mapping, Set
 from typing import Any
 
@@ -11,8 +12,8 @@ import numpy as np
 
 from .errors import ArgumentError
 
-#: About 30 years. Locks and timers overflow on much more.
-_LONGEST_WAIT = 10**9
+#: About 30 years, in seconds. Locks and timers overflow on much more.
+NO_DEADLINE = 1e9
 
 
 def as_int(value: Any, name: str, *, minimum: int | None = None) -> int:
@@ -80,7 +81,26 @@ def as_seconds(value: Any, name: str) -> float:
     seconds: Any = value
     if not 0 < seconds < math.inf:
         raise ArgumentError(f"{name} must be positive and finite, not {value!r}")
-    return float(min(seconds, _LONGEST_WAIT))
+    return float(min(seconds, NO_DEADLINE))
+
+
+def as_timeout(value: Any) -> float:
+    """Seconds, or None for no deadline, or `...` for the default."""
+    if value is ...:
+        return default_timeout()
+    return NO_DEADLINE if value is None else as_seconds(value, "timeout")
+
+
+def default_timeout(otherwise: float = 300.0) -> float:
+    text = os.environ.get("COLLECTIVES_TIMEOUT", "").strip()
+    if text.lower() == "none":
+        return NO_DEADLINE
+    try:
+        return as_seconds(float(text), "timeout") if text else otherwise
+    except ValueError:
+        raise ArgumentError(
+            f"COLLECTIVES_TIMEOUT is {text!r}; set it to a positive number of seconds, or to none"
+        ) from None
 
 
 def one_of(value: Any, choices: Collection[str], name: str) -> str:

@@ -153,7 +153,7 @@ class EmulatedGroup:
 
     def __init__(self, size, *, timeout=20.0, edit=None, by_position=False, peer_atomics=True):
         self.size, self._edit, self._by_position = size, edit, by_position
-        self.statuses = [abi.Status() for _ in range(size)]
+        self.statuses = [abi.Status(timeout_ns=int(timeout * 1e9)) for _ in range(size)]
         self._memory = [mmap.mmap(-1, abi.WORKSPACE_BYTES) for _ in range(size)]
         workspaces = [np.frombuffer(memory, np.uint8).ctypes.data for memory in self._memory]
         self.counters = [ctypes.c_uint64.from_address(address) for address in workspaces]
@@ -162,7 +162,7 @@ class EmulatedGroup:
             EmulatedLaunch(clear, 1, 1, ctypes.c_uint64(address)).launch()
         topology = Topology(peer_atomics=peer_atomics)
         self._peers = [
-            Peers(rank, workspaces, ctypes.addressof(status), timeout, topology)
+            Peers(rank, workspaces, ctypes.addressof(status), topology)
             for rank, status in enumerate(self.statuses)
         ]
         self.memories, cluster = [EmulatedMemory() for _ in range(size)], Cluster(size)

@@ -41,7 +41,7 @@ def hide_processes():
 
 def hurry(group, seconds=0.5):
     """Shorten the deadline from here on. A short one in `init` would trip on a busy machine."""
-    health_of(group).timeout = seconds
+    group.timeout = seconds
     return group
 
 

@@ -11,11 +11,12 @@ import collectives as cc
 from collectives.bench.errors import OutOfMemory
 from collectives.bench.harness.devices import CudaDevice, Device, HostDevice, tile
 from collectives.bench.sizes import format_size
+from collectives_runtime.arguments import default_timeout
 from collectives_runtime.backends.cuda.nccl.settings import uses_loopback
 from collectives_runtime.bootstrap.mpi.startup import load_mpi
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.groups.communicator import Communicator
-from collectives_runtime.groups.world import DEFAULT_TIMEOUT, start_world
+from collectives_runtime.groups.world import start_world
 from collectives_runtime.ops.replica_groups import Groups
 
 T = TypeVar("T")
@@ -121,8 +122,8 @@ class Job:
 
 
 @contextmanager
-def open_job(backend: str, *, tuned: bool, timeout: float = DEFAULT_TIMEOUT) -> Iterator[Job]:
-    communicator = start_world(backend, timeout, tuned=tuned)
+def open_job(backend: str, *, tuned: bool, timeout: float | None = None) -> Iterator[Job]:
+    communicator = start_world(backend, timeout or default_timeout(), tuned=tuned)
     with cc.Group(communicator) as world, ExitStack() as cleanup:
         device: Device = HostDevice()
         if world.backend == "cuda":

@@ -13,15 +13,15 @@ import collectives as cc
 from collectives.bench.harness.arrays import torch_tensors
 from collectives.bench.harness.job import Job
 from collectives.torch_plugin import NAME, register
+from collectives_runtime.arguments import default_timeout
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.groups.world import DEFAULT_TIMEOUT
 from collectives_runtime.ops.replica_groups import Groups
 
 #: PyTorch's name for a back end, by the name that `algorithm` gives it.
 TORCH_BACKENDS = {f"dist-{name}": name for name in (NAME, "gloo", "nccl")}
 #: PyTorch's back end whose calls return at once, and move no data.
 FAKE = "fake"
-_TIMEOUT = timedelta(seconds=DEFAULT_TIMEOUT)
+_TIMEOUT = timedelta(seconds=default_timeout())
 _LOOPBACK = "127.0.0.1"
 
 

@@ -20,6 +20,9 @@ class Order:
     def __init__(self, bootstrap: Bootstrap) -> None:
         self.health, self.lanes = bootstrap.health, Lanes(bootstrap)
 
+    def set_timeout(self, seconds: float) -> None:
+        self.health.timeout = seconds
+
     def schedule(self, thunk: AddressComputationThunk, dimensions: LaunchDimensions) -> Scheduler:
         return InLane(thunk, self.lanes, self.health)
 

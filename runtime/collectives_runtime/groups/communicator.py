@@ -170,11 +170,6 @@ class Communicator:
         bootstrap = self.bootstrap.subgroup(positions, (-1, int.from_bytes(digest)))
         return Communicator(self.job, bootstrap, self._connect, self)
 
-    def set_timeout(self, seconds: float) -> None:
-        """A GPU's kernels keep the one that they were planned with, so callers plan again."""
-        self.health.timeout = seconds
-        vars(self).pop("_barrier", None)
-
     def empty(self, shape: Any, dtype: Any) -> Array:
         shape, dtype = as_shape(shape), as_dtype(dtype)
         try:

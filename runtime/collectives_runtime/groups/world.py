@@ -33,7 +33,6 @@ from collectives_runtime.ops.calls import fingerprint_of
 from .communicator import Communicator
 
 BACKENDS = ("auto", "cuda", "host", "simulated")
-DEFAULT_TIMEOUT = 300.0
 
 
 class _NoCuda(Exception):
@@ -49,8 +48,8 @@ def simulated_worlds(size: int, timeout: float) -> tuple[Cluster, list[Communica
 
 
 def start_world(
-    backend: str = "auto",
-    timeout: float = DEFAULT_TIMEOUT,
+    backend: str,
+    timeout: float,
     *,
     comm: Any = None,
     store: Any = None,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import collectives as cc
-from tests.support.fault_tools import error_from, health_of, wait_for_failure
+from tests.support.fault_tools import error_from, wait_for_failure
 from tests.support.gpu import second_world
 from tests.support.trials import download, transfer_algorithms, upload
 
@@ -141,7 +141,7 @@ def test_a_pending_recv_has_a_deadline(world):
 
         def fault(group, algorithm=algorithm):
             if group.rank == 0:
-                health_of(group).timeout = 0.3
+                group.timeout = 0.3
                 group.recv(ones(group, 4), 2, algorithm=algorithm, async_op=True)
                 group.synchronize()
 

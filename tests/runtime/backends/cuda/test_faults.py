@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import collectives as cc
-from collectives.api.group import set_timeout
 from tests.support.fault_tools import error_from, wait_for_failure
 from tests.support.gpu import cupy_of, second_world
 from tests.support.jobs import run_job
@@ -19,7 +18,7 @@ def hurry(group):
     """Shorten the deadline, once NCCL has connected and the kernels are compiled."""
     group.all_reduce(group.xp.ndarray(1, "float32"), algorithm="nccl")
     group.barrier()
-    set_timeout(group, DEADLINE)
+    group.timeout = DEADLINE
 
 
 @pytest.mark.ranks(3)
@@ -127,8 +126,7 @@ def test_an_unobserved_failure_ends_the_job():
 def test_closing_with_a_live_graph_finishes():
     source = """
         import numpy, collectives as cc
-        from collectives.api.group import set_timeout
-from tests.support.gpu import captured, own_stream
+        from tests.support.gpu import captured, own_stream
         with cc.init(backend="cuda") as world, own_stream(world.xp) as stream:
             x = world.xp.asarray(numpy.ones(4, "float32"))
             work = lambda: [world.all_reduce(x, out=x, algorithm=a) for a in ("nccl", "auto")]

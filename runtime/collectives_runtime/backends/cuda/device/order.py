@@ -11,7 +11,6 @@ from cupy.cuda import runtime
 from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.algorithms.launch_dimensions import resident_blocks
 from collectives_runtime.algorithms.topology import Topology
-from collectives_runtime.backends.cuda.kernels.launches import in_nanoseconds
 from collectives_runtime.backends.cuda.nccl.settings import uses_loopback
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.errors import CollectiveError
@@ -36,12 +35,12 @@ class DeviceOrder(Order):
         self._share = resident_blocks(topology) if topology.ranks_per_gpu > 1 else 0
         self.health.monitor = self.monitor = DeviceMonitor(memory, self.health, self._share)
         self._buffers: dict[tuple[str, int], Any] = {}
+        self.queue = self.monitor.queue
+        self.set_timeout(self.health.timeout)
 
-    @property
-    def queue(self) -> Any:
-        """With the deadline that the group has now."""
-        self.monitor.queue.timeout_ns = in_nanoseconds(self.health.timeout)
-        return self.monitor.queue
+    def set_timeout(self, seconds: float) -> None:
+        super().set_timeout(seconds)
+        self.monitor.status.timeout_ns = int(seconds * 1e9)
 
     def schedule(self, thunk: AddressComputationThunk, dimensions: LaunchDimensions) -> Scheduler:
         if thunk.blocks_host:
@@ -78,7 +77,7 @@ class DeviceOrder(Order):
     def finish(self) -> None:
         """Graphs may be running on streams that we have never seen. Waiting for the whole GPU
         cannot be interrupted, so the known streams are polled first."""
-        if self.monitor.queue.was_captured and self.health.monitor and not self.health.refusal:
+        if self.queue.was_captured and self.health.monitor and not self.health.refusal:
             self.health.wait(self.monitor.is_idle, deadline=False)  # each call has its own
             with self.memory.streams.scope(()):
                 runtime.deviceSynchronize()

@@ -79,7 +79,7 @@ class PackedShift(ctypes.Structure):
 
 class Status(ctypes.Structure):
     _fields_ = (
-        *fields(c_int64, "fault abort number absent verified"),
+        *fields(c_int64, "fault abort timeout_ns number absent verified"),
         ("refused", c_int64 * 4),
     )
 
@@ -110,7 +110,7 @@ class Arguments(ctypes.Structure):
         ("zero_start", c_int64),
         ("only_source", c_int32),
         ("staged_peer", c_uint32),
-        *fields(c_uint64, "status timeout_ns"),
+        ("status", c_uint64),
     )
 
 

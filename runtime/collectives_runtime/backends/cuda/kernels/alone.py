@@ -36,8 +36,7 @@ class AloneOnDevice(LocalBackend):
         words[0] = 1 << abi.SHARE_BITS
         with order.memory.streams.setting_up():
             self._workspace = cupy.asarray(words)
-        status, timeout = order.monitor.address, order.health.timeout
-        return Peers(0, [self._workspace.data.ptr], status, timeout, Topology())
+        return Peers(0, [self._workspace.data.ptr], order.monitor.address, Topology())
 
     def takes(self, routing: Routing) -> bool:
         return fits_ragged_kernel(routing) if isinstance(routing, Ragged) else True

@@ -47,7 +47,6 @@ class Peers:
     position: int
     workspaces: Sequence[int]
     status: int
-    timeout: float
     topology: Topology
 
     def arguments(self) -> abi.Arguments:
@@ -56,12 +55,7 @@ class Peers:
             own=self.workspaces[self.position],
             peers=tuple((workspace,) for workspace in self.workspaces),
             status=self.status,
-            timeout_ns=in_nanoseconds(self.timeout),
         )
-
-
-def in_nanoseconds(timeout: float) -> int:
-    return int(min(timeout * 1e9, 2.0**62))
 
 
 def mailbox_room(size: int) -> int:

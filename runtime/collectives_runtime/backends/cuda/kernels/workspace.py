@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import ctypes
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -40,20 +39,13 @@ class PeerMemory:
             run("clear_mailbox", 1 << 16, ctypes.c_uint64(own.ptr))
             self._workspace = workspace = IpcMapping(own, health.position, share)
             size, addresses = len(health.members), workspace.addresses
-            self._peers = Peers(
-                health.position, addresses, monitor.address, health.timeout, order.topology
-            )
+            self.peers = Peers(health.position, addresses, monitor.address, order.topology)
 
             run("greet_peers", size, self.peers.arguments())
             share(None)
             run("verify_peers", 1, self.peers.arguments())
             verified = monitor.status.verified == (1 << size) - 1
             workspace.agree(None if verified else "a test write or read gave the wrong value")
-
-    @property
-    def peers(self) -> Peers:
-        """With the deadline that the group has now."""
-        return replace(self._peers, timeout=self._health.timeout)
 
     def allocate(self, nbytes: int) -> Any:
         """Collective. An allocation that cannot be mapped is staged like any other array. Its last

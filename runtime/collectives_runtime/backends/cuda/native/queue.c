@@ -258,7 +258,6 @@ PyTypeObject QueueType = {
             {"is_idle", (PyCFunction)queue_is_idle, METH_NOARGS, "Outside graphs."},
             {0}},
     .tp_members =
-        (PyMemberDef[]){{"timeout_ns", T_LONGLONG, offsetof(Queue, timeout_ns), 0, NULL},
-                        {"was_captured", T_BOOL, offsetof(Queue, was_captured), READONLY, NULL},
+        (PyMemberDef[]){{"was_captured", T_BOOL, offsetof(Queue, was_captured), READONLY, NULL},
                         {0}},
 };

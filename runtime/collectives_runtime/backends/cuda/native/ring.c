@@ -19,7 +19,6 @@ struct kernel_direction {
 
 struct kernel_arguments {
   struct status *status;
-  uint64_t timeout_ns;
   struct kernel_direction directions[2 * (MAX_RANKS - 1)];
 };
 
@@ -72,7 +71,7 @@ int launch_on_rings(struct message **messages, int count, void *stream) {
   memcpy(left, messages, sizeof left);
   while (count) {
     struct kernel_arguments arguments;
-    arguments.status = queue->status, arguments.timeout_ns = queue->timeout_ns;
+    arguments.status = queue->status;
     unsigned directions = fill(&arguments, left, &count), most = budget / directions ?: 1, grid = 0;
     for (unsigned k = 0; k < directions; k++) {
       if (arguments.directions[k].blocks > most) arguments.directions[k].blocks = most;

@@ -226,7 +226,7 @@ def test_a_rank_that_comes_after_a_mismatch_does_not_wait_for_its_deadline():
     runs = [group.prepare(call, "two-shot") for call in calls]
     group.on_each_rank(lambda r: r != 1 and runs[r](r, np.ones(calls[r].operand.shape, "float32")))
     late = group.plan(calls[1], "two-shot", 1)
-    group.launches[1][0].arguments[0].timeout_ns = launches.in_nanoseconds(3600)
+    group.statuses[1].timeout_ns = 3600 * 10**9
     rescue = threading.Timer(10, setattr, (group.statuses[1], "abort", 1))
     rescue.start()
     late(x := on_device(np.ones(8, np.float32)), out=x)

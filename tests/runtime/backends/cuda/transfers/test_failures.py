@@ -32,7 +32,7 @@ def test_on_nccl_the_receiver_sees_another_fingerprint(gpus):
 @pytest.mark.parametrize("ending", ["deadline", "abort"])
 def test_a_kernel_gives_up_on_an_absent_peer(gpus, is_send, ending):
     a, _, _ = gpus.group(3)
-    a.queue.timeout_ns = 10**6 if ending == "deadline" else 1 << 62
+    a.status.timeout_ns = 10**6 if ending == "deadline" else 1 << 62
     (a.send if is_send else a.recv)(2, payload(LARGE if is_send else 8))
     a.status.abort = ending == "abort"
     a.synchronize()
@@ -46,7 +46,7 @@ def test_a_send_behind_a_failure_delivers_nothing(gpus):
     a.status.fault = abi.MISMATCH
     gate.set()
     a.synchronize()
-    b.queue.timeout_ns = 10**6
+    b.status.timeout_ns = 10**6
     b.recv(0, out := x * 0)
     b.synchronize()
     assert b.status.fault == abi.DEADLINE and not out.any()

@@ -166,9 +166,8 @@ class Sync {
       if (polls % POLLS_PER_LOOK) continue;
       const u64 now = nanoseconds();
       if (!began) began = now;
-      const bool late = static_cast<i64>(now - began) > static_cast<i64>(args.timeout_ns);
-      if (late || load_relaxed(&args.own->counter) & FAILED) return false;
-      if (load_relaxed(&args.status->abort)) return false;
+      if (load_relaxed(&args.own->counter) & FAILED) return false;
+      if (args.status->ends_wait(now - began)) return false;
     }
     return true;
   }

@@ -44,7 +44,6 @@ struct Direction {
 
 struct Transfers {
   Status* status;
-  u64 timeout_ns;
   Direction directions[2 * (MAX_RANKS - 1)];
 };
 
@@ -141,8 +140,7 @@ class Slice {
     for (u32 polls = 1; !holds(); ++polls) {
       relax();
       if (polls % 256) continue;  // reading the host's memory is slow
-      const bool is_late = i64(nanoseconds() - began) > i64(args_.timeout_ns);
-      if (is_late || load_relaxed(&args_.status->abort)) return fail(DEADLINE);
+      if (args_.status->ends_wait(nanoseconds() - began)) return fail(DEADLINE);
     }
     return true;
   }

@@ -42,10 +42,17 @@ struct Refused {
 struct Status {
   u64 fault;  // 0, or one of those below
   u64 abort;  // set by the host to end all waits
+  u64 timeout_ns;  // here, so that a new one reaches plans and graphs that exist
   i64 number;  // of the call that failed
   u64 absent;  // a bit for each position that had not arrived
   u64 verified;  // a bit for each peer whose mapping has been seen to work
   Refused refused;
+
+  // Whether a wait that has lasted this long must end. The two slow loads go side by side.
+  bool ends_wait(u64 waited_ns) const {
+    const u64 is_aborted = load_relaxed(&abort), allowed_ns = load_relaxed(&timeout_ns);
+    return is_aborted | (static_cast<i64>(waited_ns) > static_cast<i64>(allowed_ns));
+  }
 
   void report(u64 cause, i64 call, u64 missing) {
     number = call, absent = missing;
@@ -93,7 +100,6 @@ struct Arguments {
   i32 only_source;  // the one position that fills the output, or -1
   u32 staged_peer;  // with one row, all readers get the piece that is meant for this position
   Status* status;
-  u64 timeout_ns;
 
   // A kernel that is compiled for its position needs fewer registers and instructions.
   u32 me() const { return POSITION < 0 ? position : POSITION; }
