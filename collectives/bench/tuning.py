@@ -13,7 +13,7 @@ from collectives.bench.contenders.library import CHECKED_MPI
 from collectives.bench.errors import ConfigError
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.timing import RoundSchedule
-from collectives.bench.results.schema import REWRITTEN, Results, Row
+from collectives.bench.results.schema import REWRITTEN, Results, ResultsError, Row
 from collectives.bench.runner import Output, run_benchmarks
 from collectives.bench.sizes import format_size
 from collectives.bench.workloads.workload import GATHERING, Workload
@@ -36,13 +36,26 @@ def run_tuning(job: Job, request: TuningRequest, output: Output) -> Results:
         raise ConfigError("one rank has nothing to tune; run with -n set to your groups' size")
     results = run_benchmarks(job, [_benchmark(job, request)], output)
     if job.world.rank == 0 and results.rows and not any(row.wrong for row in results.rows):
-        key, choices = job.communicator.profile_key, choose(results.rows)
-        earlier = profile.choices if (profile := load_profile(key)) else ()
-        kept = [choice for choice in earlier if choice.collective not in request.collectives]
+        save_choices(job.communicator.profile_key, results.rows)
+    return results
+
+
+def save_choices(key: str, rows: Sequence[Row]) -> None:
+    """Times from a busy host replace no entry. Raises ResultsError if they would have."""
+    earlier = profile.choices if (profile := load_profile(key)) else ()
+    busy = {row.collective for row in rows if row.is_busy}
+    unchanged = sorted(busy & {choice.collective for choice in earlier})
+    if choices := [choice for choice in choose(rows) if choice.collective not in unchanged]:
+        tuned = {choice.collective for choice in choices}
+        kept = [choice for choice in earlier if choice.collective not in tuned]
         print(f"\n# Saved {save_profile(key, [*kept, *choices])}")
         for choice in choices:
             print(f"{choice.collective} up to {format_size(choice.max_bytes)}: {choice.algorithm}")
-    return results
+    if unchanged:
+        raise ResultsError(
+            f"the host was busy, so the profile keeps its entries for {', '.join(unchanged)}; "
+            "tune again when it is quiet"
+        )
 
 
 def _benchmark(job: Job, request: TuningRequest) -> Benchmark:

@@ -23,7 +23,10 @@ def compare(
     ] = 5.0,
     collective: LoggedCollective = None,
 ) -> None:
-    """Compare two benchmark runs. Exits with 1 if the new one is slower, wrong or unfinished."""
+    """Compare two benchmark runs. Exits with 1 if the new one is slower, wrong or unfinished.
+
+    Exits with 3 if every pair is too noisy to judge.
+    """
     from collectives.reports.comparison import compare_runs
     from collectives.reports.comparison_text import print_comparison
     from collectives.reports.files import read_run
@@ -33,4 +36,4 @@ def compare(
     runs = [read_run(path, collective) for path in (old, new)]
     comparison = compare_runs(runs[0], runs[1], tolerance=tolerance / 100)
     print_comparison(comparison)
-    raise typer.Exit(1 if comparison.failures else 0)
+    raise typer.Exit(1 if comparison.failures else 3 if comparison.mean_ratio is None else 0)

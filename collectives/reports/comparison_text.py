@@ -28,7 +28,9 @@ def print_comparison(comparison: Comparison) -> None:
         console.print(f"Geometric mean of the change in time, noisy pairs apart: {mean - 1:+.1%}.")
     for failure in comparison.failures:
         console.print(failure, style="bold red")
-    if not comparison.failures:
+    if mean is None:
+        console.print("Nothing could be judged.", style="bold red")
+    elif not comparison.failures:
         console.print("Nothing is slower beyond the noise.", style="green")
 
 

@@ -28,7 +28,7 @@ def group_size(run: PrintedRun, collective: str) -> int | None:
         return max(listed or 0, _pieces(_largest(run))) or None
     if collective != "all_reduce":
         return listed
-    fastest = max((line.out_of_place for line in run.lines), key=lambda each: each.algbw)
+    fastest = max((line.out_of_place for line in run.lines.values()), key=lambda each: each.algbw)
     least, most = _all_reduce_sizes(fastest)
     if listed and listed >= least:
         return listed
@@ -110,7 +110,7 @@ def collective_in_name(name: str) -> str | None:
 
 
 def _largest(run: PrintedRun) -> PrintedLine:
-    return max(run.lines, key=lambda line: line.size)
+    return max(run.lines.values(), key=lambda line: line.size)
 
 
 def _pieces(line: PrintedLine) -> int:

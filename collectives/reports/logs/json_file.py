@@ -37,14 +37,18 @@ def _run(document: dict[str, Any]) -> PrintedRun:
         for entry in config["devices"]
         for offset in range(min(per_process, _MOST_PER_PROCESS))
     }
-    return PrintedRun(
+    run = PrintedRun(
         announced=collective_in_name(document["args"][0].rpartition("/")[2]),
         timing="host" if "cpu_time" in results[0]["in_place"] else timing,
         calls=_whole(config["iterations"]),
         ranks=ranks,
-        lines=list(map(_line, results)),
+        lines=dict(enumerate(map(_line, results), start=1)),
         closed="out_of_bounds" in document,
     )
+    run.check_times()
+    if run.damaged:
+        raise ValueError(f"the time of result {run.damaged[0]} does not fit its size and bandwidth")
+    return run
 
 
 def _line(result: dict[str, Any]) -> PrintedLine:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from collectives.bench.nccl_tests import TYPES
-from collectives.bench.results.schema import Results, Row, Skip
+from collectives.bench.results.schema import FAILED, Results, Row, Skip
 from collectives.bench.workloads.workload import CALLS
 from collectives.reports.logs.identity import collective_in_name, collective_of, group_size
 from collectives.reports.logs.printed import PrintedRun
@@ -22,7 +22,10 @@ def results_of(runs: Sequence[PrintedRun], file_name: str, collective: str | Non
     """`collective` decides where a table fits several. Raises ValueError with the cause."""
     damaged = [number for run in runs for number in run.damaged]
     if not any(run.lines for run in runs):
-        raise ValueError(f"no row of its table is whole; the first starts on line {damaged[0]}")
+        raise ValueError(
+            "no row of its table is whole, with times that fit its size and bandwidths; "
+            f"the first starts on line {damaged[0]}"
+        )
     rows: list[Row] = []
     for run in runs:
         if run.lines:
@@ -33,8 +36,10 @@ def results_of(runs: Sequence[PrintedRun], file_name: str, collective: str | Non
         notes.append(f"Rows that cannot be read: {len(damaged)}, from line {damaged[0]} on.")
     if any(row.ranks is None for row in rows):
         notes.append("The log lacks its whole list of ranks, so their number is unknown.")
+    skipped = [Skip(f"line {number}", "the row is cut off or damaged") for number in damaged]
     if any(run.failed for run in runs) and not any(row.wrong for row in rows):
         notes.append("The log ends with FAILED: it had wrong results in rows that are missing.")
+        skipped.append(Skip("a row that is missing", f"{FAILED}, with wrong results"))
     ranks = [rank for run in runs for rank in run.ranks.values()]
     facts = {
         "source": _SOURCE,
@@ -45,7 +50,7 @@ def results_of(runs: Sequence[PrintedRun], file_name: str, collective: str | Non
     return Results(
         {name: fact for name, fact in facts.items() if fact},
         rows,
-        [Skip(f"line {number}", "the row is cut off or damaged") for number in damaged],
+        skipped,
         complete=all(run.closed for run in runs),
     )
 
@@ -55,7 +60,7 @@ def _rows(run: PrintedRun, collective: str) -> Iterator[Row]:
     ranks = group_size(run, collective)
     measured = [
         (line, in_place, figures)
-        for line in run.lines
+        for line in run.lines.values()
         for in_place, figures in ((False, line.out_of_place), (True, line.in_place))
     ]
     worst = max(figures.error or 0 for _, _, figures in measured)

@@ -15,10 +15,10 @@ _SETTINGS = re.compile(r"\bnThread\s+\d+\s+nGpus\b")
 _CALLS = re.compile(r"(?<!warmup )(?<!agg )\biters:\s*(\d{1,9})")
 _GRAPH = re.compile(r"\bgraph:\s*[1-9]")
 _RANK = re.compile(
-    r"\bRank\s+(\d{1,9})\s+(?:Group\s+(\d{1,19})\s+)?Pid\s+\d+\s+on\s+(\S+)\s+device\s+\d+\s*"
-    r"(?:\[[^\]]{0,40}\])?(.*)"
+    r"\bRank\s+(\d{1,9})\s+(?:Group\s+(\d{1,19})\s+)?(?:Pid\s+\d+\s+)?on\s+(\S+)\s+"
+    r"device\s+\d+\s*(?:\[[^\]]{0,40}\])?(.*)"
 )
-_COLUMNS = re.compile(r"\bsize\s+count\s+type\b(.*)")
+_COLUMNS = re.compile(r"\b(?:size\s+count|(bytes)\s+N)\s+type\b(.*)")
 _ROW = re.compile(rf"(?<![\w.])(\d{{1,19}})\s+(\d{{1,19}})\s+({'|'.join(TYPES)})\b(.*)")
 _FAILURES = re.compile(r"Out of bounds values\s*:\s*(\d+)")
 # What follows the host's name in a debug line: process, thread and device.
@@ -53,6 +53,8 @@ def printed_runs(text: str) -> list[PrintedRun]:
     for number, line in enumerate(text.splitlines(), start=1):
         reader.read(number, line)
     reader.drop_unfinished_row()
+    for run in reader.runs:
+        run.check_times()
     return [run for run in reader.runs if run.lines or run.damaged]
 
 
@@ -73,10 +75,10 @@ class _Reader:
             self.drop_unfinished_row()
             self._run(is_new=self.runs[-1].closed)
             self._start, self._cells = number, [*match.groups()[:3], *_cells(match[4])]
-            self._finish_row(is_pieced=False)
+            self._finish_row()
         elif not self._read_comment(line) and self._cells:
             self._cells += _last_figures(line)
-            self._finish_row(is_pieced=True)
+            self._finish_row()
 
     def drop_unfinished_row(self) -> None:
         if self._cells:
@@ -114,7 +116,7 @@ class _Reader:
             mode = 3 if "excludes barrier" in line else 2 if "no barrier" in line else 1
             self._opening().timing = BLOCKING[mode]
         elif match := _COLUMNS.search(line):
-            self._read_columns(match[1].split())
+            self._read_columns(match[2].split(), is_oldest=bool(match[1]))
         elif match := _FAILURES.search(line):
             self.drop_unfinished_row()
             run.closed, run.failed = True, bool(match[1].strip("0"))
@@ -128,23 +130,24 @@ class _Reader:
             return False
         return True
 
-    def _read_columns(self, names: list[str]) -> None:
+    def _read_columns(self, names: list[str], *, is_oldest: bool) -> None:
         run = self._opening()
         times = [index for index, name in enumerate(names) if name in ("time", "cputime")]
         width = times[1] - times[0] if len(times) > 1 else _FIGURES
         self._columns = _Columns("root" in names, max(width, _FIGURES))
-        run.counts_wrong = "error" not in names
+        run.counts_wrong = not (is_oldest or "error" in names)
+        run.units_us = (1000, 1) if is_oldest else (1, 1000)
         if "cputime" in names:
             run.timing = "host"
 
-    def _finish_row(self, *, is_pieced: bool) -> None:
+    def _finish_row(self) -> None:
         (size, elements, dtype, *cells), columns = self._cells, self._columns
         op = cells.pop(0) if cells and cells[0].isalpha() else "none"
         root = cells.pop(0) if cells and columns.starts_with_root(cells) else "-1"
         if len(cells) < columns.per_placement + _FIGURES:
             return
         with suppress(ValueError):
-            line = PrintedLine(
+            self.runs[-1].lines[self._start] = PrintedLine(
                 int(size),
                 int(elements),
                 dtype,
@@ -153,10 +156,7 @@ class _Reader:
                 Figures.read(*cells[:_FIGURES]),
                 Figures.read(*cells[columns.per_placement :][:_FIGURES]),
             )
-            # Numbers from another line must not pass for the rest of this one.
-            if not is_pieced or self.runs[-1].timing == "host" or _adds_up(line):
-                self.runs[-1].lines.append(line)
-                self._cells = []
+            self._cells = []
         self.drop_unfinished_row()
 
 
@@ -189,12 +189,3 @@ def _last_figures(line: str) -> list[str]:
     prefix = cells[: len(cells) - len(figures)]
     is_rest_of_row = cells[len(prefix) :] == figures and not any(map(str.isalpha, prefix))
     return figures if is_rest_of_row else []
-
-
-def _adds_up(line: PrintedLine) -> bool:
-    """Old versions leave a rank's own piece, at most half of the size, out of algbw."""
-    return all(
-        0.45 * line.size <= 1e3 * (each.algbw + 0.01) * (each.time_us + 0.01)
-        and 1e3 * (each.algbw - 0.01) * (each.time_us - 0.01) <= 1.1 * line.size + 1
-        for each in (line.out_of_place, line.in_place)
-    )

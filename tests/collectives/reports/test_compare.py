@@ -11,7 +11,7 @@ from tests.support.cli import invoke
         (10.6, 0.0, [], "slower", 1),
         (12.4, 0.1, [], "same", 0),
         (12.6, 0.1, [], "slower", 1),
-        (19.0, 0.5, [], "noisy", 0),
+        (19.0, 0.5, [], "noisy", 3),
         (12.0, 0.0, ["--tolerance", 25], "same", 0),
         (5.0, 0.0, [], "faster", 0),
     ],
@@ -51,6 +51,11 @@ def test_a_wrong_or_interrupted_run_fails_however_fast(results_file):
         invoke("compare", old, results_file("wrong", {"time_us": 1.0, "wrong": 3})).exit_code == 1
     )
     assert invoke("compare", old, results_file("cut", {}, complete=False)).exit_code == 1
+
+
+def test_one_pair_that_can_be_judged_decides_the_status(results_file):
+    path = results_file("run", {"noise": 0.5}, {"bytes": 4096})
+    assert invoke("compare", path, path).exit_code == 0
 
 
 def test_runs_with_nothing_in_common_are_refused(results_file):

@@ -39,6 +39,11 @@ CLOSING = "# Out of bounds values : 0 OK\n# Avg bus bandwidth    : 9.868 \n#\n"
 LOG = OPENING + COLUMNS + ROWS + CLOSING
 DEBUG = "7node:411:411 [0] NCCL INFO 1024 Bytes -> Algo 1 proto 2 time 5 0.10 0.10 0\n"
 OLD_COLUMNS = "#  size  count  type  redop  time  algbw  busbw  error  time  algbw  busbw  error\n"
+OLDEST_COLUMNS = "#  bytes  N  type  op  time  algbw  busbw  res  time  algbw  busbw  res\n"
+IN_MILLISECONDS = """\
+     1024     256  float    sum  0.010   0.10   0.10  1e-07  0.008   0.13   0.13  1e-07
+  1048576  262144  float    sum  0.040  26.21  26.21  1e-07  0.032  32.77  32.77  1e-07
+"""
 
 
 def prefixed(prefix, text=LOG):
@@ -100,6 +105,11 @@ SAME_LOG = {
     + COLUMNS.replace("#wrong", "#wrong i_min i_max")
     + re.sub(r"(\.\d\d +0)(?=\s)", r"\1 7.0 9.0", ROWS)
     + CLOSING,
+    "milliseconds": re.sub(r"Group  0 Pid +\d+", "", OPENING)
+    + OLDEST_COLUMNS
+    + IN_MILLISECONDS
+    + CLOSING,
+    "milliseconds, other heading": OPENING + OLD_COLUMNS + IN_MILLISECONDS + CLOSING,
     "old layout": OPENING.replace("Group  0 ", "")
     + OLD_COLUMNS
     + re.sub(r"(\.\d\d +)0(?=\s)", r"\g<1>2e-07", ROWS.replace("-1", ""))
@@ -162,8 +172,25 @@ def test_an_excerpt_has_the_ranks_that_its_figures_imply(save, opening, cells, r
 
 
 def test_a_failure_in_rows_that_were_left_out_is_pointed_out(save):
-    notes = read_run(save(LOG.replace("0 OK", "3 FAILED"))).run["notes"]
-    assert "ends with FAILED" in notes[-1]
+    log = save(LOG.replace("0 OK", "3 FAILED"))
+    assert "ends with FAILED" in read_run(log).run["notes"][-1]
+    assert invoke("compare", log, log).exit_code == 1
+
+
+@pytest.mark.parametrize("wrong_time", ["4.00", "400.00", "0.04"])
+def test_a_row_whose_time_does_not_fit_its_bandwidth_is_left_out(save, wrong_time):
+    results = read_run(save(LOG.replace("40.00", wrong_time)))
+    assert [row.time_us for row in results.rows] == [10, 8]
+    assert "Rows that cannot be read: 1, from line 12 on." in results.run["notes"]
+
+
+def test_the_heading_gives_the_unit_where_the_bandwidths_are_too_small_to(save):
+    row = "8 2 float sum 1.500 0.00 0.00 0e+00 1.500 0.00 0.00 0e+00\n"
+    times = [
+        read_run(save(OPENING + heading + row), "all_reduce").rows[0].time_us
+        for heading in (OLDEST_COLUMNS, OLD_COLUMNS)
+    ]
+    assert times == [1500, 1.5]
 
 
 def test_wrong_results_in_either_layout_fail_a_comparison(save):
@@ -189,7 +216,7 @@ def test_a_row_that_is_cut_off_is_pointed_out_and_not_made_up(save, rest):
         (OPENING + "Test NCCL failure\n", "no row of the table"),
         (
             f"{COLUMNS}8 2 float sum -1 3",
-            "no row of its table is whole; the first starts on line 4",
+            "no row of its table is whole, .*; the first starts on line 4",
         ),
         (f"# Collective test starting: hypercube_perf\n{LOG}", "a log of hypercube_perf"),
         ('{"results": [], "config": 3}', "not as nccl-tests writes it"),

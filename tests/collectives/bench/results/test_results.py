@@ -19,8 +19,8 @@ from collectives.bench.results.schema import (
 )
 from collectives.bench.results.summary import summarise, with_hidden_shares, with_speedups
 from collectives.bench.runner import Output
-from collectives.bench.tuning import choose
-from collectives_runtime.algorithms.profiles import Choice
+from collectives.bench.tuning import choose, save_choices
+from collectives_runtime.algorithms.profiles import Choice, load_profile, save_profile
 
 LEAST = {
     "collective": "all_reduce",
@@ -223,3 +223,13 @@ def test_a_profile_counts_the_input_of_a_rooted_call(collective, limit):
 def test_tuning_does_not_replace_a_default_that_was_timed_on_a_busy_host():
     rows = [row(time_us=900, core_wait=0.5), row(algorithm="checked-mpi", ran="mpi")]
     assert [choice.algorithm for choice in choose(rows)] == ["auto"]
+
+
+def test_times_from_a_busy_host_replace_no_entry_of_a_profile(monkeypatch, tmp_path):
+    monkeypatch.setenv("COLLECTIVES_PROFILE_DIR", str(tmp_path))
+    earlier = [Choice(name, 4096, "mpi") for name in ("all_reduce", "broadcast", "reduce")]
+    save_profile("key", earlier)
+    rows = [row(), row(4096, core_wait=0.5), row(collective="broadcast")]
+    with pytest.raises(ResultsError, match="keeps its entries for all_reduce;"):
+        save_choices("key", rows)
+    assert {*load_profile("key").choices} == {*earlier[::2], Choice("broadcast", 1024, "auto")}
