@@ -97,7 +97,7 @@ class Member:
             after_failure=lambda request, number: self.lost.append(number),
             await_connections=None,
         )
-        self.queue.timeout_ns = PATIENCE_SECONDS * 10**9 // 2
+        self.status.timeout_ns = PATIENCE_SECONDS * 10**9 // 2
 
     @property
     def stream(self):
