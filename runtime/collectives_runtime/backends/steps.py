@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from collectives_runtime.execution.thunks import Thunk, flat_array
 from collectives_runtime.faults.diagnosis import Cause
 from collectives_runtime.faults.health import Health
-from collectives_runtime.faults.wording import counts_differ, slice_is_outside
+from collectives_runtime.faults.wording import bad_slice, counts_differ
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import ArrayInfo, Call
@@ -137,27 +138,31 @@ class RaggedInSteps(Thunk):
         health, slices = self._health, []
         for index, (start, size, place, _) in enumerate(zip(*table, strict=True)):
             if size and not (size > 0 and 0 <= start <= self._x.shape[0] - size):
-                self._outside(health.rank, index, "x", start, size)
+                self._refuse(health.rank, index, "x", start, size)
             if size and not 0 <= place < _MOST_ROWS:
-                self._outside(health.rank, index, "out", place, size)
+                self._refuse(health.rank, index, "out", place, size)
             slices.append((start, place, size, 0) if size else (0, 0, 0, 0))
         offers = np.array(slices, np.int64).reshape(self._offers.shape)
         offers[:, :, 3] = offers[:, :, 2].max(axis=0)
         return offers
 
     def _accept(self, offers: np.ndarray, table: SliceTable) -> None:
-        health, per_peer = self._health, self._routing.per_peer
+        health, per_peer, filled = self._health, self._routing.per_peer, []
         for index, (_, place, size, _) in enumerate(offers.reshape(-1, 4).tolist()):
             sender = health.members[index // per_peer]
+            theirs = health.position * per_peer + index % per_peer
             if size != (due := table.recv_sizes[index]):
                 health.give_up(Cause.COUNTS, detail=counts_differ(sender, health.rank, size, due))
             if size and place + size > self._out.shape[0]:
-                theirs = health.position * per_peer + index % per_peer
-                self._outside(sender, theirs, "out", place, size)
+                self._refuse(sender, theirs, "out", place, size)
+            if size:
+                filled.append((place, size, sender, theirs))
+        for (start, length, *_), (place, size, sender, theirs) in pairwise(sorted(filled)):
+            if place < start + length:
+                self._refuse(sender, theirs, "out", place, size, overlaps=True)
 
-    def _outside(self, sender: int, index: int, array: str, start: int, size: int) -> None:
-        detail = slice_is_outside(sender, index, array, start, size)
-        self._health.give_up(Cause.RANGE, detail=detail)
+    def _refuse(self, *slice_: Any, overlaps: bool = False) -> None:
+        self._health.give_up(Cause.RANGE, detail=bad_slice(*slice_, overlaps=overlaps))
 
     def _move(self, sent: np.ndarray, due: np.ndarray, longest: int) -> Routing:
         me, row = self._health.position, self._routing.row

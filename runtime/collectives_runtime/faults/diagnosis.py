@@ -21,7 +21,7 @@ class Cause(enum.Enum):
     MISMATCH = enum.auto()
     #: A rank sent another number of rows than its peer expected.
     COUNTS = enum.auto()
-    #: A slice of a ragged call lies outside an array.
+    #: A slice of a ragged call lies outside an array, or on another.
     RANGE = enum.auto()
     DEADLINE = enum.auto()
     #: Every simulated rank that still runs is waiting.

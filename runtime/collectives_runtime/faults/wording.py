@@ -27,10 +27,11 @@ def counts_differ(sender: int, receiver: int, sent: int, due: int) -> str:
     return f"rank {sender} sends {sent} row{'s' * (sent != 1)} where rank {receiver} expects {due}"
 
 
-def slice_is_outside(sender: int, index: int, array: str, start: int, size: int) -> str:
-    return (
-        f"slice {index} of rank {sender} is rows {start} to {start + size} of {array}, out of range"
-    )
+def bad_slice(
+    sender: int, index: int, array: str, start: int, size: int, *, overlaps: bool = False
+) -> str:
+    trouble = "where it overlaps another slice" if overlaps else "out of range"
+    return f"slice {index} of rank {sender} is rows {start} to {start + size} of {array}, {trouble}"
 
 
 def headline(error: BaseException) -> str:

@@ -83,8 +83,9 @@ def test_ranks_and_lines_are_named(world, call, words):
         (3, 2, cc.MismatchError, "rank 0 sends 1 row where rank 1 expects 2"),
         (0, 3, cc.CollectiveError, "slice 0 of rank 1 is rows 3 to 4 of x"),
         (2, -1, cc.CollectiveError, "slice 0 of rank 1 is rows -1 to 0 of out"),
+        (2, 2, cc.CollectiveError, "is rows 2 to 3 of out, where it overlaps another slice"),
     ],
-    ids=["past out", "recv_sizes", "past x", "before out"],
+    ids=["past out", "recv_sizes", "past x", "before out", "overlap"],
 )
 def test_a_bad_slice_is_an_error_and_never_a_stray_write(world, column, value, kind, words):
     if (world.backend != "cuda" or runs_on_nccl(world)) and words.endswith(("x", "0 of out")):

@@ -15,6 +15,9 @@ Ranks differ in their counts or lists, or one expects other `recv_counts` or `re
 - test_ranks_and_lines_are_named
 A slice of `ragged_all_to_all` lies outside an array:
 - test_a_bad_slice_is_an_error_and_never_a_stray_write
+Two of its slices overlap in `out`:
+- test_a_bad_slice_is_an_error_and_never_a_stray_write
+- test_any_two_slices_that_share_a_row_of_the_output_fail_the_call
 One of several pending calls fails:
 - test_an_error_belongs_to_the_call_that_caused_it
 - test_a_pending_recv_has_a_deadline

@@ -11,7 +11,7 @@ from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.errors import CollectiveError
 from collectives_runtime.faults.diagnosis import Cause, Fault
 from collectives_runtime.faults.health import Health, backoff
-from collectives_runtime.faults.wording import counts_differ, slice_is_outside
+from collectives_runtime.faults.wording import bad_slice, counts_differ
 from collectives_runtime.memory.streams import Request
 
 from . import driver, ipc
@@ -111,7 +111,8 @@ class DeviceMonitor:
             detail = counts_differ(sender, self._health.rank, size, due=start)
             return Fault(Cause.COUNTS, status.number, detail=detail)
         array = "x" if status.fault == abi.OUTSIDE_INPUT else "out"
-        detail = slice_is_outside(sender, index, array, start, size)
+        overlaps = status.fault == abi.OVERLAPPING
+        detail = bad_slice(sender, index, array, start, size, overlaps=overlaps)
         return Fault(Cause.RANGE, status.number, detail=detail)
 
     def _explain(self, error: int) -> NoReturn:

@@ -78,6 +78,26 @@ def test_a_bad_slice_fails_the_call_with_the_output_untouched(column, value, ran
     assert outs[rank].tobytes() == problem[rank][1].tobytes()
 
 
+@pytest.mark.parametrize("per_peer", [1, 37])
+def test_any_two_slices_that_share_a_row_of_the_output_fail_the_call(per_peer):
+    rng = np.random.default_rng(0)
+    for _ in range(4):
+        group = EmulatedGroup(3, timeout=0.5)
+        problem = ragged_problem(rng, 3, per_peer, 1, (3,), "int8")
+        for _, _, (starts, sizes, places, due), _ in problem:
+            starts[:], sizes[:], due[:] = 0, 2, 2
+        problem = [(x, np.zeros((6 * per_peer, 3), "int8"), *rest) for x, _, *rest in problem]
+        places = 2 * rng.permutation(3 * per_peer)
+        for rank, (_, _, indices, _) in enumerate(problem):
+            indices[2] = np.tile(places.reshape(3, -1)[rank], 3)
+        run_ragged(group, problem)
+        assert not any(status.fault for status in group.statuses)
+        sender, index = divmod(rng.choice(np.flatnonzero(places)), per_peer)
+        problem[sender][2][2, per_peer + index] -= 1
+        run_ragged(group, problem)
+        assert [status.fault for status in group.statuses] == [0, abi.OVERLAPPING, 0]
+
+
 def test_counts_become_a_table():
     group, counts, whole = EmulatedGroup(3), [700, 0, 3], np.arange(703, dtype=np.int32)
     call = check_call(COUNTED["gather"], (703,), "int32", 3, counts=counts, root=1)

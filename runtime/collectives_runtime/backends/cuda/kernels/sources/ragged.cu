@@ -5,7 +5,8 @@
 // Each sender tells each receiver the size and place of every slice, in a packet that carries the
 // call's sequence number, and so needs no fence. It is rewritten two calls later, like a header.
 // Every block checks all of them before it writes. So a slice that is out of range, or not the
-// expected one, fails the call with the output untouched.
+// expected one, fails the call with the output untouched. Slices that overlap there fail it too,
+// but are found while the data moves.
 //
 // Reuse within a call: a slot belongs to the same block on every rank, and that block has emptied
 // it before the barrier that starts the next round. The headers carry each rank's longest stream,
@@ -52,7 +53,7 @@ struct alignas(16) Slice {
 
 struct Shared {
   Slice sent[SLICES], due[SLICES];
-  // In rows, from this rank's own table.
+  // In rows, from this rank's own table. A slice that is accepted gets its place in the output.
   i64 send_sizes[SLICES];
   Offer expected[SLICES];
   // Of each rank's streams.
@@ -81,6 +82,7 @@ class Ragged {
       if (threadIdx.x < movers_) push<WHOLE>(begin, sent);
       if (!round && __syncthreads_or(!goes_on)) return false;
       if (threadIdx.x < movers_) goes_on = take<WHOLE>(begin, due);
+      else if (!round && table_.sender_places) goes_on = are_apart();
       bool is_last = true;
       FOR_EACH_RANK(r) is_last &= shared_.longest[r] <= begin + args_.round;
       if (is_last) return goes_on;
@@ -154,8 +156,26 @@ class Ragged {
         return sync_.refuse(OTHER_COUNT, {sender, mirrored(slice), expected.size, offer.size});
       if (offer.size && place > table_.output_rows - offer.size)
         return sync_.refuse(OUTSIDE_OUTPUT, {sender, mirrored(slice), place, offer.size});
+      shared_.expected[slice].place = place;
       Slice& due = shared_.due[slice];
       due.base = args_.unshifted.output + (place + offer.size) * table_.row_bytes - due.stop;
+    }
+    return true;
+  }
+
+  // The blocks share out the pairs. Of two slices that overlap, one starts inside the other.
+  bool are_apart() const {
+    const u32 checkers = blockDim.x - movers_;
+#pragma unroll 1
+    for (u32 slice = threadIdx.x - movers_; slice < SLICES; slice += checkers) {
+      const Offer ours = shared_.expected[slice];
+#pragma unroll 1
+      for (u32 other = blockIdx.x; other < SLICES && ours.size; other += gridDim.x) {
+        const Offer theirs = shared_.expected[other];
+        if (other == slice || u64(ours.place - theirs.place) >= theirs.size) continue;
+        const u32 sender = slice / PER_PEER;
+        return sync_.refuse(OVERLAPPING, {sender, mirrored(slice), ours.place, ours.size});
+      }
     }
     return true;
   }

@@ -59,7 +59,8 @@ struct Status {
     store_release(&fault, cause);
   }
 };
-constexpr u64 DEADLINE = 1, MISMATCH = 2, OTHER_COUNT = 3, OUTSIDE_INPUT = 4, OUTSIDE_OUTPUT = 5;
+constexpr u64 DEADLINE = 1, MISMATCH = 2, OTHER_COUNT = 3, OUTSIDE_INPUT = 4, OUTSIDE_OUTPUT = 5,
+              OVERLAPPING = 6;
 
 // What this rank has to do with one position of the group, which may be its own. In a reduction,
 // the piece that is sent is the slice which that position reduces, and its total is what returns.
