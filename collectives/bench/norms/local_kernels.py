@@ -32,7 +32,7 @@ def local_kernels(job: Job, dtype: np.dtype) -> NormKernels:
     return job.once(("local kernels", dtype), partial(_CudaKernels, job.device.xp, dtype))
 
 
-def compile_local_kernels(dtype: np.dtype, architecture: int) -> Path:
+def compile_local_kernels(dtype: np.dtype, architecture: int) -> bytes:
     # A whole path as the name gives a file of ours the runtime's headers and cache.
     name = str(Path(__file__).absolute().with_suffix(""))
     return compile_module(KernelVariant.reducing(name, dtype, "sum"), architecture)

@@ -1,12 +1,12 @@
 import errno
-import os
 import shutil
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from collectives_runtime.jit.cache import cached_file, write_atomically
+from collectives_runtime.jit import cache
+from collectives_runtime.jit.cache import cached, cached_file, write_atomically
+from tests.support.jobs import run_python
 
 
 @pytest.fixture(autouse=True)
@@ -17,8 +17,8 @@ def directory(tmp_path, monkeypatch):
 
 def test_a_file_is_built_once_and_kept_private(directory):
     path = cached_file("kernel.cubin", ["source"], lambda: b"first")
-    assert cached_file("kernel.cubin", ["source"], lambda: b"second") == path
-    assert (path.read_bytes(), path.parent, path.suffix) == (b"first", directory, ".cubin")
+    assert cached("kernel.cubin", ["source"], lambda: b"second") == b"first"
+    assert (path.parent, path.suffix) == (directory, ".cubin")
     assert [p.stat().st_mode & 0o777 for p in (directory, path)] == [0o700, 0o600]
 
 
@@ -27,38 +27,70 @@ def test_different_keys_never_share_a_file():
     assert len({cached_file("k", key, bytes) for key in keys}) == len(keys)
 
 
-def test_racing_builders_each_read_a_whole_file(directory):
-    all_building = threading.Barrier(6, timeout=30)
+def test_one_of_several_processes_builds(directory, tmp_path):
+    source = f"""
+        import os, time
+        from concurrent.futures import ProcessPoolExecutor
+        from collectives_runtime.jit.cache import cached
 
-    def race(number):
         def build():
-            all_building.wait()
-            return bytes([number]) * 2_000_000
+            with open("{tmp_path}/builds", "a") as log:
+                log.write("x")
+            time.sleep(0.5)
+            return str(os.getpid()).encode()
 
-        return cached_file("k", ["key"], build).read_bytes()
+        def get(_):
+            return cached("k", [], build)
 
-    with ThreadPoolExecutor(6) as pool:
-        for content in pool.map(race, range(6)):
-            assert content == content[:1] * 2_000_000 != b""
-    assert len(list(directory.iterdir())) == 1
+        with ProcessPoolExecutor(4) as pool:
+            assert len(set(pool.map(get, range(4)))) == 1
+    """
+    run_python(source).check()
+    assert ((tmp_path / "builds").read_text(), len(list(directory.iterdir()))) == ("x", 1)
 
 
-@pytest.mark.parametrize("has_links", [True, False])
-def test_a_slower_builder_leaves_the_file_that_others_are_using(directory, monkeypatch, has_links):
-    def refuse(*_):
-        raise OSError(errno.EPERM, os.strerror(errno.EPERM))
-
-    if not has_links:
-        monkeypatch.setattr(os, "link", refuse)
+def test_a_stuck_builder_is_overtaken_and_leaves_the_file_that_others_use(directory, monkeypatch):
+    monkeypatch.setattr(cache, "_LOCK_SECONDS", 0.05)
     inodes = []
 
     def overtaken():
-        inodes.append(cached_file("k", [], lambda: b"first").stat().st_ino)
+        with ThreadPoolExecutor(1) as pool:
+            inodes.append(
+                pool.submit(cached_file, "k", [], lambda: b"first").result().stat().st_ino
+            )
         return b"second"
 
     path = cached_file("k", [], overtaken)
-    assert (path.read_bytes(), [path.stat().st_ino]) == (b"first", inodes)
+    assert (cached("k", [], bytes), [path.stat().st_ino]) == (b"first", inodes)
     assert list(directory.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda old: b"",
+        lambda old: old[:-1],
+        lambda old: old[:100],
+        lambda old: b"?" + old[1:],
+        lambda old: bytes(len(old)),
+    ],
+)
+def test_a_damaged_file_is_built_again(damage):
+    content = b"code" * 100
+    path = cached_file("k", [], lambda: content)
+    path.write_bytes(damage(path.read_bytes()))
+    assert cached("k", [], lambda: content) == content == cached("k", [], bytes)
+
+
+@pytest.mark.parametrize("lacking", ["fcntl.flock", "os.fsync"])
+def test_a_disk_without_locks_or_space_stops_nobody(monkeypatch, recwarn, lacking):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK if "lock" in lacking else errno.ENOSPC, "refused")
+
+    monkeypatch.setattr(cache, "_LOCK_SECONDS", 0.05)
+    monkeypatch.setattr(lacking, refuse)
+    assert cached("k", [], lambda: b"built") == b"built"
+    assert any("each run compiles" in str(w.message) for w in recwarn) == ("sync" in lacking)
 
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(tmp_path):
@@ -72,7 +104,7 @@ def test_a_failed_write_keeps_the_old_file_and_leaves_no_other(tmp_path):
 def test_the_cache_may_be_cleared_during_a_run(directory):
     cached_file("k", [], lambda: b"first")
     shutil.rmtree(directory)
-    assert cached_file("k", [], lambda: b"second").read_bytes() == b"second"
+    assert cached("k", [], lambda: b"second") == b"second"
 
 
 def test_a_relative_folder_gives_paths_that_outlive_a_change_of_directory(tmp_path, monkeypatch):
@@ -88,10 +120,10 @@ def test_a_folder_that_others_can_write_to_is_not_read(directory, tmp_path, monk
     monkeypatch.setenv("COLLECTIVES_CACHE_DIR", str(open_to_all))
     with pytest.warns(UserWarning, match="other users.*COLLECTIVES_CACHE_DIR"):
         path = cached_file("k", [], lambda: b"ours")
-    assert (path.name, path.read_bytes()) == (name, b"ours")
+    assert (path.name, path.read_bytes()[:4]) == (name, b"ours")
 
 
 def test_a_folder_that_cannot_be_made_costs_only_a_warning(directory):
     directory.write_text("a file is in the way")
     with pytest.warns(UserWarning, match="each run compiles"):
-        assert cached_file("k", [], lambda: b"built").read_bytes() == b"built"
+        assert cached("k", [], lambda: b"built") == b"built"

@@ -12,35 +12,31 @@ from collectives.programs.fusion.gpu.source import KernelSource, kernel_source
 from collectives.programs.fusion.operands import ALIGNMENT, least_depth, multiplied_dtype
 from collectives.programs.fusion.plan import FusionPlan
 from collectives_runtime.errors import CollectiveError
-from collectives_runtime.jit.cache import cached_file
+from collectives_runtime.jit.cache import cached
 
 # A fused op must round as it does alone: no multiply-add contraction, no flushing of subnormals.
 _EXACT = {"enable_fp_fusion": False, "enable_reflect_ftz": False}
 
 
 class CompiledKernel(NamedTuple):
-    cubin: Path
+    cubin: bytes
     shared_bytes: int
     #: How each descriptor must lay its tiles out in shared memory.
     descriptor_layouts: list[dict[str, Any]]
 
 
 def compile_kernel(source: KernelSource, capability: int) -> CompiledKernel:
-    """Compile for a compute capability such as 90, or find the result in the cache.
-
-    Ranks may race: each file appears whole, and all writers write the same bytes.
-    """
+    """Compile for a compute capability such as 90, or find the result in the cache."""
     options = {"num_warps": source.warps, "num_stages": source.stages, **_EXACT}
     key = [source.text, repr((source.signature, options, capability)), *_toolchain()]
-    compiled = functools.cache(lambda: _run_triton(source, options, capability))
 
-    def facts() -> bytes:
-        found = compiled().metadata
-        return json.dumps([found.shared, found.tensordesc_meta or []]).encode()
+    def build() -> bytes:
+        compiled = _run_triton(source, options, capability)
+        facts = json.dumps([compiled.metadata.shared, compiled.metadata.tensordesc_meta or []])
+        return b"\n".join([facts.encode(), compiled.asm["cubin"]])
 
-    cubin = cached_file(f"{source.name}.cubin", key, lambda: compiled().asm["cubin"])
-    described = cached_file(f"{source.name}.json", key, facts)
-    return CompiledKernel(cubin, *json.loads(described.read_bytes()))
+    facts, _, cubin = cached(f"{source.name}.kernel", key, build).partition(b"\n")
+    return CompiledKernel(cubin, *json.loads(facts))
 
 
 def compile_to_fit(

@@ -5,7 +5,6 @@ import functools
 import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import cupy
@@ -80,6 +79,6 @@ def _capability() -> int:
 
 
 @functools.cache
-def _function(cubin: Path, name: str, shared_bytes: int, device: int) -> driver.Function:
+def _function(cubin: bytes, name: str, shared_bytes: int, device: int) -> driver.Function:
     """A module is loaded once for each device, however many programs use it."""
     return driver.load_function(cubin, name, shared_bytes)

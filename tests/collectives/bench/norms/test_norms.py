@@ -132,7 +132,7 @@ def test_a_bad_case_is_explained(tmp_path, text, message):
 
 def test_the_local_kernels_compile():
     pytest.importorskip("cuda.bindings")
-    assert b"add_rms_norm" in compile_local_kernels(as_dtype("bfloat16"), 90).read_bytes()
+    assert b"add_rms_norm" in compile_local_kernels(as_dtype("bfloat16"), 90)
 
 
 @pytest.mark.gpu

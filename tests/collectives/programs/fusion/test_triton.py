@@ -5,6 +5,7 @@ import pickle
 import re
 import subprocess
 import sys
+import tempfile
 from dataclasses import replace
 
 import pytest
@@ -33,8 +34,10 @@ def plan_of(case):
 
 
 def machine_code(plan):
-    cubin = compile_kernel(kernel_source(plan, HOPPER), HOPPER).cubin
-    return subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", cubin], text=True)
+    with tempfile.NamedTemporaryFile(buffering=0) as cubin:
+        cubin.write(compile_kernel(kernel_source(plan, HOPPER), HOPPER).cubin)
+        command = [triton.knobs.nvidia.nvdisasm.path, "-c", cubin.name]
+        return subprocess.check_output(command, text=True)
 
 
 def product_plans(lhs, rhs, *, prologue=False):
@@ -101,21 +104,21 @@ def test_a_product_shrinks_to_fit_an_older_gpu():
     assert not source.descriptors
 
 
-def test_racing_processes_compile_without_pytorch_and_later_ones_without_triton(tmp_path):
+def test_one_process_compiles_without_pytorch_and_the_others_need_no_triton(tmp_path):
     source = tmp_path / "source.pickle"
     source.write_bytes(pickle.dumps(kernel_source(plan_of(cases.every_op("pred")), HOPPER)))
     script = f"""
 import pickle, sys
 from collectives.programs.fusion.gpu.compiler import compile_kernel
 cubin = compile_kernel(pickle.load(open({str(source)!r}, "rb")), {HOPPER}).cubin
-print(cubin.name, cubin.read_bytes()[1:4], sorted(sys.modules.keys() & {{"torch", "triton"}}))
+print(len(cubin), cubin[1:4], sorted(sys.modules.keys() & {{"torch", "triton"}}))
 """
 
     def start():
         return subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE, text=True)
 
     racers = [process.communicate()[0].split(maxsplit=2) for process in (start(), start())]
-    name, magic, imported = start().communicate()[0].split(maxsplit=2)
+    length, magic, imported = start().communicate()[0].split(maxsplit=2)
     assert (magic, imported) == ("b'ELF'", "[]\n")
-    assert [racer[:2] for racer in racers] == [[name, magic]] * 2
-    assert {racer[2] for racer in racers} - {"[]\n"} == {"['triton']\n"}
+    assert [racer[:2] for racer in racers] == [[length, magic]] * 2
+    assert sorted(racer[2] for racer in racers) == ["['triton']\n", "[]\n"]

@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 from cuda.bindings import driver as cuda
@@ -44,9 +43,9 @@ def attribute(device: int, name: str) -> int:
     return call(cuda.cuDeviceGetAttribute, which, device)
 
 
-def load_function(cubin: Path, name: str, shared_bytes: int = 0) -> Function:
+def load_function(cubin: bytes, name: str, shared_bytes: int = 0) -> Function:
     """Load a kernel into the current context now, so that no launch has to."""
-    module = call(cuda.cuModuleLoadData, cubin.read_bytes())
+    module = call(cuda.cuModuleLoadData, cubin)
     function = call(cuda.cuModuleGetFunction, module, name.encode())
     if shared_bytes:
         limit = cuda.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES

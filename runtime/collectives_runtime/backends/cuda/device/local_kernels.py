@@ -27,6 +27,10 @@ from .lone_epilogues import epilogue_launch, epilogue_variant
 from .streams import DeviceStreams
 
 Scratch = Callable[[tuple[int, ...], np.dtype], AbstractContextManager[Array]]
+#: Those that `load_common` loads, and a group's first call.
+COMMON_KERNELS = tuple(
+    map(KernelVariant, ("constant", "pack", "copy", "mark", "transfer", "setup"))
+)
 
 
 def address_of(array: Array) -> int:

@@ -11,14 +11,15 @@ import cupy
 import numpy as np
 
 from collectives_runtime.backends.cuda.kernels import abi
+from collectives_runtime.backends.cuda.kernels.compiler import compile_ahead
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.health import backoff
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import Region
 
-from . import driver
-from .local_kernels import DeviceKernels
+from . import discovery, driver
+from .local_kernels import COMMON_KERNELS, DeviceKernels
 from .slots import Slots
 from .streams import DeviceStreams
 
@@ -26,6 +27,7 @@ from .streams import DeviceStreams
 @functools.cache
 def device_memory(device: int) -> "DeviceMemory":
     """One for each GPU, shared by all groups."""
+    compile_ahead(COMMON_KERNELS, discovery.architecture(device))  # while the context is made
     return DeviceMemory(device)
 
 

@@ -1,6 +1,8 @@
 """Our CUDA sources, compiled on demand with NVRTC. This needs no GPU."""
 
 import functools
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 
 from collectives_runtime.algorithms.catalog import MAX_THREADS
 from collectives_runtime.errors import CollectiveError
-from collectives_runtime.jit.cache import cached_file
+from collectives_runtime.jit.cache import cached
 from collectives_runtime.ops.epilogues import Epilogue
 from collectives_runtime.ops.numerics import simplest_form
 
@@ -77,7 +79,7 @@ class KernelVariant:
         return [f"-D{name}={value}" for name, value in {**CONSTANTS, **own}.items()]
 
 
-def compile_module(module: KernelVariant, architecture: int) -> Path:
+def compile_module(module: KernelVariant, architecture: int) -> bytes:
     """The cubin for compute capability `architecture`, such as 90."""
     from cuda.bindings import nvrtc
 
@@ -90,7 +92,15 @@ def compile_module(module: KernelVariant, architecture: int) -> Path:
     ]
     files = {**_headers(), "": (SOURCES / f"{module.name}.cu").read_bytes()}
     key: list[str | bytes] = [str(nvrtc.nvrtcVersion()[1:]), *options, *files.values()]
-    return cached_file(f"{module.name}.cubin", key, lambda: _compile(module, files[""], options))
+    return cached(f"{module.name}.cubin", key, lambda: _compile(module, files[""], options))
+
+
+def compile_ahead(modules: Iterable[KernelVariant], architecture: int) -> None:
+    """Into the cache, side by side and in the background. `compile_module` reports any failure."""
+    pool = ThreadPoolExecutor(thread_name_prefix="collectives-nvrtc")
+    for module in modules:
+        pool.submit(compile_module, module, architecture)
+    pool.shutdown(wait=False)
 
 
 @functools.cache

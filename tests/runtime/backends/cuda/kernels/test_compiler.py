@@ -19,9 +19,8 @@ NAMES = sorted(path.stem for path in SOURCES.glob("*.cu"))
 FUSED = {("one_shot", 80), ("two_shot", 90), ("two_shot_push", 100)}
 
 
-def is_cubin_of(path, name):
-    content = path.read_bytes()
-    return content.startswith(b"\x7fELF") and name.encode() in content
+def is_cubin_of(cubin, name):
+    return cubin.startswith(b"\x7fELF") and name.encode() in cubin
 
 
 @pytest.mark.parametrize(("architecture", "ranks"), [(80, 2), (90, 4), (100, 3)])
