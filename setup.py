@@ -3,6 +3,7 @@
 import hashlib
 import os
 import runpy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -26,8 +27,9 @@ class BuildWhatChanged(build_ext):
         self.compiler.link_shared_object(objects, library, extra_postargs=[stamp])
 
     def compiled(self, source: Path) -> str:
-        key = repr([native["digest"]([source]), self.compiler.compiler_so, numpy.__version__])
-        folder = Path(self.build_temp, hashlib.sha256(key.encode()).hexdigest()[:16])
+        key = repr([native["digest"]([source]), self.compiler.compiler_so, sys.version])
+        # Not in `build_temp`, which pip makes anew for each editable install.
+        folder = Path("build", "objects", hashlib.sha256(key.encode()).hexdigest()[:16])
         (target,) = self.compiler.object_filenames([str(source)], output_dir=str(folder))
         if not Path(target).exists():
             Path(target).parent.mkdir(parents=True, exist_ok=True)

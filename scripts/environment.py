@@ -23,7 +23,7 @@ VENV = ROOT / ".venv"
 OLDEST_PYTHON = (3, 11)
 # Set for the run of this script inside .venv, which installs what is missing.
 IN_VENV = "COLLECTIVES_LOCAL_ENVIRONMENT"
-BUILD_NEEDS = "That takes a C compiler and Python's headers: apt install gcc python3-dev"
+BUILD_NEEDS = "a C compiler and Python's headers: apt install gcc python3-dev python3-venv"
 MPI_PROBE = """
 import mpi4py
 mpi4py.rc.initialize = False
@@ -67,7 +67,7 @@ def build() -> None:
     print("Compiling the C extensions", file=sys.stderr, flush=True)
     variables = os.environ | {"PYTHON": sys.executable}
     if subprocess.call(ROOT / "scripts" / "build", env=variables, stdout=sys.stderr) != 0:
-        sys.exit(f"error: could not compile the C extensions. {BUILD_NEEDS}")
+        sys.exit(f"error: could not compile the C extensions, which needs {BUILD_NEEDS}")
 
 
 def missing_cuda_extras() -> list[str]:
@@ -94,7 +94,7 @@ def set_up(what: str, *arguments: str) -> None:
     if subprocess.call([sys.executable, *arguments], stdout=sys.stderr) != 0:
         sys.exit(
             f"error: could not set up {what}. Without a network, set PYTHON to a Python that "
-            "already has the packages in setup.cfg"
+            f"already has the packages in setup.cfg. Compiling the C needs {BUILD_NEEDS}"
         )
 
 
@@ -120,9 +120,10 @@ def main(arguments: list[str]) -> None:
 
     if os.environ.pop(IN_VENV, None):
         if incomplete:
-            install(cuda + ["test"] * tests)
-        if not has_mpi():
-            install(["openmpi"])
+            install(["mpi", *cuda] + ["test"] * tests)
+        for extra in ("mpi", "openmpi"):  # the machine's own, if it has one
+            if not has_mpi():
+                install([extra])
     elif incomplete or not has_mpi():
         if not (VENV / "bin" / "pip").exists():
             set_up("a virtual environment", "-m", "venv", str(VENV))

@@ -20,7 +20,7 @@ def doctor(
 ) -> None:
     """Check MPI, CUDA, NCCL and the GPUs, and run a self-test. Exits with 1 on a problem.
 
-    Under mpirun or srun it checks that job, on all its hosts.
+    Under mpirun, srun or torchrun it checks that job, on all its hosts.
     """
     from collectives.doctor.examination import examine_host, examine_own_job
     from collectives.doctor.findings import show

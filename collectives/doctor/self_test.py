@@ -14,6 +14,7 @@ from collectives.bench.sizes import format_size
 from collectives.doctor.findings import Finding
 from collectives_runtime.arguments import as_seconds
 from collectives_runtime.backends.interface import Unavailable
+from collectives_runtime.bootstrap.launchers import is_torchrun
 from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.groups.world import start_world
 
@@ -54,16 +55,20 @@ def check_job(timeout: float) -> Iterator[Finding]:
         tuned = "tuned" if ranks.communicator.profile else "untuned; see `collectives tune`"
         yield Finding("ok", "Paths", "\n".join([f"all_reduce of {_DTYPE} ({tuned})", *paths]))
 
-        library = _LIBRARIES[world.backend]
-        if not _sums_correctly(ranks, _SIZES[0], library):
-            failures.append(f"all_reduce through {library.upper()}")
+        if not _sums_correctly(ranks, _SIZES[0], _LIBRARIES[world.backend]):
+            failures.append(f"all_reduce through {_library_name(world)}")
         failures += _wrong_moves(ranks)
     if failures:
         remedy = "do not trust this machine's results; run the project's tests on it"
         yield Finding("problem", "Self-test", f"wrong results: {', '.join(failures)}", remedy)
     else:
-        text = f"right results from six collectives, and from all_reduce through {library.upper()}"
+        library = _library_name(world)
+        text = f"right results from six collectives, and from all_reduce through {library}"
         yield Finding("ok", "Self-test", text)
+
+
+def _library_name(world: cc.Group) -> str:
+    return "NCCL" if world.backend == "cuda" else "Gloo" if is_torchrun() else "MPI"
 
 
 def _describe_ranks(ranks: _GroupUnderTest) -> Finding:
@@ -101,11 +106,11 @@ def _check_own_path(ranks: _GroupUnderTest) -> Finding:
         reason = preferred.reason if isinstance(preferred, Unavailable) else error
         obstacle = f"{world.hosts[world.rank]}: {reason}"
     if obstacle := next(filter(None, ranks.gather(obstacle)), None):
-        text = f"not in use, so calls go through {_LIBRARIES[world.backend].upper()}\n{obstacle}"
+        text = f"not in use, so calls go through {_library_name(world)}\n{obstacle}"
         return Finding("warning", topic, text, needs)
     if not all(ranks.gather(is_right)):
         return Finding("problem", topic, "a wrong result", "run the project's tests here")
-    return Finding("ok", topic, "compiled, and in use within a host")
+    return Finding("ok", topic, "in use within a host")
 
 
 def _path_of_last_all_reduce(world: cc.Group) -> str:

@@ -24,6 +24,8 @@ _TORCHRUN = _Launcher("torchrun", "WORLD_SIZE", "LOCAL_RANK")
 #: Set by torchrun alone. Other launchers of PyTorch programs set only the variables of env://.
 _RUN_ID = "TORCHELASTIC_RUN_ID"
 _ENV_RENDEZVOUS = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+#: Set by launchers that tell only MPI of the job's size, such as IBM's jsrun and Cray's mpiexec.
+_MPI_RANKS = ("PMIX_RANK", "PMI_RANK", "PMI_ID", "PALS_RANKID", "ALPS_APP_PE")
 
 
 def launcher_size() -> int | None:
@@ -41,6 +43,13 @@ def launcher_local_rank() -> int | None:
 def launcher_name() -> str | None:
     launcher = _innermost()
     return launcher.name if launcher else None
+
+
+def is_under_mpi_launcher() -> bool:
+    """Whether there may be other ranks, which only MPI can find."""
+    if (size := launcher_size()) is None:
+        return any(name in os.environ for name in _MPI_RANKS)
+    return size > 1 and not is_torchrun()
 
 
 def is_torchrun() -> bool:

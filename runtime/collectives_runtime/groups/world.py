@@ -16,7 +16,12 @@ from collectives_runtime.backends.host.carrier import HostLibrary
 from collectives_runtime.backends.interface import AGREED, Connect
 from collectives_runtime.backends.world_info import WorldInfo
 from collectives_runtime.bootstrap.interface import Bootstrap
-from collectives_runtime.bootstrap.launchers import is_torchrun, launcher_local_rank, launcher_size
+from collectives_runtime.bootstrap.launchers import (
+    is_torchrun,
+    is_under_mpi_launcher,
+    launcher_local_rank,
+    launcher_size,
+)
 from collectives_runtime.bootstrap.mpi.startup import MpiUnavailable, load_mpi
 from collectives_runtime.bootstrap.store import startup as store_startup
 from collectives_runtime.bootstrap.store.bootstrap import StoreBootstrap
@@ -108,7 +113,7 @@ def _open_bootstrap(comm: Any, store_options: tuple[Any, Any, Any], timeout: flo
     try:
         mpi = load_mpi(timeout)
     except MpiUnavailable:
-        if comm is not None or (launcher_size() or 1) > 1:
+        if comm is not None or is_under_mpi_launcher():
             raise
         cluster = Cluster(1)  # a world of one needs no MPI
         return ThreadBootstrap(cluster, Health((0,), 0, timeout, cluster))
