@@ -27,10 +27,17 @@ class _LiteralConsole(Console):
         return super().render_str(printable(text), **options)
 
 
-def text_console(*, terminal: bool | None = None, quiet: bool = False) -> Console:
+def text_console(
+    *, terminal: bool | None = None, quiet: bool = False, stderr: bool = False
+) -> Console:
     """Return a console that takes text literally, and wraps lines late in a log."""
     console = _LiteralConsole(
-        markup=False, emoji=False, highlight=False, force_terminal=terminal, quiet=quiet
+        markup=False,
+        emoji=False,
+        highlight=False,
+        force_terminal=terminal,
+        quiet=quiet,
+        stderr=stderr,
     )
     if not console.is_terminal:
         console.width = _LOG_WIDTH

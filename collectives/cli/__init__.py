@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import collectives
-from collectives.cli import bench, compare, doctor, explain, perf, report, run, soak, tune
+from collectives.cli import bench, compare, doctor, explain, inspect, perf, report, run, soak, tune
 from collectives_runtime.errors import ArgumentError, CollectiveError
 
 app = typer.Typer(
@@ -21,6 +21,7 @@ app.command(cls=run.RunCommand, no_args_is_help=True)(run.run)
 app.command()(bench.bench)
 app.command(cls=perf.PerfCommand)(perf.perf)
 for command in (
+    inspect.inspect,
     tune.tune,
     explain.explain,
     report.report,

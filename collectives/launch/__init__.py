@@ -1,9 +1,11 @@
 """Starts Python programs as jobs on this host."""
 
 import os
+import secrets
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 
 from collectives.launch import mpirun, torchrun
 from collectives.launch.mpirun import JobCommand
@@ -11,6 +13,7 @@ from collectives.launch.mps import shared_gpus
 from collectives.launch.processes import deferred_signals, supervise
 from collectives_runtime.bootstrap.launchers import launcher_name, launcher_size
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.faults.record import LAUNCH_VARIABLE
 
 LAUNCHERS = {"mpirun": mpirun.describe_job, "torchrun": torchrun.describe_job}
 
@@ -40,4 +43,21 @@ def launch(ranks: int, arguments: Sequence[str], *, gpus: bool = True) -> int:
         )
     with deferred_signals() as signals, prepared_job(ranks, arguments, gpus=gpus) as job:
         environment = os.environ | job.environment | torchrun.variables_of_job(ranks, gpus=gpus)
-        return supervise(job.command, environment, signals, is_launcher=True)
+        environment[LAUNCH_VARIABLE] = name = secrets.token_hex(8)
+        summarize = partial(_print_summary, name)
+        return supervise(
+            job.command, environment, signals, is_launcher=True, before_stopping=summarize
+        )
+
+
+def _print_summary(launch: str) -> None:
+    """Of a job that is about to be ended. It may have no records, and the terminal may be gone."""
+    from collectives.console import text_console
+    from collectives.inspection.findings import examine
+    from collectives.inspection.records import read_job
+    from collectives.inspection.terminal import print_findings
+
+    with suppress(ArgumentError, OSError):
+        found, console = examine(read_job(None, launch=launch)), text_console(stderr=True)
+        console.print("collectives: told to end the job.")
+        print_findings(console, found)

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import IO
 
@@ -64,16 +64,27 @@ def supervise(
     output: IO | None = None,
     seconds: float = math.inf,
     is_launcher: bool = False,
+    before_stopping: Callable[[], None] = lambda: None,
 ) -> int:
     """Run a command until it ends, `signals` fills or `seconds` pass; return a shell's status."""
     child = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
     with if_killed(shlex.join([sys.executable, __file__, str(child.pid)])):
-        return _wait_for(child, signals, time.monotonic() + seconds, is_launcher)
+        status = _wait_for(child, signals, time.monotonic() + seconds, is_launcher)
+        if status is not None:
+            return status
+        try:
+            before_stopping()
+        finally:
+            # Terminals and schedulers signal the child too, and mpirun skips its clean-up on a
+            # second signal.
+            stop_child(child, grace=_SIGNAL_GRACE_SECONDS)
+        return 128 + signals[0]
 
 
 def _wait_for(
     child: subprocess.Popen, signals: list[int], deadline: float, is_launcher: bool
-) -> int:
+) -> int | None:
+    """None after a signal."""
     ranks = _Ranks(child.pid)
     while child.poll() is None and not signals:
         if is_launcher and ranks.have_stranded_launcher():
@@ -84,11 +95,9 @@ def _wait_for(
             stop_child(child)
             return TIMED_OUT
         time.sleep(_POLL_SECONDS)
-    if not signals:
-        return child.returncode if child.returncode >= 0 else 128 - child.returncode
-    # Terminals and schedulers signal the child too, and mpirun skips its clean-up on a second one.
-    stop_child(child, grace=_SIGNAL_GRACE_SECONDS)
-    return 128 + signals[0]
+    if signals:
+        return None
+    return child.returncode if child.returncode >= 0 else 128 - child.returncode
 
 
 class _Ranks:

@@ -11,11 +11,12 @@ from types import ModuleType
 _ROOT = Path(__file__).parent
 #: By name, the folder that holds each one's C files, and the module once it is built.
 FOLDERS = {
+    "timing": "faults/native",
     "dispatcher": "execution/native",
     "shared_memory_kernels": "backends/host/native",
     "cuda_runtime": "backends/cuda/native",
 }
-#: For launcher.h, which ties the back ends to the dispatcher.
+#: For launcher.h and record.h, which tie the back ends to the dispatcher and the recorder.
 SHARED_HEADERS = _ROOT / FOLDERS["dispatcher"]
 FLAGS = (
     *("-std=gnu11", "-O2", "-g0", "-ftree-vectorize", "-fvisibility=hidden"),

@@ -87,7 +87,7 @@ class Lanes:
 
     def __init__(self, bootstrap: Bootstrap) -> None:
         self._health, self._why_no_threads = bootstrap.health, bootstrap.why_no_threads
-        self._count_threads = bootstrap.count_threads
+        self._count_threads, self.recorder = bootstrap.count_threads, bootstrap.health.recorder
         self._lanes: dict[LaneKey, _Lane] = {}
         self._lock = threading.Lock()
         #: How many tasks of each kind have not ended. The native dispatcher reads these.

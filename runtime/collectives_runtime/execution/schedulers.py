@@ -51,20 +51,24 @@ class InLane(Scheduler):
 
     def __init__(self, thunk: AddressComputationThunk, lanes: Lanes, health: Health) -> None:
         self._thunk, self._lanes, self.pairings = thunk, lanes, thunk.pairings
-        self._follow = partial(_follow_pending, lanes, health)
+        self._follow, self._recorder = partial(_follow_pending, lanes, health), health.recorder
         if thunk.native:
             pending, submit = ctypes.addressof(lanes.collectives), partial(lanes.submit, None)
-            self.native = native.in_lane(thunk.native, pending, self._follow, submit)
+            self.native = native.in_lane(
+                thunk.native, pending, self._follow, submit, health.recorder.timer
+            )
             self.starts_natively = lanes.has_threads
 
     def run(self, inputs: Regions, outputs: Regions) -> None:
         if not self._lanes.is_idle(None):
             self._follow()
-        self._thunk.launch(inputs, outputs, 0)
+        self._recorder.timer.run(self._recorder.current, self._thunk.launch, inputs, outputs, 0)
 
     def start(self, inputs: Regions, outputs: Regions) -> Request:
         self._lanes.require_threads()
-        return self._lanes.submit(None, partial(self._thunk.launch, inputs, outputs, 0))
+        return self._lanes.submit(
+            None, self._recorder.timed(self._thunk.launch, inputs, outputs, 0)
+        )
 
 
 def _follow_pending(lanes: Lanes, health: Health) -> None:
@@ -93,11 +97,11 @@ class ByDirection(Scheduler):
         self.native, self.gate = self._thunk and self._thunk.native, lanes.transfers
         self.starts_natively = bool(self.native) and lanes.has_threads
         self._alone = cache(lambda index: on_any_arrays(calls[index : index + 1]))
-        self._lanes = lanes
+        self._lanes, self._recorder = lanes, lanes.recorder
 
     def run(self, inputs: Regions, outputs: Regions) -> None:
         if self._thunk and all(map(self._lanes.is_idle, self._keys)):
-            self._thunk.launch(inputs, outputs, 0)
+            self._recorder.timer.run(self._recorder.current, self._thunk.launch, inputs, outputs, 0)
         else:
             self.start(inputs, outputs).wait()
 
@@ -108,7 +112,7 @@ class ByDirection(Scheduler):
             sides = ([region], []) if key.is_send else ([], [region])
             thunk = self._alone(index)
             assert thunk
-            requests.append(self._lanes.submit(key, partial(thunk.begin, *sides)))
+            requests.append(self._lanes.submit(key, self._recorder.timed(thunk.begin, *sides)))
         return AllOf(requests)
 
     def check_start(self) -> None:

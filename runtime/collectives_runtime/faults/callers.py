@@ -39,6 +39,19 @@ def whereabouts(thread: int) -> str | None:
     return describe_source(innermost.f_code, innermost.f_lasti) if innermost else None
 
 
+def stack_of(thread: int) -> list[str]:
+    """Another thread's, outermost first, down to where it has called us."""
+    frame, lines = sys._current_frames().get(thread), list[str]()
+    while frame:
+        if _package(frame) == "collectives_runtime":
+            lines.clear()
+        elif not is_ours(frame) and _package(frame) != "runpy":
+            code = frame.f_code
+            lines.append(f"{code.co_name} at {describe_source(code, frame.f_lasti)}")
+        frame = frame.f_back
+    return lines[::-1]
+
+
 def _outside_libraries(frame: FrameType | None) -> FrameType | None:
     while frame and _is_library(frame.f_globals.get("__name__", "")):
         frame = frame.f_back

@@ -71,6 +71,8 @@ class RankStatus:
     pending: CallRecord | None = None
     #: The line that it is running now.
     location: str | None = None
+    #: How it got there, outermost first.
+    stack: Sequence[str] = ()
     history: History = ()
 
 
@@ -172,7 +174,13 @@ def _story(status: RankStatus, is_missing: bool) -> str:
         return f"is in {name_group(last.members)}, at its last call, {last}"
     else:
         now = f"is at {location}" if location else "is elsewhere"
+    frames = "".join(f"\n      {frame}" for frame in status.stack)
+    stack = (
+        f"\n    its stack, innermost last:{frames}"
+        if status.stack[1:] and not status.has_left
+        else ""
+    )
     if last is None:
-        return f"{now}; it has made no call"
+        return f"{now}; it has made no call{stack}"
     pending = f"\n    still pending: {status.pending}" if status.pending else ""
-    return f"{now}\n    last called, in {name_group(last.members)}: {last}{pending}"
+    return f"{now}\n    last called, in {name_group(last.members)}: {last}{pending}{stack}"

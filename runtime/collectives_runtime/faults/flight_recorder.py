@@ -1,21 +1,31 @@
-"""A bounded record of a rank's recent calls, and counters of all of them."""
+"""A rank's recent calls, and counters of all of them. Their times are in its `Record`."""
 
 import ctypes
+import secrets
+import weakref
 from collections import deque
-from collections.abc import Callable, Iterator, Set
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence, Set
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, islice
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from collectives_runtime import extensions
 from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.ops.calls import Link, fingerprint_of
 
 from .callers import describe_source
+from .record import JobPlace, Parties, Record, compact, join, proposed_place
+from .record_layout import are_later, recent_parts
+
+_timing = extensions.load("timing")
 
 #: More than the launches that CUDA queues, so the call that the GPU is stuck in is still here.
 CAPACITY = 2048
+
+#: Of one activity. Any others are looked up in Python at each call.
+_MOST_KNOWN_LINES = 64
 
 #: Stands for the algorithm of a call that moves no arrays.
 CONTROL = LaunchDimensions("control")
@@ -26,12 +36,15 @@ class Counter:
     calls: int = 0
     #: Of this rank's inputs.
     bytes: int = 0
+    #: How many have finished, with each replay of a graph, and their waits and transfers together.
+    finished: int = field(default=0, compare=False)
+    seconds: float = field(default=0.0, compare=False)
 
 
 class Tally(ctypes.Structure):
-    """A `Counter` that the native dispatcher can add to."""
+    """A `Counter` that the native dispatcher can add to. The record's `counter` has its times."""
 
-    _fields_ = (("calls", ctypes.c_int64), ("bytes", ctypes.c_int64))
+    _fields_ = tuple((name, ctypes.c_int64) for name in ("calls", "bytes", "counter"))
 
 
 class _Numbers(ctypes.Structure):
@@ -54,6 +67,14 @@ class Activity:
     fingerprint: int
     #: Gives the activity of the same call with other counts, as the native dispatcher records them.
     with_counts: "Callable[[bytes], Activity] | None" = None
+    #: The instructions that have made it, each with its site in the record.
+    sites: list[tuple[CodeType, int, int]] = field(default_factory=list)
+
+    def site_at(self, code: CodeType, instruction: int) -> int:
+        site = self.recorder.site_of(self, code, instruction)
+        if len(self.sites) < _MOST_KNOWN_LINES:
+            self.sites.append((code, instruction, site))
+        return site
 
 
 class CallRecord(NamedTuple):
@@ -67,6 +88,10 @@ class CallRecord(NamedTuple):
     threads: int | None
     #: "file:line: code"
     source: str
+    #: When this rank arrived, by `time.monotonic`, and its wait and transfer together. Both are
+    #: None until it has finished. In a graph they are those of the latest replay.
+    started: float | None = None
+    seconds: float | None = None
 
     def __str__(self) -> str:
         return f"{self.description} at {self.source}"
@@ -83,6 +108,8 @@ class RecorderHooks(NamedTuple):
 
     append: Callable[[StoredEntry], None]
     activity: Activity
+    sites: list[tuple[CodeType, int, int]]
+    timer: Any
     #: Two addresses.
     numbers: int
     tally: int
@@ -93,7 +120,10 @@ class RecorderHooks(NamedTuple):
 class FlightRecorder:
     """One group's part of the record. All groups of a world share `entries`."""
 
-    def __init__(self, members: tuple[int, ...], parent: "FlightRecorder | None" = None) -> None:
+    def __init__(
+        self, members: tuple[int, ...], parent: "FlightRecorder | None" = None, key: object = ()
+    ) -> None:
+        """`key` tells the group from the others of its world, and is equal on its members."""
         self.members = members
         self.entries: deque[StoredEntry] = parent.entries if parent else deque(maxlen=CAPACITY)
         self.counters: dict[tuple[str, str], Tally] = {}
@@ -104,6 +134,59 @@ class FlightRecorder:
         self._pending: dict[object, StoredEntry] = {}
         #: Gives such calls that a back end keeps outside any lane.
         self.pending_elsewhere: Callable[[], list[Entry]] = list
+        #: execution/native/record.h's Timer. It times nothing until there is a record.
+        self.timer = _timing.Timer()
+        self.kept_in: Record | None = None
+        if parent and parent.kept_in:
+            self.keep_in(parent.kept_in, parent._job_ranks, parent._world, key)
+
+    def proposal(self, rank: int) -> tuple[JobPlace, int]:
+        """What each rank of a new world tells the others."""
+        return proposed_place(rank, len(self.members)), secrets.randbits(32)
+
+    def join_job(self, proposals: Sequence[tuple[JobPlace, int]], rank: int) -> None:
+        if joined := join([place for place, _ in proposals], rank):
+            self.keep_in(*joined, world=proposals[0][1])
+
+    def keep_in(
+        self, record: Record, job_ranks: Sequence[int], world: int, key: object = ()
+    ) -> None:
+        """Before the first call. `job_ranks` are those of the world's ranks."""
+        self.kept_in, self._job_ranks, self._world = record, job_ranks, world
+        self._id = fingerprint_of(f"{world} {key}") % 0xFFFFFFFF + 1
+        self._everyone = Parties(compact(job_ranks[rank] for rank in self.members))
+        self._taken: list[int] = []
+        weakref.finalize(self, record.give_back, self._taken).atexit = False
+        self.timer.attach(record.times_address, self._id, record.memory)
+
+    def site_of(self, activity: Activity, code: CodeType, instruction: int) -> int:
+        assert self.kept_in
+        parties = self._everyone
+        if activity.links is not None:
+            peers = [(self._job_ranks[self.members[peer]], sends) for peer, sends in activity.links]
+            sides = ({peer for peer, sends in peers if sends == side} for side in (True, False))
+            parties = Parties((), *map(compact, sides))
+        return self.kept_in.site(
+            parties, activity.collective, activity.description, code, instruction
+        )
+
+    def timed(self, function: Callable[..., Any], *arguments: Any) -> Callable[[], Any]:
+        """A part of the call just recorded, for another thread to run."""
+        return partial(self.timer.run, self.timer.take_label(self.current), function, *arguments)
+
+    def note_failure(self, error: BaseException) -> None:
+        if self.kept_in:
+            self.kept_in.note_failure(f"{type(error).__name__}: {error}")
+
+    def totals(self) -> dict[tuple[str, str], Counter]:
+        times, totals = self.kept_in.current_times() if self.kept_in else None, {}
+        for key, tally in self.counters.items():
+            finished = ns = 0
+            if times is not None and tally.counter:
+                finished, ns = times["counters"][tally.counter].item()
+            if tally.calls:
+                totals[key] = Counter(tally.calls, tally.bytes, finished, ns / 1e9)
+        return totals
 
     @property
     def count(self) -> int:
@@ -130,7 +213,7 @@ class FlightRecorder:
         fingerprint: int | None = None,
         with_counts: Callable[[bytes], Activity] | None = None,
     ) -> Activity:
-        counter = self.counters.setdefault((collective, dimensions.algorithm), Tally())
+        counter = self._tally(collective, dimensions)
         fingerprint = fingerprint_of(description) if fingerprint is None else fingerprint
         return Activity(
             self,
@@ -148,7 +231,14 @@ class FlightRecorder:
         numbers, tally = map(ctypes.addressof, (self._numbers, activity.counter))
         is_transfer = activity.links is not None
         return RecorderHooks(
-            self.entries.append, activity, numbers, tally, activity.nbytes, is_transfer
+            self.entries.append,
+            activity,
+            activity.sites,
+            self.timer,
+            numbers,
+            tally,
+            activity.nbytes,
+            is_transfer,
         )
 
     def record(self, activity: Activity, caller: FrameType) -> int:
@@ -163,11 +253,13 @@ class FlightRecorder:
         counter = activity.counter
         counter.calls += 1
         counter.bytes += activity.nbytes
+        self.timer.issue(activity, activity.sites, caller, number, counter.counter, activity.nbytes)
         return number
 
     def retract(self) -> None:
         """Forget the call just recorded, which was refused before anything was sent."""
         stored, numbers = self._find(self.current), self._numbers
+        self.timer.expect_no_end(numbers.current)
         if numbers.current > 0:
             numbers.count -= 1
         else:
@@ -183,7 +275,7 @@ class FlightRecorder:
         """A call has found that its transport cannot be had, and takes another."""
         entry = self._find(number)
         if entry and (activity := entry[1]).dimensions not in (dimensions, CONTROL):
-            counter = self.counters.setdefault((activity.collective, dimensions.algorithm), Tally())
+            counter = self._tally(activity.collective, dimensions)
             for tally, calls in ((activity.counter, -1), (counter, 1)):
                 tally.calls += calls
                 tally.bytes += calls * activity.nbytes
@@ -215,6 +307,31 @@ class FlightRecorder:
     def recent(self, limit: int, *, all_groups: bool) -> list[CallRecord]:
         """Oldest first."""
         return list(map(as_record, islice(self.latest_first(all_groups=all_groups), limit)))[::-1]
+
+    def recent_with_times(self, limit: int) -> list[CallRecord]:
+        """This group's, oldest first."""
+        calls = self.recent(limit, all_groups=False)
+        if not self.kept_in:
+            return calls
+        parts, times = recent_parts(self.kept_in.current_times()), dict[int, tuple[int, int]]()
+        parts = parts[parts["call"] >> 32 == self._id]
+        for (_, _, call, start, ns), is_later in zip(parts.tolist(), are_later(parts), strict=True):
+            start, before = times.get(call % 2**32, (start, 0)) if is_later else (start, 0)
+            times[call % 2**32] = start, before + ns
+        return [
+            call._replace(started=found[0] / 1e9, seconds=found[1] / 1e9)
+            if (found := times.get(call.number % 2**32))
+            else call
+            for call in calls
+        ]
+
+    def _tally(self, collective: str, dimensions: LaunchDimensions) -> Tally:
+        if (key := (collective, dimensions.algorithm)) not in self.counters:
+            self.counters[key] = tally = Tally()
+            if self.kept_in:
+                tally.counter = self.kept_in.take_counter()
+                self._taken.append(tally.counter)
+        return self.counters[key]
 
     def _find(self, number: int) -> StoredEntry | None:
         if number == 0:

@@ -138,7 +138,9 @@ class Health:
     ) -> None:
         self.members, self.position, self.rank = members, position, members[position]
         self.timeout, self.channel, self.key = timeout, channel, key
-        self.recorder: FlightRecorder = FlightRecorder(members, parent.recorder if parent else None)
+        self.recorder: FlightRecorder = FlightRecorder(
+            members, parent.recorder if parent else None, key
+        )
         self.monitor: Monitor | None = None
         self.pending: PendingCalls | None = None
         #: Whether one of those has failed.
@@ -258,6 +260,7 @@ class Health:
         """Fail the group on this rank."""
         if self.can_fail:
             self.failed_at, self.refusal = clock.now(), error
+            self.recorder.note_failure(error)
             if monitor := self.monitor:
                 monitor.abort()
 

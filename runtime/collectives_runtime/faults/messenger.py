@@ -10,7 +10,7 @@ from typing import Any
 from collectives_runtime.errors import CollectiveError
 
 from . import clock
-from .callers import whereabouts
+from .callers import stack_of, whereabouts
 from .diagnosis import Question, RankStatus
 from .exit import say
 from .health import ISSUED, Health, Key
@@ -225,8 +225,9 @@ class Messenger:
                 health.note_all_left([*(how for _, how in heard.values()), *[DEAD] * len(dead)])
 
     def _status(self, health: Health, question: Question) -> RankStatus:
-        location = whereabouts(self._main_thread)
-        return replace(health.status(question), location=location, history=self.history())
+        location, stack = whereabouts(self._main_thread), stack_of(self._main_thread)
+        status = health.status(question)
+        return replace(status, location=location, stack=stack, history=self.history())
 
     def _handle(self, sender: int, kind: str, topic: Any, content: Any) -> None:
         health = self.groups.get(topic)

@@ -1,6 +1,7 @@
 """The ranks whose processes this one can see, and which of them have ended."""
 
 import os
+import socket
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -20,13 +21,20 @@ class Process(NamedTuple):
     started: int
 
 
+def boot_id() -> str:
+    """Equal in all containers of a host, until it restarts."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return socket.gethostname()
+
+
 def this_process() -> Process | None:
     """None where /proc is missing, or is that of another pid namespace."""
     try:
         if os.readlink("/proc/self") != str(os.getpid()):
             return None
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        realm = f"{boot} {os.readlink('/proc/self/ns/pid')}"
+        realm = f"{boot_id()} {os.readlink('/proc/self/ns/pid')}"
         return Process(realm, os.getpid(), _read_stat(Path("/proc/self"))[0])
     except OSError:
         return None

@@ -17,6 +17,7 @@ from .exit import abort_job, say
 from .health import Health, Key
 from .messenger import ANSWER_SECONDS, DYING_SECONDS, LEAVING_SECONDS, Messenger
 from .out_of_band import OutOfBand
+from .record import own_record
 from .wording import name_group, name_ranks
 
 TICK_SECONDS = 0.1
@@ -169,6 +170,8 @@ class Watchdog(Messenger):
         running.remove(self)
 
     def _tick(self) -> None:
+        if record := own_record():
+            record.beat()
         self.listen()
         for health in self._healths():
             self._watch(health)

@@ -30,6 +30,7 @@ from collectives_runtime.errors import ArgumentError, CollectiveError
 from collectives_runtime.faults.callers import user_frame
 from collectives_runtime.faults.health import Health
 from collectives_runtime.faults.neighbours import this_process
+from collectives_runtime.faults.record import JobPlace, Record
 from collectives_runtime.faults.wording import headline, name_ranks
 from collectives_runtime.memory.host import HostMemory
 from collectives_runtime.memory.interface import Memory
@@ -49,6 +50,8 @@ def simulated_worlds(size: int, timeout: float) -> tuple[Cluster, list[Communica
     job = WorldInfo("simulated", HostMemory(), (Placement(socket.gethostname()),) * size)
     healths = (Health(tuple(range(size)), rank, timeout, cluster) for rank in range(size))
     bootstraps = [ThreadBootstrap(cluster, health) for health in healths]
+    for rank, bootstrap in enumerate(bootstraps):
+        bootstrap.health.recorder.keep_in(Record(JobPlace("", rank, size)), range(size), world=0)
     return cluster, [Communicator(job, bootstrap, simulated.connect) for bootstrap in bootstraps]
 
 
@@ -80,15 +83,21 @@ def start_world(
     bootstrap = _open_bootstrap(comm, (store, rank, size), timeout)
     try:
         options = f"backend={backend!r}, check={check}, tuned={tuned}, topology={topology}"
-        activity = bootstrap.health.recorder.activity("init", f"init({options})")
-        bootstrap.health.recorder.record(activity, user_frame())
+        recorder = bootstrap.health.recorder
+        recorder.record(recorder.activity("init", f"init({options})"), user_frame())
         # One rank reads, so all agree even if their disks do not.
         profiles = read_profiles() if tuned and bootstrap.health.rank == 0 else {}
-        own = socket.gethostname(), this_process(), profiles
-        hosts, processes, files = zip(
+        own = (
+            socket.gethostname(),
+            this_process(),
+            profiles,
+            recorder.proposal(bootstrap.health.rank),
+        )
+        hosts, processes, files, proposals = zip(
             *bootstrap.all_gather(fingerprint_of(options), own), strict=True
         )
         bootstrap.health.channel.watch(processes)
+        recorder.join_job(proposals, bootstrap.health.rank)
         placements = tuple(map(Placement, hosts))
         job = WorldInfo("host", HostMemory(), placements, check, tuned, topology, files[0])
         if backend != "host" and (cuda_job := _on_gpus(job, bootstrap, device, backend == "cuda")):

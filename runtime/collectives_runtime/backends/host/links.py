@@ -97,7 +97,11 @@ class SharedLinks:
 
         size = len(self.health.members)
         links = kernels.Links(
-            size=size, slot_bytes=slot_bytes(size), wait=self.wait, start_thread=start_thread
+            size=size,
+            slot_bytes=slot_bytes(size),
+            wait=self.wait,
+            start_thread=start_thread,
+            timer=self.health.recorder.timer,
         )
         self._progress = progress = Progress(self.health, links)
         self._lanes.native.append(progress)

@@ -2,14 +2,16 @@
 #pragma once
 
 #include "common.h"
+#include "record.h"
 
 struct recorder {
-  PyObject *append, *activity;
+  PyObject *append, *activity, *sites;
+  Timer *timer;
   struct {
     int64_t count, transfer_count, current;
   } *numbers;
   struct {
-    int64_t calls, bytes;
+    int64_t calls, bytes, counter;
   } *tally;
   long long bytes;
   int is_transfer;

@@ -92,7 +92,10 @@ static bool advance_all(struct links *links) {
       struct message *message = end->first;
       end->first = message->next;
       if (message->spread) make_copy(message->spread);
-      atomic_fetch_sub(&message->batch->left, 1);
+      struct batch *batch = message->batch;
+      if (batch->is_timed && batch->left == 1)
+        atomic_store_explicit(&batch->ended_at, now_ns(), memory_order_relaxed);
+      atomic_fetch_sub(&batch->left, 1);
     }
     if (end->first) place = &end->next_busy;
     else *place = end->next_busy;

@@ -14,6 +14,7 @@
 
 #include "launcher.h"
 #include "meeting.h"
+#include "record.h"
 
 enum { RING_SLOTS = 4 };
 
@@ -27,6 +28,9 @@ struct batch {
   _Atomic int left;
   // The peer whose message differs from ours, or -1. That direction then stands still.
   _Atomic int differing_peer;
+  // If it `is_timed`: when its last message ended.
+  bool is_timed;
+  _Atomic int64_t ended_at;
 };
 
 struct message {

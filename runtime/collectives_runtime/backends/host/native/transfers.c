@@ -23,6 +23,7 @@ typedef struct {
   PyObject_HEAD
   struct links links;
   int size;
+  Timer *timer;
   // Python's `wait(request)`, which raises unless the request finishes.
   PyObject *wait;
   // A list of what keeps the rings mapped, and a function to call before the first non-blocking
@@ -41,6 +42,7 @@ typedef struct {
 struct Request {
   PyObject_VAR_HEAD
   struct batch batch;
+  struct stopwatch watch;
   Links *links;
   // Of a non-blocking call; else NULL and 0.
   PyObject *owners[3], *entry;
@@ -66,9 +68,15 @@ static void hold(Links *links, Request *request) {
   if (links->is_parked) unpark(links);
 }
 
+static void stop_timing(Request *request) {
+  bool has_finished = !request->batch.left;
+  stop_stopwatch(&request->watch, has_finished, request->batch.ended_at);
+}
+
 // Once no thread can touch its arrays.
 static void let_go(Request *request) {
   Links *links = request->links;
+  stop_timing(request);
   if (!request->serial) return;
   *(request->older ? &request->older->later : &links->oldest) = request->later;
   *(request->later ? &request->later->older : &links->latest) = request->older;
@@ -107,6 +115,8 @@ static Request *post(Links *links, const struct envelope *envelopes, const struc
       self->messages[k].spread = memcpy(room++, operand->copies, sizeof *room);
   }
   make_copies(call->x, call->x_count);
+  self->watch = start_stopwatch(links->timer, take_label(links->timer, call->number));
+  self->batch.is_timed = self->watch.times, atomic_init(&self->batch.ended_at, 0);
   post_messages(&links->links, self->messages, count);
   if (call->is_async && !is_stopped(&links->links)) hold(links, self);
   return self;
@@ -114,6 +124,7 @@ static Request *post(Links *links, const struct envelope *envelopes, const struc
 
 static void request_dealloc(Request *self) {
   if (self->batch.left) stop(&self->links->links);  // a blocking call was cut short
+  stop_timing(self);
   for (int k = 0; k < 3; k++) Py_XDECREF(self->owners[k]);
   Py_XDECREF(self->entry);
   Py_DECREF(self->links);
@@ -210,7 +221,7 @@ static enum launch_outcome launch(struct launcher *launcher, struct launch *call
   if (!request) return FAILED;
   if (call->is_async) return call->request = (PyObject *)request, LAUNCHED;
   PyObject *none = request_wait(request, NULL);
-  if (!none) stop(&self->links->links);  // a traceback may keep the request alive
+  if (!none) stop(&self->links->links), stop_timing(request);  // a traceback may keep it alive
   Py_DECREF(request);
   Py_XDECREF(none);
   return none ? LAUNCHED : FAILED;
@@ -238,7 +249,9 @@ static PyObject *links_post(Links *self, PyObject *arguments) {
   for (int k = 0; k < count; k++)
     operands[k].address = addresses[k], call.x_count += envelopes[k].is_send;
   call.x = operands, call.out = operands + call.x_count, call.out_count = count - call.x_count;
-  call.is_async = call.entry != Py_None;
+  // ByDirection times a blocking call.
+  if ((call.is_async = call.entry != Py_None))
+    call.number = PyLong_AsLongLong(PyTuple_GET_ITEM(call.entry, 0));
   Request *request = post(self, envelopes, &call);
   PyMem_Free(operands);
   return (PyObject *)request;
@@ -323,16 +336,17 @@ static PyObject *links_close(Links *self, PyObject *Py_UNUSED(nothing)) {
 }
 
 static PyObject *links_new(PyTypeObject *type, PyObject *arguments, PyObject *keywords) {
-  static char *names[] = {"size", "slot_bytes", "wait", "start_thread", NULL};
+  static char *names[] = {"size", "slot_bytes", "wait", "start_thread", "timer", NULL};
   int size;
   Py_ssize_t slot_bytes;
-  PyObject *wait, *start_thread;
-  if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "$inOO", names, &size, &slot_bytes, &wait,
-                                   &start_thread))
+  PyObject *wait, *start_thread, *timer;
+  if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "$inOOO", names, &size, &slot_bytes, &wait,
+                                   &start_thread, &timer))
     return NULL;
   Links *self = (Links *)type->tp_alloc(type, 0);
   if (!self) return NULL;
   self->size = size, self->wait = Py_NewRef(wait), self->start_thread = Py_NewRef(start_thread);
+  self->timer = (Timer *)Py_NewRef(timer);
   self->links.slot_bytes = slot_bytes, self->links.generation = generation;
   if ((self->links.ends = PyMem_Calloc(size, sizeof *self->links.ends)) &&
       (self->mappings = PyList_New(0)))
@@ -351,7 +365,7 @@ static void links_dealloc(Links *self) {
   PyObject_GC_UnTrack(self);
   Py_XDECREF(self->mappings);
   Py_XDECREF(self->start_thread);
-  Py_DECREF(self->wait);
+  Py_DECREF(self->wait), Py_DECREF(self->timer);
   PyMem_Free(self->links.ends);
   Py_TYPE(self)->tp_free(self);
 }

@@ -1,0 +1,1 @@
+"""`collectives inspect`: from the ranks' records to who keeps whom waiting, and where."""

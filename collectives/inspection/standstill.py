@@ -1,0 +1,99 @@
+"""Where each rank stands, and which ranks the others wait for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from .records import JobRecords, RankRecord, Site
+
+#: A call that has lasted this long, in a running job, is worth a word.
+_STUCK_SECONDS = 1.0
+
+
+@dataclass(frozen=True)
+class LastCall:
+    site: Site
+    finished: bool
+    #: record.h's, which holds the group and the call's number.
+    call: int = 0
+    #: False if the GPU has not reached it, the call is still connecting, or it has failed.
+    is_under_way: bool = False
+    #: For how long it has been under way, or else for how long the rank has made no call.
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Standstill:
+    #: By waiting rank.
+    waits_for: Mapping[int, frozenset[int]]
+    #: Those that are waited for, and wait for nobody.
+    culprits: list[int]
+
+
+def last_call(record: RankRecord) -> LastCall | None:
+    totals, sites = record.totals, record.sites
+    if running := np.flatnonzero(totals["running"] > 0).tolist():
+        # A pending recv need not hold the rank up.
+        at = max(running, key=lambda at: (bool(sites[at].members), totals["begun_at"][at]))
+        seconds = record.seconds_since(totals["begun_at"][at])
+        return LastCall(sites[at], False, int(totals["begun"][at]), True, seconds)
+    quiet = record.seconds_since(record.header["quiet_since"]) if record.stack else 0.0
+    at = int(totals["issued_as"].argmax())
+    site = sites[at]
+    is_alone = site.members | site.sends_to | site.recvs_from == {record.rank}
+    if totals["issued"][at] != totals["ended"][at]:
+        return LastCall(site, is_alone, int(totals["issued"][at]), False, quiet)
+    if len(record.recent):
+        return LastCall(sites[record.recent_sites[-1]], True, seconds=quiet)
+    return None
+
+
+def find_standstill(job: JobRecords, calls: Mapping[int, LastCall | None]) -> Standstill | None:
+    """None if the job is moving, or has ended well."""
+    unfinished = {rank: call for rank, call in calls.items() if call and not call.finished}
+    waiting = {rank: call for rank, call in unfinished.items() if call.is_under_way} or unfinished
+    has_died = any(r.state == "killed" or r.failure for r in job.records.values())
+    if not has_died and all(call.seconds < _STUCK_SECONDS for call in waiting.values()):
+        return None
+    waits_for, absent_from = {}, dict[tuple[int, frozenset[int]], frozenset[int]]()
+    for rank, call in waiting.items():
+        if not call.site.members:
+            waits_for[rank] = _absent_peers(rank, call.site, waiting)
+            continue
+        if (key := (call.call, call.site.members)) not in absent_from:
+            absent_from[key] = _absent_members(job, rank, call, waiting)
+        waits_for[rank] = absent_from[key]
+    awaited = frozenset[int]().union(*set(waits_for.values()))
+    return Standstill(waits_for, sorted(rank for rank in awaited if not waits_for.get(rank)))
+
+
+def _absent_peers(rank: int, site: Site, waiting: Mapping[int, LastCall]) -> frozenset[int]:
+    def answers(peer: int) -> bool:
+        theirs = waiting[peer].site
+        return (peer in site.sends_to and rank in theirs.recvs_from) or (
+            peer in site.recvs_from and rank in theirs.sends_to
+        )
+
+    peers = (site.sends_to | site.recvs_from) - {rank}
+    return frozenset(peer for peer in peers if peer not in waiting or not answers(peer))
+
+
+def _absent_members(
+    job: JobRecords, rank: int, call: LastCall, waiting: Mapping[int, LastCall]
+) -> frozenset[int]:
+    # Every replay of a graph has the same numbers.
+    is_replay = call.call in job.records[rank].recent["call"]
+
+    def has_come(member: int) -> bool:
+        if member not in job.records:
+            return False
+        if member in waiting and waiting[member].call == call.call:
+            return True
+        if call.is_under_way:
+            return not is_replay and call.call in job.records[member].recent["call"]
+        # The same group, and a number that is no lower. Sends and recvs count down from 2^32.
+        ahead = job.records[member].totals["issued"] - np.uint64(call.call)
+        return bool((ahead < 1 << 30).any())
+
+    return frozenset(member for member in call.site.members if not has_come(member))

@@ -1,0 +1,286 @@
+"""One rank's record: the times of its calls, in memory that a file keeps if the rank is killed."""
+
+import atexit
+import contextlib
+import json
+import linecache
+import mmap
+import os
+import secrets
+import socket
+import sys
+import threading
+import time
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
+from types import CodeType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collectives_runtime.errors import ArgumentError
+
+from . import record_folder
+from .callers import line_number, stack_of
+from .neighbours import boot_id
+from .record_layout import (
+    COUNTERS,
+    FORMAT,
+    MAGIC,
+    NOTES_BYTES,
+    OTHER_LINES,
+    RECORD,
+    SITES,
+    STACK_BYTES,
+    progress,
+)
+
+SWITCH_VARIABLE = "COLLECTIVES_RECORD"
+#: `collectives run` sets it, to know the records of the job that it has started.
+LAUNCH_VARIABLE = "COLLECTIVES_LAUNCH"
+
+_BEAT_SECONDS = 0.25
+#: Further shapes and options of one line's calls share a site.
+_SITES_FOR_A_LINE = 4
+_LONGEST_TEXT, _LONGEST_FAILURE = 200, 4000
+
+
+#: Most groups are a range, which keeps a large job's records short.
+Ranks = range | tuple[int, ...]
+
+
+class JobPlace(NamedTuple):
+    """A process's, in the widest world that it has joined."""
+
+    job: str
+    rank: int
+    size: int
+
+
+class Parties(NamedTuple):
+    """Who takes part in a call, as ranks of the job."""
+
+    #: Of a collective.
+    members: Ranks = ()
+    sends_to: Ranks = ()
+    recvs_from: Ranks = ()
+
+
+class Record:
+    def __init__(self, place: JobPlace, path: Path | None = None) -> None:
+        """Without a `path` it is in this process's memory alone."""
+        self.path, self._lock, self._main_thread = path, threading.RLock(), threading.get_ident()
+        #: Of a file that is not mapped, and so is written at every beat.
+        self._copy_to: int | None = None
+        if path and record_folder.is_safe_to_map(
+            file := record_folder.create(path, RECORD.itemsize)
+        ):
+            self.memory = mmap.mmap(file, RECORD.itemsize)
+        else:
+            self.memory = mmap.mmap(-1, RECORD.itemsize, mmap.MAP_PRIVATE)
+            self._copy_to = file if path else None
+        whole = np.frombuffer(self.memory, RECORD)
+        self._all, self._header, self.times = whole[0], whole[0]["header"], whole[0]["times"]
+        self.times_address = whole["times"].ctypes.data
+        self.has_failure = False
+        #: Each brings in the times that a GPU has taken.
+        self.collectors: list[Callable[[], None]] = []
+        self._sites: dict[Hashable, int] = {}
+        self._sites_of_line: Counter[Hashable] = Counter()
+        self._free_counters = list(range(COUNTERS - 1, 0, -1))
+        self._next_beat, self._progress = 0.0, -1
+        now = time.monotonic_ns()
+        self._set(format=FORMAT, pid=os.getpid(), started_on=time.time_ns(), started_at=now)
+        self._set(host=socket.gethostname(), boot=boot_id(), alive_at=now, stack_progress=-1)
+        self._set(launch=os.environ.get(LAUNCH_VARIABLE, ""), **place._asdict(), magic=MAGIC)
+        self.place = place
+        self._write_copy(RECORD.itemsize)
+
+    def move_to(self, place: JobPlace) -> None:
+        self.place = place
+        self._set(**place._asdict())
+        if self.path:
+            with contextlib.suppress(OSError):
+                name = record_folder.file_name(place.job, place.rank)
+                self.path = self.path.rename(self.path.with_name(name))
+
+    def site(
+        self, parties: Parties, collective: str, description: str, code: CodeType, instruction: int
+    ) -> int:
+        line = line_number(code, instruction)
+        key = parties, collective, code.co_filename, line
+        with self._lock:
+            if site := self._sites.get((key, description)):
+                return site
+            if self._sites_of_line[key] >= _SITES_FOR_A_LINE or len(self._sites) > SITES // 2:
+                description = f"{collective}(...)"
+                if site := self._sites.get((key, description)):
+                    return site
+            if len(self._sites) + 1 == SITES or not self._note(
+                collective=collective,
+                description=description[:_LONGEST_TEXT],
+                source=f"{code.co_filename}:{line}",
+                code=linecache.getline(code.co_filename, line).strip()[:_LONGEST_TEXT],
+                **{name: _as_runs(ranks) for name, ranks in parties._asdict().items()},
+            ):
+                return OTHER_LINES
+            self._sites_of_line[key] += 1
+            return self._sites.setdefault((key, description), len(self._sites) + 1)
+
+    def current_times(self) -> np.void:
+        for collect in self.collectors:
+            collect()
+        return self.times
+
+    def take_counter(self) -> int:
+        """0, which nobody reads, once they have run out."""
+        with self._lock:
+            counter = self._free_counters.pop() if self._free_counters else 0
+        self.times["counters"][counter] = 0
+        return counter
+
+    def give_back(self, counters: Sequence[int]) -> None:
+        self._free_counters.extend(filter(None, counters))
+
+    def note_failure(self, text: str) -> None:
+        """Only the first, from which others follow."""
+        with self._lock:
+            if not self.has_failure:
+                self.has_failure = self._note(failure=text[:_LONGEST_FAILURE])
+        self._write_copy()
+
+    def beat(self) -> None:
+        """From a thread that runs whatever the rank does. A rank that makes no calls says where
+        it is."""
+        self._set(alive_at=time.monotonic_ns())
+        if (now := time.monotonic()) < self._next_beat:
+            return
+        self._next_beat, before, self._progress = (
+            now + _BEAT_SECONDS,
+            self._progress,
+            progress(self.times),
+        )
+        if before == self._progress:
+            stack = "\n".join(stack_of(self._main_thread))
+            self._all["stack"] = stack.encode(errors="backslashreplace")[-STACK_BYTES:]
+            self._set(stack_progress=before)
+        else:
+            self._set(quiet_since=time.monotonic_ns())
+        self._write_copy()
+
+    def note_exit(self) -> None:
+        self._set(has_exited=True, alive_at=time.monotonic_ns())
+        self._write_copy()
+
+    def _set(self, **fields: Any) -> None:
+        for name, value in fields.items():
+            self._header[name] = os.fsencode(value) if isinstance(value, str) else value
+
+    def _note(self, **note: Any) -> bool:
+        """Whether there was room."""
+        line, start = f"{json.dumps(note)}\n".encode(), int(self._header["notes_bytes"])
+        if start + len(line) > NOTES_BYTES:
+            return False
+        self._all["notes"][start : start + len(line)] = np.frombuffer(line, "u1")
+        self._set(notes_bytes=start + len(line))
+        return True
+
+    def _write_copy(self, nbytes: int = 0) -> None:
+        if self._copy_to is not None:
+            nbytes = nbytes or RECORD.itemsize - NOTES_BYTES + int(self._header["notes_bytes"])
+            with contextlib.suppress(OSError):
+                os.pwrite(self._copy_to, self.memory[:nbytes], 0)
+
+
+def compact(ranks: Iterable[int]) -> Ranks:
+    if not (ranks := sorted(ranks)):
+        return ()
+    run = range(ranks[0], ranks[-1] + 1, max(ranks[1] - ranks[0], 1) if ranks[1:] else 1)
+    return run if list(run) == ranks else tuple(ranks)
+
+
+def _as_runs(members: Ranks) -> list[tuple[int, int, int]]:
+    """Each is the arguments of a range."""
+    if isinstance(members, range):
+        return [(members.start, members.stop, members.step)]
+    return [(rank, rank + 1, 1) for rank in members]
+
+
+#: This process's, from its first world on.
+_own: Record | None = None
+_is_temporary = False
+
+
+def own_record() -> Record | None:
+    return _own
+
+
+def proposed_place(rank: int, size: int) -> JobPlace:
+    """What a rank tells the others in `init`."""
+    if os.environ.get(SWITCH_VARIABLE, "") not in ("", "on", "off"):
+        raise ArgumentError(f"{SWITCH_VARIABLE} is {os.environ[SWITCH_VARIABLE]!r}; give on or off")
+    if _own and _own.place.size >= size:
+        return _own.place
+    moment = time.time()
+    date = time.strftime("%Y%m%d-%H%M%S", time.gmtime(moment))
+    return JobPlace(f"{date}.{int(moment % 1 * 1000):03}-{secrets.token_hex(3)}", rank, size)
+
+
+def join(places: Sequence[JobPlace], rank: int) -> tuple[Record, tuple[int, ...]] | None:
+    """This process's record, given what all ranks of a world have proposed, and their ranks in the
+    job. None if recording is off."""
+    global _own
+    if os.environ.get(SWITCH_VARIABLE) == "off":
+        return None
+    if len({place.job for place in places}) > 1 and not (_own and places[rank] == _own.place):
+        places = [JobPlace(places[0].job, each, len(places)) for each in range(len(places))]
+    if not _own:
+        _own = _open(places[rank])
+        atexit.register(_at_exit, Record.note_exit)  # which runs before the wait for other ranks
+    elif _own.place != places[rank]:
+        _own.move_to(places[rank])
+    return _own, tuple(place.rank for place in places)
+
+
+def _open(place: JobPlace) -> Record:
+    global _is_temporary
+    chosen = record_folder.chosen_folder()
+    try:
+        folder = chosen or record_folder.default_folder()
+        if not chosen:
+            with contextlib.suppress(OSError):
+                record_folder.remove_old_jobs(folder, but=place.job)
+        _is_temporary = not chosen
+        return Record(place, folder / record_folder.file_name(place.job, place.rank))
+    except OSError as error:
+        if chosen:
+            with contextlib.suppress(Warning):  # which a filter may have made an error
+                warnings.warn(
+                    f"rank {place.rank} keeps no record in {chosen}: {error}", stacklevel=1
+                )
+        return Record(place)
+
+
+def _remove_if_clean(record: Record) -> None:
+    is_clean = not (record.has_failure or hasattr(sys, "last_value"))
+    if record.path and _is_temporary and is_clean:
+        with contextlib.suppress(OSError):
+            record.path.unlink()
+    else:
+        record.note_exit()
+
+
+def _at_exit(step: Callable[[Record], None]) -> None:
+    if _own:
+        step(_own)
+
+
+def _disown() -> None:
+    global _own
+    _own = None
+
+
+atexit.register(_at_exit, _remove_if_clean)
+os.register_at_fork(after_in_child=_disown)

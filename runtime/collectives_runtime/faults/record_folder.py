@@ -1,0 +1,86 @@
+"""Where ranks keep their records, and for how long."""
+
+import contextlib
+import fcntl
+import os
+import stat
+import tempfile
+from pathlib import Path
+
+from .record_layout import SUFFIX
+
+FOLDER_VARIABLE = "COLLECTIVES_RECORD_DIR"
+#: In the default folder.
+DEAD_JOBS_KEPT = 5
+#: Once a file has its blocks on one of these, no write to its mapping can fail. Elsewhere a full
+#: disk would end the process, or other hosts would not see what it writes.
+_SAFE_TO_MAP = {"tmpfs", "ext2", "ext3", "ext4", "xfs", "overlay"}
+
+
+def chosen_folder() -> Path | None:
+    return Path(name).absolute() if (name := os.environ.get(FOLDER_VARIABLE)) else None
+
+
+def default_folder() -> Path:
+    """Raises OSError if it is there, and is not this user's alone."""
+    folder = Path(tempfile.gettempdir(), f"collectives-records-{os.getuid()}")
+    with contextlib.suppress(FileNotFoundError):
+        found = folder.lstat()
+        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o77:
+            raise PermissionError(f"{folder} is not a folder of this user's alone")
+    return folder
+
+
+def file_name(job: str, rank: int) -> str:
+    return f"{job}-rank{rank}{SUFFIX}"
+
+
+def create(path: Path, nbytes: int) -> int:
+    """The descriptor of a new file with all its blocks. It is locked until this process ends."""
+    path.parent.mkdir(0o700, parents=True, exist_ok=True)
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+    with contextlib.suppress(OSError):  # not every file system has locks
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    try:
+        os.posix_fallocate(descriptor, 0, nbytes)
+    except OSError:
+        os.close(descriptor)
+        path.unlink()
+        raise
+    return descriptor
+
+
+def is_locked(descriptor: int) -> bool:
+    """By another process. Closing any descriptor of its own record would unlock that."""
+    try:
+        os.lockf(descriptor, os.F_TEST, 0)
+    except OSError as error:
+        return isinstance(error, BlockingIOError | PermissionError)
+    return False
+
+
+def is_safe_to_map(descriptor: int) -> bool:
+    with contextlib.suppress(OSError, IndexError, StopIteration):
+        facts = Path(f"/proc/self/fdinfo/{descriptor}").read_text()
+        mount = facts.split("mnt_id:")[1].split()[0]
+        mounts = Path("/proc/self/mountinfo").read_text(errors="replace").splitlines()
+        line = next(line for line in mounts if line.startswith(f"{mount} "))
+        return line.partition(" - ")[2].split()[0] in _SAFE_TO_MAP
+    return False
+
+
+def remove_old_jobs(folder: Path, but: str) -> None:
+    """All but the latest few that are dead. A job's name starts with its date."""
+    jobs: dict[str, list[Path]] = {}
+    for path in folder.glob(f"*{SUFFIX}"):
+        jobs.setdefault(path.name.rpartition("-")[0], []).append(path)
+    dead = [job for job in sorted(jobs) if job != but and not any(map(_is_in_use, jobs[job]))]
+    for job in dead[:-DEAD_JOBS_KEPT]:
+        for path in jobs[job]:
+            path.unlink(missing_ok=True)
+
+
+def _is_in_use(path: Path) -> bool:
+    with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        return is_locked(file.fileno())
+    return False
