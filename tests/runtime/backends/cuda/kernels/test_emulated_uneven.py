@@ -84,7 +84,7 @@ def test_any_two_slices_that_share_a_row_of_the_output_fail_the_call(per_peer):
     for _ in range(4):
         group = EmulatedGroup(3, timeout=0.5)
         problem = ragged_problem(rng, 3, per_peer, 1, (3,), "int8")
-        for _, _, (starts, sizes, places, due), _ in problem:
+        for _, _, (starts, sizes, _, due), _ in problem:
             starts[:], sizes[:], due[:] = 0, 2, 2
         problem = [(x, np.zeros((6 * per_peer, 3), "int8"), *rest) for x, _, *rest in problem]
         places = 2 * rng.permutation(3 * per_peer)
