@@ -1,8 +1,6 @@
 """Calls on Python objects and numbers. They travel as bytes, on the group's own back ends."""
 
 import functools
-import marshal
-import operator
 import pickle
 import struct
 from collections.abc import Callable, Sequence
@@ -23,7 +21,14 @@ from collectives_runtime.faults.wording import headline
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import info_of
 from collectives_runtime.ops.calls import ArrayInfo, Call, Shape
-from collectives_runtime.ops.numerics import check_reducible, identity, simplest_form
+from collectives_runtime.ops.scalars import (
+    PLAIN_NUMBERS,
+    check_op,
+    combine,
+    decode,
+    encode,
+    neutral,
+)
 from collectives_runtime.ops.specs import Announcement, check_call, check_scan, spec_of
 from collectives_runtime.ops.uneven import (
     COUNTED,
@@ -35,30 +40,16 @@ from collectives_runtime.ops.uneven import (
 )
 
 from .communicator import Communicator
-from .plan_cache import MISSES, CallKey
+from .plan_cache import MISSES, CallKey, PlanCache
 
 #: A fingerprint, a length, and bytes. A number or a short text needs no second step.
 _HEADER = struct.Struct("qq112s")
 _INLINE_BYTES = _HEADER.size - struct.calcsize("qq")
 
-_NUMBERS = (bool, int, float, complex)
-PLAIN_NUMBERS = frozenset(_NUMBERS)
-_COMBINE: dict[str, Callable[[Any, Any], Any]] = {
-    "sum": operator.add,
-    "avg": operator.add,
-    "prod": operator.mul,
-    "min": lambda a, b: b if b < a or b != b else a,  # NaN wins
-    "max": lambda a, b: b if b > a or b != b else a,
-    "and": operator.and_,
-    "or": operator.or_,
-    "xor": operator.xor,
-}
-
 
 def takes_number(call_key: CallKey, x: Any) -> bool:
-    """NumPy's scalars are arrays."""
     return call_key[0] in ("all_reduce", "reduce", "broadcast", "scan") and (
-        type(x) in PLAIN_NUMBERS or (isinstance(x, _NUMBERS) and not isinstance(x, np.generic))
+        type(x) in PLAIN_NUMBERS or isinstance(x, int | float | complex)
     )
 
 
@@ -127,11 +118,13 @@ class Objects:
         self._announcement = cached(self._plan_announcement)
         self._swap_of_counts = cached(self._plan_swap_of_counts)
         self._number_calls: dict[tuple[type, CallKey], _NumberCall] = {}
+        self._scalar_plans = PlanCache(communicator)
 
     def clear(self) -> None:
         self._announcement.cache_clear()
         self._swap_of_counts.cache_clear()
         self._number_calls.clear()
+        self._scalar_plans.clear()
 
     def all_gather(self, obj: Any, name: str = "all_gather_object", detail: str = "") -> list[Any]:
         payloads = self._announcement(name, detail).gather(_pickled(obj), user_frame())
@@ -146,26 +139,23 @@ class Objects:
     def on_number(
         self, call_key: CallKey, x: Any, out: Any, async_op: bool, caller: FrameType
     ) -> Any:
-        """In Python's own arithmetic, so that an int never wraps."""
         try:
             call = None if out is not None or async_op else self._number_calls[type(x), call_key]
         except MISSES:
             call = None
+        if not call and isinstance(x, np.generic) and (out is not None or async_op):
+            return self._as_array(call_key, x, out, async_op, caller)
         try:
             announcement, op, sources, identity = call or self._plan_number(
                 call_key, x, out, async_op
             )
-            # marshal takes half of pickle's time, but no subclass.
-            payload = marshal.dumps(x if type(x) in PLAIN_NUMBERS else _pickled(x))
-            payloads = announcement.gather(payload, caller)
+            payloads = announcement.gather(encode(x, _pickled), caller)
         except ArgumentError as error:
             raise refused(call_key[0], self._communicator.health, error) from None
         if sources is None:
             return None
-        numbers = list(map(marshal.loads, payloads[sources]))
-        if bytes in map(type, numbers):
-            numbers = [pickle.loads(n) if type(n) is bytes else n for n in numbers]
-        return identity if not numbers else _fold(numbers, op) if op else numbers[0]
+        given = payloads[sources]
+        return identity if not given else combine(given, op) if op else decode(given[0])
 
     def of_color(self, color: Any, key: Any) -> list[int]:
         """The positions that give this rank's color, in order."""
@@ -208,6 +198,16 @@ class Objects:
             health.give_up(Cause.COUNTS, detail=trouble)
         return due
 
+    def _as_array(
+        self, call_key: CallKey, x: Any, out: Any, async_op: bool, caller: FrameType
+    ) -> Any:
+        """In a call that needs an array, a NumPy scalar is one of no dimensions."""
+        try:
+            plan = self._scalar_plans.plans[((), x.dtype, *call_key)]
+        except MISSES:
+            plan = self._scalar_plans.find(call_key, x)
+        return (plan.start if async_op else plan.run)(x, out, caller)
+
     def _plan_number(self, call_key: CallKey, x: Any, out: Any, async_op: bool) -> _NumberCall:
         if out is not None or async_op:
             raise ArgumentError("out and async_op need an array; convert x with world.xp.asarray")
@@ -217,9 +217,8 @@ class Objects:
         options = dict(zip(spec.options, values, strict=True))
         root = as_position(options.get("root", self._me), "root", self._size)
         if spec.reduces:
-            dtype = np.dtype(next(kind for kind in _NUMBERS if isinstance(x, kind)))
             op, exclusive = options["op"], options.get("exclusive")
-            check_reducible(np.dtype(float) if op == "avg" and dtype.kind == "i" else dtype, op)
+            check_op(x, op)
             check_scan(op, bool(exclusive))
             words = ["a number", *(f"{option}={value!r}" for option, value in options.items())]
             sources = slice(None if exclusive is None else self._me + 1 - exclusive)
@@ -227,7 +226,7 @@ class Objects:
                 self._announcement(name, ", ".join(words)),
                 op,
                 sources if root == self._me else None,
-                identity(dtype, op).item() if exclusive else None,
+                neutral(x, op) if exclusive else None,
             )
         else:
             call = _NumberCall(
@@ -264,10 +263,3 @@ def _pickled(obj: Any) -> bytes:
         raise ArgumentError(
             f"the object cannot be pickled ({headline(error)}); pass plain data"
         ) from error
-
-
-def _fold(numbers: Sequence[Any], op: str) -> Any:
-    if type(numbers[0]) is bool and all(type(number) is bool for number in numbers):
-        op = simplest_form(np.dtype(bool), op)[1]
-    total = functools.reduce(_COMBINE[op], numbers)
-    return total / len(numbers) if op == "avg" else total

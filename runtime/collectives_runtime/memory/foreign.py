@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+from numbers import Number
 from typing import Any
 
 import numpy as np
@@ -52,9 +53,10 @@ def borrow(array: Any, name: str) -> Array:
             return _borrow_dlpack(array)
     except (BufferError, RuntimeError, TypeError, ImportError) as error:
         raise ArgumentError(f"cannot use the memory of {name}: {error}") from None
-    raise ArgumentError(
-        f"{name} is a {type(array).__name__}, not a plain array; convert it with world.xp.asarray"
-    )
+    advice = "convert it with world.xp.asarray"
+    if not (isinstance(array, Number | list | tuple | range) or hasattr(array, "__array__")):
+        advice = "pass an array, or send any object with broadcast_object or all_gather_object"
+    raise ArgumentError(f"{name} is a {type(array).__name__}, not a plain array; {advice}")
 
 
 def inspect(array: Any, name: str) -> tuple[ArrayInfo, bool]:

@@ -3,6 +3,7 @@
 import enum
 import math
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -32,7 +33,7 @@ def test_numbers_and_objects(world):
             2.5 * size,
             2**70 + last,
             last / 2,
-            True,
+            1,
             2j**size,
             sum(range(size)) if me == last else None,
             last + 0.5,
@@ -71,3 +72,53 @@ def test_a_subclass_of_a_number_may_meet_a_plain_one(world):
     own = Colour.GREEN if world.rank else 1.5
     assert world.all_reduce(own, op="max") is Colour.GREEN
     assert world.all_reduce(own) == 3.5
+
+
+@pytest.mark.ranks(1, 3)
+@pytest.mark.parametrize(("truth", "count"), [(True, int), (np.True_, np.int64)])
+def test_bools_count_unless_they_are_an_array(world, truth, count):
+    assert typed(
+        world.all_reduce(truth),
+        world.scan(truth, exclusive=True),
+        world.all_reduce(truth, op="and"),
+        world.all_reduce(truth, op="max"),
+    ) == typed(count(world.size), count(world.rank), truth, truth)
+    assert world.all_reduce(truth & (world.rank == 0), op="avg") == 1 / world.size
+    assert world.all_reduce(world.xp.asarray(np.array([truth]))).tolist() == [True]
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(
+    ("numbers", "op", "total"),
+    [
+        ([np.float32(0.5)] * 3, "sum", np.float32(1.5)),
+        ([0, np.float64(1), np.float32(2)], "sum", np.float64(3)),
+        ([np.int8(1), 0.5, True], "sum", np.float64(2.5)),
+        ([np.uint8(7), 2, np.uint8(3)], "min", np.uint8(2)),
+        ([np.int8(100)] * 3, "sum", 300),
+        ([np.int32(1), np.int32(2), np.int32(0)], "avg", np.float64(1)),
+        ([np.float16(6e4), np.float16(6e4), np.float16(-6e4)], "sum", np.float16(6e4)),
+        ([ml_dtypes.bfloat16(2)] * 3, "prod", ml_dtypes.bfloat16(8)),
+        ([ml_dtypes.bfloat16(2), np.float16(1), 1j], "sum", np.complex128(3 + 1j)),
+    ],
+    ids=range(9),
+)
+def test_numpys_scalars_are_numbers(world, numbers, op, total):
+    own = numbers[world.rank]
+    world.all_reduce(world.xp.asarray(np.zeros((), np.float32)))  # whose plan is not a scalar's
+    assert typed(world.all_reduce(own, op=op), world.broadcast(own)) == typed(total, numbers[0])
+
+
+@pytest.mark.ranks(2)
+def test_a_numpy_scalar_is_an_array_where_a_call_needs_one(world):
+    if world.backend == "cuda":
+        pytest.skip("needs a back end that takes NumPy's arrays")
+    assert world.all_reduce(np.float32(2), async_op=True).wait() == 4
+    assert world.broadcast(np.int8(world.rank), root=1, out=np.zeros((), np.int8)) == 1
+
+
+@pytest.mark.ranks(1)
+@pytest.mark.parametrize("obj", [None, {"a": 1}, "text", ["text"]], ids=range(4))
+def test_an_object_is_pointed_to_the_calls_that_take_one(world, obj):
+    with pytest.raises(ValueError, match="with broadcast_object"):
+        world.broadcast(obj)
