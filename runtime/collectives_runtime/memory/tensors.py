@@ -51,6 +51,11 @@ def borrow_tensor(tensor: Any) -> Any:
 
     `Tensor.numpy()` would forbid resizing for good, which is how FSDP frees a parameter.
     """
+    if _is_traced():
+        raise BufferError(
+            "the trace would leave out this call; use torch.compile and the calls of "
+            "collectives.torch, or make the call outside the traced function"
+        )
     dtype, shape = numpy_dtype(tensor.dtype), tensor_shape(tensor)
     if tensor.layout != sys.modules["torch"].strided:
         raise BufferError(f"its layout is {tensor.layout}; call to_dense() first")
@@ -58,9 +63,9 @@ def borrow_tensor(tensor: Any) -> Any:
         raise BufferError("it is a lazy view; call resolve_conj().resolve_neg() first")
     if not (tensor.is_cpu or tensor.is_cuda):
         raise BufferError(f"it is on {tensor.device}; move it to the CPU or to this rank's GPU")
-    if tensor.numel() and not (tensor.data_ptr() and tensor.untyped_storage().data_ptr()):
-        raise BufferError("it has none of its own; pass the local tensor that holds its elements")
     strides = tuple(step * dtype.itemsize for step in tensor.stride())
+    if tensor.numel():
+        _check_storage(tensor, sum((n - 1) * s for n, s in zip(shape, strides, strict=True)))
     if tensor.is_cuda:
         import cupy
 
@@ -71,6 +76,26 @@ def borrow_tensor(tensor: Any) -> Any:
     if not tensor.numel():
         return np.empty(shape, dtype)
     return np.asarray(_Elements(tensor, shape, strides, dtype.itemsize)).view(dtype)
+
+
+def _is_traced() -> bool:
+    torch = sys.modules["torch"]
+    return bool(
+        torch._C._is_tracing()
+        or torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY)
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)
+    )
+
+
+def _check_storage(tensor: Any, last_byte_offset: int) -> None:
+    if not (tensor.data_ptr() and (storage := tensor.untyped_storage()).data_ptr()):
+        raise BufferError(
+            "it has none of its own, or its storage was freed; pass the local tensor that holds "
+            "its elements"
+        )
+    needed = (tensor.storage_offset() + 1) * tensor.itemsize + last_byte_offset
+    if needed > storage.nbytes():
+        raise BufferError(f"its storage has shrunk to {storage.nbytes()} bytes; it needs {needed}")
 
 
 def lend_to_torch(array: Any, dtype: Any) -> Any:

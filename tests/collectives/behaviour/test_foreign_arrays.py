@@ -176,3 +176,49 @@ def test_a_tensor_s_storage_can_still_be_resized_after_a_call(world, torch, plac
     x.untyped_storage().resize_(32)
     x.fill_(3)
     assert world.all_reduce(window).tolist() == [6] * 8 and not blocker.any()
+
+
+@pytest.mark.parametrize("kept", [0, 4, 4 * 2048 - 1])
+def test_a_tensor_that_its_storage_no_longer_holds_is_refused(world, torch, place, kept):
+    flat, sound = place(world, torch.ones(4096)), place(world, torch.ones(1024))
+    dense, stepped = flat[1024:2048], flat[1:2048:2]
+    flat.untyped_storage().resize_(4 * 2048)
+    assert world.all_reduce(dense, out=sound).tolist() == [2] * 1024
+    flat.untyped_storage().resize_(kept)
+    for view in (dense, stepped):
+        for x, out in ((view, None), (sound, view), ([sound, view], None)):
+            with pytest.raises(cc.ArgumentError, match=r"storage (was freed|has shrunk)"):
+                world.all_reduce(x, out=out)
+
+
+@pytest.fixture
+def make_fx(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    make_fx(torch.neg)(torch.ones(1))  # 2.11 crashes once the first thread to trace has ended
+    return make_fx
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tracer", ["make_fx", "pre-dispatch", "jit"])
+@pytest.mark.parametrize("call", ["new result", "in place", "program"])
+def test_a_trace_that_would_leave_a_call_out_is_refused(world, torch, make_fx, place, tracer, call):
+    x = place(world, torch.ones(4))
+    program = world.compile(cc.trace(cc.ops.all_reduce, np.ones(4, np.float32)))
+
+    def step(x):
+        if call == "program":
+            return program(x)[0]
+        return world.all_reduce(x, out=x if call == "in place" else None)
+
+    traces = {
+        "make_fx": lambda: make_fx(step)(x),
+        "pre-dispatch": lambda: make_fx(step, pre_dispatch=True)(x),
+        "jit": lambda: torch.jit.trace(step, x),
+    }
+    step(x.clone())
+    is_gone = tracer == "jit" and not hasattr(torch.jit, "trace")
+    if world.rank == 0 and not is_gone:  # tracers patch the process, which simulated ranks share
+        with pytest.raises(cc.ArgumentError, match="trace would leave out"):
+            traces[tracer]()
+    assert step(x).tolist() == [2] * 4

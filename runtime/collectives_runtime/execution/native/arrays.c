@@ -1,5 +1,7 @@
 #include "arrays.h"
 
+#include "tensor_state.h"
+
 // Takes over `tuple`. Gives its length, or -1.
 static int take_ints(PyObject *tuple, int64_t *values) {
   bool fits = tuple && PyTuple_Check(tuple) && PyTuple_GET_SIZE(tuple) <= MOST_AXES;
@@ -97,7 +99,13 @@ static bool read_tensor(PyObject *object, const struct device *device, struct ar
     array->shape.lengths[axis] = tensor.shape[axis], array->strides[axis] = tensor.strides[axis];
   if (!(tensor.data || is_empty(&array->shape)) || !(array->dtype = dtype_of(object, tensor.dtype)))
     return false;
-  for (int axis = 0; axis < tensor.ndim; axis++) array->strides[axis] *= array->dtype->elsize;
+  int64_t reach = 1;
+  for (int axis = 0; axis < tensor.ndim; axis++) {
+    reach += (tensor.shape[axis] - 1) * tensor.strides[axis];
+    array->strides[axis] *= array->dtype->elsize;
+  }
+  if (!is_safe_to_launch(object, is_empty(&array->shape) ? 0 : reach, array->dtype->elsize))
+    return false;
   // DLPack does not tell of the two flags by which a tensor's values differ from its memory.
   return is_same(PyObject_CallMethodNoArgs(object, names.is_neg), Py_False) &&
          (array->dtype->kind != 'c' ||
