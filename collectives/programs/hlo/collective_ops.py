@@ -34,7 +34,14 @@ def read_collective(
             raise ArgumentError("in-place collective-permute is not supported; permute a slice")
         pairs = read_pairs(module, statement)
         return _packed(operands, lambda x: Instruction(opcode, [x], name, pairs=pairs))
+    arrays = [x for x in operands if x.shape]
+    if "dimensions" in statement.attributes and 0 < len(arrays) < len(operands):
+        # A scalar has no axis to cut. PyTorch/XLA passes one through to order its collectives.
+        moved = iter(read_collective(module, statement, arrays, function, tuple_id))
+        return [next(moved) if x.shape else x for x in operands]
     groups = read_groups(module, statement)
+    if "dimensions" in statement.attributes and not arrays:
+        raise ArgumentError("a scalar has no dimension to cut or join; reshape it to [1] first")
     if opcode == "all-to-all":
         return _all_to_all(statement, operands, groups)
     if opcode == "ragged-all-to-all":

@@ -18,6 +18,7 @@ from collectives.programs.hlo.syntax import (
     HOW_TO_PRINT,
     MAX_INSTRUCTIONS,
     MAX_NESTING,
+    MAX_TUPLE_ARRAYS,
     Blame,
     Block,
     Module,
@@ -105,6 +106,7 @@ class Reader:
         self.module = module
         self._started, self._tuple_ids = Started(), count(1)
         self._transfers: list[Statement] = []
+        self._tuple_arrays = 0
         #: Of the computation that is being read.
         self.effects: list[Instruction] = []
 
@@ -180,7 +182,10 @@ class Reader:
             if name not in values:
                 raise ArgumentError(f"its operand %{name} is not defined above it in %{block.name}")
         operands = [values[name] for name in names]
-        flat = list(chain(*operands))
+        if opcode == "get-tuple-element":
+            element = _element(block.statements[names[0]], operands[0], statement.integer("index"))
+            return self._flattened([element])
+        flat = self._flattened(operands)
         if opcode in transfer_ops.OPCODES:
             value, effects = transfer_ops.read_transfer(self.module, statement, flat)
             self.effects += effects
@@ -195,8 +200,6 @@ class Reader:
         if opcode in _PASS_THROUGH or opcode.endswith("-update"):
             return operands[0]
         match opcode:
-            case "get-tuple-element":
-                return _element(block.statements[names[0]], flat, statement.integer("index"))
             case "tuple":
                 return flat
             case "after-all":
@@ -212,6 +215,16 @@ class Reader:
             case "conditional":
                 return self._conditional(statement, flat[0], operands[1:])
         return self._read_array_op(statement, opcode, flat)
+
+    def _flattened(self, values: Sequence[Leaves]) -> Leaves:
+        """Tuples of tuples can double in each line, so they are counted before they are built."""
+        self._tuple_arrays += sum(len(value) for value in values if len(value) > 1)
+        if self._tuple_arrays > MAX_TUPLE_ARRAYS:
+            raise ArgumentError(
+                f"the tuples that the program uses hold over {MAX_TUPLE_ARRAYS:,} arrays in all; "
+                "pass fewer arrays around, or split it"
+            )
+        return list(chain(*values))
 
     def _start(
         self, start: Statement, block: Block, values: dict[str, Leaves], operands: Leaves

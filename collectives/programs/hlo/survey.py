@@ -90,6 +90,8 @@ class _Surveyor(Reader):
             with Blame(statement):
                 yield
         except ArgumentError as error:
+            if not statement.has_shape:  # so nothing can stand in for it
+                raise
             # A loop or a call that cannot be read takes its collectives with it.
             if self._holds_collectives(statement):
                 self.skipped.setdefault((statement.line, statement.name), str(error))

@@ -14,6 +14,7 @@ from collectives_runtime.errors import ArgumentError
 
 MAX_CHARACTERS = 1 << 30
 MAX_INSTRUCTIONS = 2_000_000  # once calls are inlined
+MAX_TUPLE_ARRAYS = 4_000_000  # once calls are inlined, and counted for each use of a tuple
 MAX_NESTING = 64  # of calls and loops, and of brackets
 MAX_RANKS = 1 << 20
 MAX_DIMENSIONS, MAX_BYTES = 64, (1 << 63) - 1  # of an array, in NumPy

@@ -252,3 +252,25 @@ def test_the_survey_lists_collectives_among_unsupported_ops():
     assert (ranks, found.kind, found.shape, found.count) == (2, "all_reduce", (3, 2), 2)
     assert (found.groups, found.options) == (((1, 0),), {"op": "sum"})
     assert "line 8" in skipped
+
+
+@pytest.mark.parametrize("read", [cc.Program.from_hlo, distinct_collectives])
+@pytest.mark.parametrize("width", [2, 3000])
+def test_tuples_that_multiply_are_refused_before_they_are_built(monkeypatch, read, width):
+    monkeypatch.setattr("collectives.programs.hlo.reader.MAX_TUPLE_ARRAYS", 10_000)
+    lines = [f"t{i + 1} = tuple({f't{i},' * width})" for i in range(40)]
+    with pytest.raises(cc.ArgumentError, match="hold over 10,000 arrays"):
+        read(hlo("\n".join(["t0 = f32[] parameter(0)", *lines])))
+
+
+def test_a_scalar_beside_the_arrays_of_a_collective_passes_through():
+    groups = "channel_id=1, replica_groups={{0,1}}, use_global_device_ids=true, dimensions={0}"
+    text = hlo(f"""
+        x = f32[2] parameter(0)
+        order = f32[] constant(7)
+        cut = (f32[1], f32[]) reduce-scatter(x, order), {groups}, to_apply=%sum
+        joined = (f32[], f32[4]) all-gather(order, x), {groups}
+        ROOT both = tuple(cut, joined)""")
+    assert results(text, [[1, 2]], [[10, 20]])[1] == [[22], 7, 7, [1, 2, 10, 20]]
+    with pytest.raises(cc.ArgumentError, match="a scalar has no dimension"):
+        cc.Program.from_hlo(text.replace("(order, x)", "(order, order)"))
