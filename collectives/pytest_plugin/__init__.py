@@ -5,8 +5,9 @@ pytest loads this module in every project of an environment, so it imports littl
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import pytest
@@ -58,7 +59,7 @@ def pytest_configure(config: pytest.Config) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     marker = metafunc.definition.get_closest_marker("ranks")
     if marker is None or "world" not in inspect.signature(metafunc.function).parameters:
-        return
+        return  # `pytest_runtest_setup` fails the test that has the mark alone
     sizes = marker.args
     if marker.kwargs or not sizes or not all(type(size) is int and size > 0 for size in sizes):
         pytest.fail(
@@ -79,6 +80,30 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
     config.hook.pytest_deselected(items=[item for item in items if not is_wanted(item)])
     items[:] = filter(is_wanted, items)
+
+
+def pytest_runtest_setup(item: pytest.Item) -> None:
+    if item.get_closest_marker("ranks") and ranks_of(item) is None:
+        pytest.fail(
+            "a test marked `ranks` must be a function with the argument `world`, or it would run "
+            "once; add that, or take the mark off this test",
+            pytrace=False,
+        )
+
+
+class _Subtests:
+    """pytest's own would report from each rank, and go on with ranks that are out of step."""
+
+    @contextlib.contextmanager
+    def test(self, msg: str | None = None, **parameters: object) -> Iterator[None]:
+        try:
+            yield
+        except (pytest.skip.Exception, pytest.xfail.Exception):
+            pass
+        except BaseException as error:
+            words = [*filter(None, [msg]), *(f"{k}={v!r}" for k, v in parameters.items())]
+            error.add_note(f"In the subtest {', '.join(words)}.")
+            raise
 
 
 class _NoRankYet:
@@ -116,6 +141,8 @@ def pytest_pyfunc_call(pyfuncitem: pytest.Function) -> bool | None:
         )
     wanted = inspect.signature(test).parameters
     fixtures = {name: value for name, value in pyfuncitem.funcargs.items() if name in wanted}
+    if "subtests" in fixtures:
+        fixtures["subtests"] = _Subtests()
 
     def on_rank(world: Any) -> None:
         test(**fixtures | {"world": world})

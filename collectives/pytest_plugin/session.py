@@ -39,6 +39,8 @@ class JointSession:
         self._keep_going: bool = session.config.getoption("collectives_keep_going")
         self._worlds = Worlds(backend, self._timeout)
         self._real_stderr = os.dup(_STDERR)
+        #: The errors of its subtests, while a test runs.
+        self._in_subtests: list[BaseException] | None = None
         self._check_same_tests()
         for item in session.items:
             if (ranks := ranks_of(item) or 0) > processes.size:
@@ -54,11 +56,27 @@ class JointSession:
                 if self._worlds.is_usable(ranks):
                     world.synchronize()
 
+    @pytest.hookimpl(wrapper=True)
+    def pytest_runtest_call(self) -> Generator[None, None, None]:
+        """Processes need not run the same subtests, so they share only the whole test's outcome."""
+        errors = self._in_subtests = list[BaseException]()
+        try:
+            yield
+        finally:
+            self._in_subtests = None
+        if errors:
+            raise errors[0]
+
     # Outermost, so that xfail marks and other plugins see the outcome that all ranks share.
     @pytest.hookimpl(wrapper=True, tryfirst=True)
     def pytest_runtest_makereport(
         self, item: pytest.Item, call: pytest.CallInfo[None]
     ) -> Generator[None, pytest.TestReport, pytest.TestReport]:
+        if self._in_subtests is not None:
+            report = yield
+            if report.failed and call.excinfo:
+                self._in_subtests.append(call.excinfo.value)
+            return report
         ends = self._meet(item, early_end(item, call))
         if not ends:
             report = yield

@@ -74,6 +74,17 @@ MIXED = """
     def test_forgets_the_mark(world):
         pass
 
+    @pytest.mark.ranks(2)
+    def test_forgets_the_world():
+        pass
+
+    @pytest.mark.ranks(2)
+    @pytest.mark.parametrize("bad", [None, 1])
+    def test_subtests(world, subtests, bad):
+        for i in range(2 + world.rank):
+            with subtests.test(i=i):
+                assert (world.rank, i) != (bad, 2)
+
     def test_ordinary():
         pass
 """
@@ -89,6 +100,9 @@ MIXED_OUTCOMES = {
     "test_expected_to_fail[2ranks]": "skipped",
     "test_would_never_run[2ranks]": "failure",
     "test_forgets_the_mark": "error",
+    "test_forgets_the_world": "error",
+    "test_subtests[2ranks-None]": "passed",
+    "test_subtests[2ranks-1]": "failure",
     "test_ordinary": "passed",
 }
 
@@ -102,6 +116,26 @@ def test_all_kinds_of_rank_give_one_report_with_the_same_outcomes(session, proce
     assert done.stdout.count("test session starts") == 1
     assert "AssertionError: the second rank objects" in done.stdout
     assert "AssertionError: the peer is left waiting" in done.stdout
+    assert "In the subtest i=2." in done.stdout
+
+
+def test_subtests_that_only_some_processes_run_share_one_verdict(session):
+    source = """
+        from collectives.pytest_plugin.processes import job_processes
+
+        @pytest.mark.ranks(1)
+        def test_through_a_fixture(world, request):
+            with request.getfixturevalue("subtests").test():
+                pass
+
+        def test_unmarked(subtests):
+            for i in range(2 * job_processes().rank):
+                with subtests.test(i=i):
+                    assert i, "only the second process objects"
+    """
+    done, outcomes = session(source, HOST, processes=2)
+    assert outcomes == {"test_through_a_fixture[1ranks]": "passed", "test_unmarked": "failure"}
+    assert "only the second process objects" in done.stdout
 
 
 VERDICTS = """
