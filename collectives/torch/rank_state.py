@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import itertools
 import random
 import threading
@@ -102,6 +103,14 @@ def _give_the_fake_gpu_a_lasting_thread() -> None:
     is_made.wait()
 
 
+def _guarded_constants() -> dict[Any, None]:
+    """The compiler folds such a function's result, and reuses the code only for the same one."""
+    variables = importlib.import_module("torch._dynamo.variables.torch")
+    guarded: dict[Any, None] = variables.constant_fold_functions_need_guards
+    return guarded
+
+
+_BY_RANK = c10d.get_rank, c10d.get_world_size, c10d.is_initialized
 _lock = threading.Lock()
 _in_use: set[_RankTables] = set()
 
@@ -116,6 +125,7 @@ def own_process_groups() -> Iterator[None]:
             c10d._world = _TablesByThread()  # type: ignore[assignment]
             DeviceMesh._thread_id = _MeshOwner()  # type: ignore[assignment]
             torch._C._distributed_c10d._set_thread_isolation_mode(True)
+            _guarded_constants().update(dict.fromkeys(_BY_RANK))
         _in_use.add(tables)
     try:
         yield
@@ -127,3 +137,5 @@ def own_process_groups() -> Iterator[None]:
                 c10d._world = _process_tables
                 del DeviceMesh._thread_id
                 torch._C._distributed_c10d._set_thread_isolation_mode(False)
+                for function in _BY_RANK:
+                    del _guarded_constants()[function]

@@ -243,3 +243,25 @@ def test_a_rank_that_waits_outside_a_call_is_named():
 
     with pytest.raises(cc.CollectiveTimeout, match=r"rank 1 has kept .* released\.wait\(\)"):
         cc.simulate(on_rank, 2, timeout=1)
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda mesh: dist.get_rank() + 10 * dist.get_world_size(),
+        lambda mesh: dist.get_rank(dist.group.WORLD) + 10 * dist.get_world_size(dist.group.WORLD),
+        lambda mesh: dist.group.WORLD.rank() + 10 * dist.group.WORLD.size(),
+        lambda mesh: mesh.get_local_rank() + 10 * mesh.size(),
+        lambda mesh: mesh.get_rank() + 10 * mesh.get_group().size(),
+    ],
+    ids=range(5),
+)
+def test_compiled_code_sees_each_ranks_own_rank_and_size(read):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, mesh: x + read(mesh), backend="eager", fullgraph=True)
+
+    def on_rank(world):
+        with cct.process_group(world):
+            return compiled(torch.tensor(0), mesh_of(world, world.size)).item()
+
+    assert cc.simulate(on_rank, 2) + cc.simulate(on_rank, 3) == [20, 21, 30, 31, 32]
