@@ -16,9 +16,8 @@ from typing import Protocol
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.bootstrap.turns import letting_others_run
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.faults import clock
 from collectives_runtime.faults.fork import is_forked_child
-from collectives_runtime.faults.health import Health
+from collectives_runtime.faults.health import Health, backoff
 from collectives_runtime.memory.streams import Request
 from collectives_runtime.ops.calls import Link
 
@@ -40,6 +39,25 @@ class NativeTransfers(Protocol):
         """The group refuses calls by now. Drop those that have not begun."""
 
 
+class _Ending:
+    """An Event that is set once. Ctrl-C could leave the lock of `threading`'s own held."""
+
+    def __init__(self) -> None:
+        self._is_set, self._until_then = False, threading.Lock()
+        self._until_then.acquire()
+
+    def is_set(self) -> bool:
+        return self._is_set
+
+    def set(self) -> None:
+        self._is_set = True
+        self._until_then.release()
+
+    def wait(self) -> None:
+        with self._until_then:
+            pass
+
+
 class Task:
     """A `Request` for a function in a lane."""
 
@@ -47,7 +65,7 @@ class Task:
         self._lanes, self._health = lanes, health
         self.has_started = self.has_failed = False
         self.waiters = 0
-        self.ended = threading.Event()
+        self.ended = _Ending()
         #: What the function has left under way.
         self.rest: Request | None = None
 
@@ -136,9 +154,10 @@ class Lanes:
                 self._lanes[key] = _Lane()
             lane = self._lanes[key]
             self._count_threads(not lane.tasks)
-            lane.functions.put(run)
-            lane.tasks.append(task)
+            # Python looks for Ctrl-C only in calls and loops, so it cannot part these three.
+            lane.tasks += (task,)
             pending.value += 1
+            lane.functions.put(run)
         return task
 
     def block_on(self, task: Task) -> None:
@@ -175,9 +194,9 @@ class Lanes:
                 self.drain(key)
         for transfers in self.native:
             transfers.finish_at_exit()
-        deadline = clock.now() + RECV_SECONDS_AT_EXIT
-        for task in self._tasks():
-            task.ended.wait(max(deadline - clock.now(), 0))
+        for waited in backoff():
+            if waited > RECV_SECONDS_AT_EXIT or not self._tasks():
+                break
 
     def leave(self) -> None:
         """The group refuses calls by now. Wait until none of its tasks can touch an array."""

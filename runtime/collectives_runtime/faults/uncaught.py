@@ -9,7 +9,7 @@ import threading
 import time
 import traceback
 from collections.abc import Mapping
-from types import TracebackType
+from types import CodeType, FrameType, TracebackType
 from typing import NamedTuple, NoReturn
 
 from collectives_runtime.errors import CollectiveError
@@ -38,9 +38,10 @@ class _LastWords(NamedTuple):
 def end_job_on_uncaught_exceptions() -> None:
     """The hooks act only while there are `peers` to end."""
     main_hook, thread_hook = sys.excepthook, threading.excepthook
+    program = _outermost(sys._current_frames().get(threading.main_thread().ident or 0))
 
     def in_main(kind: type[BaseException], error: BaseException, at: TracebackType | None) -> None:
-        rank = _rank_in_job()
+        rank = _rank_in_job() if _has_ended(program) else None
         is_shown = main_hook is not sys.__excepthook__ or rank is None
         try:
             if is_shown:
@@ -61,6 +62,19 @@ def end_job_on_uncaught_exceptions() -> None:
             _end_job(rank, error, is_shown=False)
 
     sys.excepthook, threading.excepthook = in_main, in_thread
+
+
+def _has_ended(program: CodeType | None) -> bool:
+    """Destructors, callbacks and consoles call the hook too, but only to print."""
+    main = threading.main_thread()
+    is_main = threading.current_thread() is main and main.is_alive()
+    return is_main and _outermost(sys._getframe()) is not program
+
+
+def _outermost(frame: FrameType | None) -> CodeType | None:
+    while frame and frame.f_back:
+        frame = frame.f_back
+    return frame.f_code if frame else None
 
 
 def _is_spare(crash: threading.ExceptHookArgs) -> bool:

@@ -163,7 +163,10 @@ def axis_first(shape: tuple[int, ...], axis: int, pieces: int | None = None) -> 
     is the array's own order."""
     if math.prod(shape[:axis]) == 1 or not math.prod(shape):
         return None
-    if pieces:  # splitting an axis in two never copies, whatever the strides
+    # Neither dropping axes of length 1, which makes room for another, nor splitting one copies.
+    before, after = ([n for n in side if n > 1] for side in (shape[:axis], shape[axis + 1 :]))
+    shape, axis = (*before, shape[axis], *after), len(before)
+    if pieces:
         shape = (*shape[:axis], pieces, shape[axis] // pieces, *shape[axis + 1 :])
     order = (axis, *range(axis), *range(axis + 1, len(shape)))
     return lambda array: array.reshape(shape).transpose(order)

@@ -88,3 +88,19 @@ def test_ranks_start_in_the_caller_s_autograd_mode():
     for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
         with mode():
             assert cc.simulate(modes, 2) == [modes(None)] * 2
+
+
+def test_a_call_is_compared_with_few_of_those_that_are_pending(monkeypatch):
+    compared, shares_memory = [], np.shares_memory
+    monkeypatch.setattr(
+        np, "shares_memory", lambda *pair: compared.append(1) or shares_memory(*pair)
+    )
+
+    def on_rank(world):
+        rows, total = np.ones((300, 2)), np.ones(1)
+        works = [world.all_reduce(row, out=row, async_op=True) for row in rows]
+        works += [world.all_reduce(total, out=total, op="max", async_op=True) for _ in rows]
+        return [work.wait().tolist() for work in works]
+
+    assert cc.simulate(on_rank, 2)[0] == [[2, 2]] * 300 + [[1]] * 300
+    assert 0 < len(compared) < 10 * 600

@@ -147,3 +147,14 @@ def test_elements_that_are_not_even_aligned_to_their_own_size(world):
             world.all_reduce(x, out=x, algorithm=algorithm)
             wanted = np.frombuffer(padding + (4 * values).tobytes(), np.uint8)
             check.compare(download(raw), wanted, algorithm)
+
+
+@pytest.mark.parametrize("kind", ["all_to_all", "all_gather", "reduce_scatter"])
+def test_as_many_dimensions_as_numpy_allows(world, kind):
+    if world.backend == "cuda":
+        pytest.skip("needs a back end whose arrays have 64 dimensions")
+    small = np.arange(32.0).reshape(4, 8) + world.rank
+    axes = {"split_axis": -1, "concat_axis": 0} if kind == "all_to_all" else {"axis": -1}
+    wanted = getattr(world, kind)(small, **axes)
+    got = getattr(world, kind)(small.reshape(4, *[1] * 62, 8), **axes)
+    assert (got.ndim, got.squeeze().tolist()) == (64, wanted.tolist())

@@ -135,9 +135,15 @@ def test_an_exception_after_close_ends_the_job(job):
     quitter = threading.Thread(target=sys.exit)
     quitter.start()
     quitter.join()
+    import ctypes
     logger = threading.Thread(target=lambda: {}["a daemon dies alone"], daemon=True)
     logger.start()
     logger.join()
+    try:
+        {}["only printed"]
+    except KeyError:
+        sys.excepthook(*sys.exc_info())
+    ctypes.pythonapi.PyRun_SimpleString(b"[][0]")  # prints as a C++ destructor does
     world.barrier()
     if world.rank == 1:
         threading.Thread(target=lambda: 1 / 0).start()
@@ -147,6 +153,7 @@ def test_an_exception_after_close_ends_the_job(job):
 )
 def test_an_exception_in_a_thread_ends_the_job_unless_that_is_a_daemon(job):
     assert_ended(job, "uncaught exception on rank 1\nTraceback", "ZeroDivisionError")
+    assert "only printed" in job.stderr and "IndexError" in job.stderr
 
 
 @runs("""
