@@ -5,7 +5,7 @@ from typing import Any, TypeVar
 
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.execution.address_computation import on_any_arrays
-from collectives_runtime.memory.foreign import on_gpu
+from collectives_runtime.memory.foreign import borrow, on_gpu
 from collectives_runtime.memory.host import HostMemory
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.tensors import is_tensor, lend_to_torch
@@ -42,9 +42,18 @@ def call(fn: Callable[..., Any], *inputs: Any, out: Out) -> Out:
         return lend_to_torch(array, owner.dtype) if is_tensor(owner) else array
 
     def run(*arrays: Any, **result: Any) -> None:
-        fn(*map(in_kind, arrays, inputs), out=in_kind(result["out"], out))
+        target = result["out"]
+        returned = fn(*map(in_kind, arrays, inputs), out=in_kind(target, out))
+        if target.size and getattr(returned, "shape", None) == target.shape:
+            view = borrow(returned, "the result")
+            if on_gpu(view) != on_gpu(target) or memory.address(view) != memory.address(target):
+                raise ArgumentError(
+                    "call: fn returned another array than its out, which would be lost; write it "
+                    "with out[...] = result, and return out or None"
+                )
 
-    on_any_arrays(run, _memory_of(out))(*inputs, out=out)
+    memory = _memory_of(out)
+    on_any_arrays(run, memory)(*inputs, out=out)
     return out
 
 

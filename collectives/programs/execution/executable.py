@@ -1,5 +1,6 @@
 """A program compiled for a group."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,7 +52,7 @@ class Executable:
     """Call it on every rank with that rank's arrays. It returns a tuple of new arrays."""
 
     def __init__(self, communicator: Communicator, planned: Planned) -> None:
-        self.program = planned.program
+        self.program, self._in_call = planned.program, threading.Lock()
         self._communicator, self._planned, self._memory = communicator, planned, communicator.memory
         self._parameter_types, self._result_types = (
             self.program.parameter_types,
@@ -92,11 +93,16 @@ class Executable:
             )
         for communicator in self._communicators:
             communicator.health.check()
+        if self._in_call.locked():
+            raise ArgumentError(
+                f"{self._who()} is running in another thread, and has one set of buffers; "
+                "compile one for each thread"
+            )
         memory, tensor = self._memory, next(filter(is_tensor, arguments), None)
         arrays: list[Array] = []
         # Every call uses the same scratch buffers, so calls on other streams must come first.
         in_order = self._communicator.order.as_one_call((self, arguments, arrays), self._nbytes)
-        with memory.streams.scope(arguments), in_order:
+        with self._in_call, memory.streams.scope(arguments), in_order:
             arrays += [self._dense(x, number) for number, x in enumerate(arguments)]
             if tensor is None:
                 results = views = [memory.allocate(t.shape, t.dtype) for t in self._result_types]

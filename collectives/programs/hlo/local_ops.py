@@ -40,7 +40,7 @@ def read_pointwise(statement: Statement, operands: Sequence[Instruction]) -> Ins
         case "convert":
             return Instruction(opcode, operands, name, dtype=statement.shape.leaves[0].dtype)
         case "compare":
-            if statement.attributes.get("type") == "TOTALORDER":
+            if statement.optional("type") == "TOTALORDER":
                 operands = [total_order_key(x) for x in operands]
             return Instruction(opcode, operands, name, direction=statement.attribute("direction"))
         case "clamp" | "select":

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import itertools
 import math
@@ -95,20 +96,32 @@ class Statement:
             raise ArgumentError(f"{self.opcode} needs the attribute {key}=")
         return self.attributes[key]
 
+    def optional(self, key: str) -> str | None:
+        """A misspelt one would leave its default in force."""
+        if key not in self.attributes:
+            _check_no_near_miss(key, tuple(k for k, v in self.attributes.items() if v != "{}"))
+        return self.attributes.get(key)
+
     def integers(self, key: str, default: str | None = None) -> tuple[int, ...]:
-        text = self.attribute(key) if default is None else self.attributes.get(key, default)
+        text = self.attribute(key) if default is None else self.optional(key) or default
         return tuple(int(part) for part in text.strip("{}").split(",") if part.strip())
 
     def integer(self, key: str) -> int:
         return int(self.attribute(key).strip("{}"))
 
     def flag(self, key: str, *, default: bool = False) -> bool:
-        if (text := self.attributes.get(key)) not in (None, "true", "false"):
+        if (text := self.optional(key)) not in (None, "true", "false"):
             raise ArgumentError(f"{key}= takes true or false, not {text}")
         return default if text is None else text == "true"
 
     def names(self, key: str) -> list[str]:
         return NAME.findall(self.attribute(key))
+
+
+@functools.lru_cache(maxsize=256)
+def _check_no_near_miss(key: str, given: tuple[str, ...]) -> None:
+    if typed := difflib.get_close_matches(key, given, 1, cutoff=0.85):
+        raise ArgumentError(f"it has {typed[0]}= and no {key}=; write that")
 
 
 @dataclass(slots=True)

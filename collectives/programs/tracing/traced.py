@@ -215,7 +215,7 @@ class Traced:
         return (self[row] for row in range(len(self)))
 
     def __getitem__(self, index: Any) -> Traced:
-        """Integers, slices, None and `...`; a traced integer is clamped, as in dynamic_slice."""
+        """Integers, slices, None and `...`; a traced integer that is out of range is clamped."""
         items = list(index) if isinstance(index, tuple) else [index]
         spare = self.ndim - sum(item is not None and item is not ... for item in items)
         if spare < 0:
@@ -251,8 +251,9 @@ class Traced:
         return self.transpose()
 
     def sum(self, axis: Axes = None, *, keepdims: bool = False) -> Traced:
-        """Integers keep their type, and wrap; bools are counted as int32."""
-        x = self.astype(np.int32) if self.dtype == bool else self
+        """As in JAX, bools and integers of under 32 bits are added in 32."""
+        is_narrow = self.dtype.kind in "biu" and self.dtype.itemsize < 4
+        x = self.astype("uint32" if self.dtype.kind == "u" else "int32") if is_narrow else self
         return x._reduce("add", 0, axis, keepdims)
 
     def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Traced:
@@ -282,6 +283,9 @@ class Traced:
 def _index_axis(x: Instruction, axis: int, item: Any) -> Instruction:
     length = x.shape[axis]
     if isinstance(item, Traced):
+        if item.dtype.kind == "i":
+            item = item.astype(np.int64) if length > np.iinfo(item.dtype).max else item
+            item = where(item < 0, item + length, item)
         starts = [item.instruction if a == axis else ir.constant(0) for a in range(len(x.shape))]
         shape = tuple(1 if a == axis else n for a, n in enumerate(x.shape))
         return Instruction("dynamic-slice", [x, *starts], shape=shape)

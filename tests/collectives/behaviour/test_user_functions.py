@@ -52,3 +52,11 @@ def test_an_error_in_the_function_reaches_the_caller_unchanged(world):
     with pytest.raises(KeyError, match="mine"):
         cc.call(fail, buffer[::2], out=buffer[1::2])
     np.testing.assert_array_equal(download(buffer), VALUES)
+
+
+def test_a_result_that_is_returned_and_not_written_is_refused(world):
+    x, out = upload(world, np.ones(4, np.float32)), upload(world, np.zeros(4, np.float32))
+    with pytest.raises(cc.ArgumentError, match="returned another array"):
+        cc.call(lambda x, out: x.copy(), x, out=out)
+    cc.call(lambda x, out: world.xp.add(x, x, out=out)[...], x, out=out)
+    assert out.tolist() == [2] * 4

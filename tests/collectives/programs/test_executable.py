@@ -1,3 +1,5 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import ml_dtypes
@@ -7,6 +9,7 @@ import pytest
 import collectives as cc
 from collectives import ops
 from collectives.programs.interpreter import interpret
+from tests.support.fault_tools import wait_until
 from tests.support.gpu import cupy_of, second_world
 from tests.support.programs import assert_same, explained, kinds, on_host, run
 
@@ -215,3 +218,21 @@ def test_executables_share_their_groups_and_end_with_the_group():
             executables[0](ROWS)
 
     cc.simulate(compile_twice, 4)
+
+
+def test_a_second_thread_is_kept_from_the_buffers_of_a_running_program():
+    def on_rank(world):
+        executable, x = world.compile(cc.trace(cc.ops.all_reduce, np.ones(2))), np.ones(2)
+        if world.rank:
+            refused.wait(30)
+            return executable(x)[0].tolist()
+        with ThreadPoolExecutor(1) as pool:
+            first = pool.submit(executable, x)
+            wait_until(executable._in_call.locked)
+            with pytest.raises(cc.ArgumentError, match="running in another thread"):
+                executable(x)
+            refused.set()
+            return first.result()[0].tolist()
+
+    refused = threading.Event()
+    assert cc.simulate(on_rank, 2) == [[2, 2]] * 2

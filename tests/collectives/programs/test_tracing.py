@@ -15,6 +15,8 @@ LIKE_NUMPY = {
     "bits": lambda m, a, n: (n & 6 | 1, ~n ^ 3, n << 2, n >> 1, (a > 1) & (n <= 2), a >= 2, a == 2),
     "numpy operand": lambda m, a, n: (A[0] - a, np.float32(2) * a, A.T @ a),
     "index": lambda m, a, n: (a[1], a[-1, ::-2], a[..., None, 1:3], a[:, 3:1], a[n[0, 3] + 3]),
+    "from the end": lambda m, a, n: (a[n[0, 3]], a[n[1, 1], n[0, 3].astype(np.int8)]),
+    "narrow sums": lambda m, a, n: ((n + 99).astype(np.int8).sum().astype(np.int64),),
     "shapes": lambda m, a, n: (a.T, a.reshape(2, -1, 3).transpose(1, 2, 0), a.astype(np.int8)),
     "products": lambda m, a, n: (a @ a[0], a[0] @ a.T, a.reshape(3, 2, 2) @ a.reshape(3, 2, 2)[:1]),
     "reductions": lambda m, a, n: (a.sum(), a.max(1, keepdims=True), n.min((0, 1)), a.mean(-1)),

@@ -172,6 +172,7 @@ def test_bitcast_follows_layouts_and_starts_clamp():
         ("y = f32[4] collective-permute(x), channel_id=1, source_target_pairs={{0,2}}", "name 2"),
         ("y = f32[4] all-reduce(x), replica_group={{0}}, to_apply=%sum", "write replica_groups="),
         ("y = f32[4] all-reduce(x), use_global_device_ids=True, to_apply=%sum", "true or false"),
+        ("y = (f32[1], s32[1]) topk(x), k=1, largets=false", "largets= and no largest="),
         ("y = f32[4] reverse(x), dimensions={0}, dimensions={}", "dimensions= is given twice"),
         ("y = f32[2,3] constant({{1, 2}, {3, 4}, {5, 6}})", r"do not nest as f32\[2,3\]"),
         ("y = f32[2,2] constant({{1}, {2, 3, 4}})", "do not nest"),
