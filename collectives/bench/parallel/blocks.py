@@ -57,7 +57,7 @@ class _SumInBackward(torch.autograd.Function):
 
 
 class ExpertBlock(MlpBlock):
-    """Each call routes the tokens anew, at random. Without a group they are sorted, and stay."""
+    """It routes the tokens at random. Without a group they are sorted, and stay."""
 
     def __init__(
         self, width: int, ranks: int, group: dist.ProcessGroup | None, random: torch.Generator

@@ -138,6 +138,12 @@ class Experts(Step):
         block = partial(ExpertBlock, ranks=self.ranks, group=group, random=self.random)
         self.model = self.stack(block, self.rank)
 
+    def run(self) -> None:
+        # cuBLAS takes long over a shape that is new to the process, and the back end that ran
+        # first would pay for all. So the counts change with every layer, and not with the step.
+        self.random.manual_seed(self.random.initial_seed())
+        super().run()
+
 
 STEPS: dict[str, type[Step]] = {
     "ddp": Ddp,
