@@ -1,6 +1,5 @@
 """A group of ranks, and the calls that it makes."""
 
-import copy
 from collections.abc import Callable, Sequence
 from sys import _getframe
 from types import EllipsisType, FrameType, ModuleType, TracebackType
@@ -18,7 +17,6 @@ from collectives_runtime.arguments import (
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.execution.plan import NO_PLAN, Attempts
 from collectives_runtime.execution.work import Work
-from collectives_runtime.faults.callers import user_frame
 from collectives_runtime.faults.flight_recorder import CallRecord, Counter
 from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.groups.objects import PLAIN_NUMBERS, Objects, takes_number
@@ -651,13 +649,6 @@ def collectives_issued(group: Group) -> int:
     return group._communicator.health.recorder.count
 
 
-def called_through_torch(group: Group) -> Group:
-    """The same group, whose calls are recorded with the user's line and not with their caller's."""
-    same = copy.copy(group)
-    same._caller = user_frame
-    return same
-
-
 def subgroup_with_timeout(group: Group, members: Sequence[int], timeout: float) -> Group:
     return Group(group._communicator.subgroup(members, as_timeout(timeout)))
 
@@ -665,16 +656,3 @@ def subgroup_with_timeout(group: Group, members: Sequence[int], timeout: float) 
 def side_group(group: Group, members: Sequence[int], purpose: str) -> Group | None:
     communicator = group._communicator.side_group(members, purpose)
     return Group(communicator) if communicator else None
-
-
-def transfer_with_tag(group: Group, name: str, x: Any, peer: int, tag: int) -> Work:
-    """Start a "send" or "recv" that has a mismatch unless its peer's has the same tag."""
-    plan = group._cache.for_message(x, name, "auto", peer, tag)
-    return plan.start(x, x, group._caller(1))  # a send has no use for `out`
-
-
-def exchange_with_tags(
-    group: Group, sends: Sequence[tuple[Any, int, int]], recvs: Sequence[tuple[Any, int, int]]
-) -> Work:
-    """Start an `exchange` of (array, peer, tag). Each message is like `transfer_with_tag`'s."""
-    return group._exchange(sends, recvs, "auto", True, True, group._caller(1))

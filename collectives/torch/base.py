@@ -1,30 +1,28 @@
 """All that torch.distributed asks of a back end, apart from the arguments of its calls."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from collectives.api.group import (
-    Group,
-    abort,
-    called_through_torch,
-    collectives_issued,
-    gpu_of,
-)
+from collectives.api.for_torch import GroupForTorch
+from collectives.api.group import Counts, Group, abort, collectives_issued, gpu_of
 from collectives.torch_plugin import NAME
 from collectives_runtime.errors import ArgumentError, CollectiveTimeout
+from collectives_runtime.groups.plan_cache import CallKey
 
 from .batches import Batches
+from .operands import LastSteps, Tensors
 from .signals import deferring_handlers
 from .tags import TaggedGroups
 from .work import DONE, Completer, StreamCompleter, ThreadCompleter, TorchWork
 
 _is_profiling = torch._C._autograd._profiler_enabled
 _is_tracing, _count_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
+_PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 
 
 class Base:
@@ -32,52 +30,63 @@ class Base:
         """One group for each kind of device, with that of the GPUs first."""
         self.groups, self._is_borrowed = groups, is_borrowed
         self._rank, self._size = groups[0].rank, groups[0].size
-        sides = [(called_through_torch(g), _completer_for(g)) for g in groups]
+        sides = [(GroupForTorch(g), _completer_for(g)) for g in groups]
         #: By `is_cuda`. A group that gets a tensor of the other kind says what is wrong.
         self._sides = sides[-1], sides[0]
         #: That of the latest collective, and all that have had one.
-        self._latest, self._used = sides[0], dict[bool, tuple[Group, Completer]]()
+        self._latest, self._used = sides[0], dict[bool, tuple[GroupForTorch, Completer]]()
         self._coalesced: list[TorchWork] | None = None
         self._batches, self._tagged = Batches(), TaggedGroups(self._sides[False][0])
 
     @deferring_handlers
     def issue(
         self,
-        name: str,
-        result: list[torch.Tensor],
-        like: torch.Tensor,
+        key: CallKey,
+        x: Any,
+        out: Any,
+        result: Tensors,
         options: Any,
-        steps: Sequence[Callable[[], object]],
-        call: Callable[[Group, bool], Any],
-        is_collective: bool = True,
+        steps: LastSteps | None = None,
+        counts: Counts = None,
+        recv_counts: Counts = None,
         is_in_span: bool = False,
     ) -> TorchWork:
-        """`call(group, async_op)` makes our call, on the group for tensors `like` this one."""
+        """Makes our call on the elements of `x` and `out`, which are tensors, lists or None.
+
+        Sends and recvs have no `options`. `steps` are for when the call has finished."""
+        is_plain = type(x) in _PLAIN_TENSORS
+        like = x if is_plain or not result else result[0]
         if _is_profiling() and not is_in_span:
-            with torch.profiler.record_function(
-                f"{NAME}:{name}", f"{like.dtype}{[*like.shape]}"
-            ) as span:
-                work = self.issue(name, result, like, options, steps, call, is_collective, True)
+            shown = f"{like.dtype}{[*like.shape]}"
+            with torch.profiler.record_function(f"{NAME}:{key[0]}", shown) as span:
+                work = self.issue(key, x, out, result, options, steps, counts, recv_counts, True)
                 if work.completer.has_threads:  # a GPU's kernels have spans of their own
                     work.end_with(span)
             return work
         if _is_tracing() or (_count_modes() and _is_making_a_graph()):
             raise ArgumentError(
-                f"the trace would leave out this {name}; use torch.compile, or make the call "
+                f"the trace would leave out this {key[0]}; use torch.compile, or make the call "
                 "outside the traced function"
             )
         group, completer = side = self._sides[is_cuda := like.is_cuda]
-        async_op = options is None or options.asyncOp
-        if is_collective:
-            self._latest = self._used[is_cuda] = side
-        pending = call(group, async_op)
+        if options is not None:
+            async_op, self._latest, self._used[is_cuda] = options.asyncOp, side, side
+        else:
+            async_op, completer = True, completer.for_transfer()
+            if not is_cuda and key[3]:
+                group, key = self._tagged.route(key)
+        pending = NotImplemented
+        if is_plain:
+            pending = group.attempt(key, x, out, async_op, counts, recv_counts)
+        if pending is NotImplemented:
+            steps = LastSteps() if steps is None else steps
+            pending = group.call(key, *steps.flattened(x, out), async_op, counts, recv_counts)
         if not async_op:
-            for step in steps:
+            for step in steps or ():
                 step()
             return DONE
-        completer = completer if is_collective else completer.for_transfer()
         work = TorchWork([pending], result, completer, steps)
-        if steps and is_collective:
+        if steps and options is not None:
             completer.deliver(work)
         if self._coalesced is not None:
             self._coalesced.append(work)

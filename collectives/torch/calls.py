@@ -10,144 +10,95 @@ from torch import Tensor, strided, view_as_real
 from torch._C._distributed_c10d import AllgatherOptions
 from torch.distributed import P2POp, ReduceOp, Work, isend
 
-from collectives.api.group import exchange_with_tags, transfer_with_tag
 from collectives_runtime.errors import ArgumentError
 
 from .base import Base
 from .batches import keeping_the_last
-from .operands import LastSteps, check_sizes, counts_of, flat, joined, sizes_of
+from .operands import (
+    LastSteps,
+    Tensors,
+    check_sizes,
+    counts_of,
+    flat,
+    joined,
+    operator_of,
+    sizes_of,
+)
 from .work import Completer, TorchWork
 
-Tensors = list[Tensor]
-_SUM = ReduceOp.SUM
+#: Keys of the plan cache.
+_ALL_GATHER, _ALL_TO_ALL = ("all_gather", "auto", 0), ("all_to_all", "auto", 0, 0)
+_UNEVEN = "all_to_all", "auto"
 
 
 class Calls(Base):
     """Its methods have the names and arguments of those of PyTorch's `Backend`."""
 
     def allreduce(self, tensors: Tensors, opts: Any) -> Work:
-        # A plain sum needs no steps and no lists, which would double its time on the host.
-        x: Any = tensors[0] if len(tensors) == 1 and opts.reduceOp == _SUM else None
-        if type(x) is Tensor and x.layout is strided and x.is_contiguous():
-            x = x.data if x.ndim == 1 else x.data.view(-1)
-
-            def add(group: Any, async_op: bool) -> Any:
-                return group.all_reduce(x, out=x, async_op=async_op)
-
-            return self.issue("all_reduce", tensors, x, opts, (), add)
-        if x is not None and x.is_sparse and x.is_cpu:
-            return self._add_sparse(x)
-
-        steps = LastSteps()
-        outs = [*map(steps.target, tensors)]
-        xs = outs.copy()
-        name = steps.reduction(opts, xs, outs, self._size)
-        x, out = _unlisted(xs), _unlisted(outs)
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.all_reduce(x, op=name, out=out, async_op=async_op)
-
-        return self.issue("all_reduce", tensors, outs[0], opts, steps, call)
+        if tensors[0].is_sparse and tensors[0].is_cpu and opts.reduceOp == ReduceOp.SUM:
+            return self._add_sparse(*tensors)
+        return self._reduce("all_reduce", tensors, tensors, opts, ())
 
     def reduce(self, tensors: Tensors, opts: Any) -> Work:
-        (tensor,), steps, root = tensors, LastSteps(), opts.rootRank
-        outs = [steps.target(tensor)]
-        xs = outs.copy()
-        name, (x,), (out,) = steps.reduction(opts, xs, outs, self._size), xs, outs
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.reduce(x, op=name, root=root, out=out, async_op=async_op)
-
-        steps = steps if root == self._rank else LastSteps()
-        return self.issue("reduce", [tensor], out, opts, steps, call)
+        (tensor,), root = tensors, opts.rootRank
+        outputs = [tensor] if root == self._rank else []
+        return self._reduce("reduce", tensors, outputs, opts, (root,))
 
     def broadcast(self, tensors: Tensors, opts: Any) -> Work:
-        (tensor,), steps, root = tensors, LastSteps(), opts.rootRank
+        (tensor,), root = tensors, opts.rootRank
         # The root's tensor may be an expanded one, which cannot be written.
-        is_source = root == self._rank
-        x = flat(tensor) if is_source else steps.target(tensor)
-        out = None if is_source and not x.is_contiguous() else x
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.broadcast(x, root=root, out=out, async_op=async_op)
-
-        return self.issue("broadcast", [tensor], x, opts, steps, call)
+        is_kept = root == self._rank and tensor.layout is strided and not tensor.is_contiguous()
+        out = None if is_kept else tensor
+        return self.issue(("broadcast", "auto", root), tensor, out, tensors, opts)
 
     def allgather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         (tensor,), pieces, steps = inputs, self._pieces(*outputs), LastSteps()
-        x, out, counts = flat(tensor), steps.joined_target(pieces), counts_of(pieces)
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.all_gather(x, counts=counts, out=out, async_op=async_op)
-
-        return self.issue("all_gather", pieces, x, opts, steps, call)
+        out = steps.joined_target(pieces)
+        return self.issue(_ALL_GATHER, tensor, out, pieces, opts, steps, counts_of(pieces))
 
     def allgather_coalesced(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         """`outputs` is by rank, and then by tensor."""
-        steps, xs = LastSteps(), list(map(flat, inputs))
-        by_tensor = list(zip(*self._pieces(outputs), strict=True))
-        for pieces, x in zip(by_tensor, xs, strict=True):
-            check_sizes("all_gather_coalesced", pieces, x)
+        steps, by_tensor = LastSteps(), list(zip(*self._pieces(outputs), strict=True))
+        for pieces, tensor in zip(by_tensor, inputs, strict=True):
+            check_sizes("all_gather_coalesced", pieces, tensor)
         outs = [steps.joined_target(pieces) for pieces in by_tensor]
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.all_gather(xs, out=outs, async_op=async_op)
-
         result = [tensor for of_rank in outputs for tensor in of_rank]
-        return self.issue("all_gather", result, xs[0], opts, steps, call)
+        return self.issue(_ALL_GATHER, inputs, outs, result, opts, steps)
 
     def all_gather_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
-        steps, xs = LastSteps(), list(map(flat, inputs))
-        outs = list(map(steps.target, outputs))
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.all_gather(_unlisted(xs), out=_unlisted(outs), async_op=async_op)
-
-        return self.issue("all_gather", outputs, xs[0], opts, steps, call)
+        return self.issue(_ALL_GATHER, _unlisted(inputs), _unlisted(outputs), outputs, opts)
 
     def all_gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        return Calls.all_gather_single_coalesced(self, [output], [input], opts)
+        return self.issue(_ALL_GATHER, input, output, [output], opts)
 
     def gather(self, outputs: list[Tensors], inputs: Tensors, opts: Any) -> Work:
         (tensor,), steps, root = inputs, LastSteps(), opts.rootRank
         pieces = self._pieces(*outputs) if root == self._rank else []
         check_sizes("gather", pieces, tensor)
-        x, out = flat(tensor), steps.joined_target(pieces) if pieces else None
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.gather(x, root=root, out=out, async_op=async_op)
-
-        return self.issue("gather", pieces, x, opts, steps, call)
+        out = steps.joined_target(pieces) if pieces else None
+        return self.issue(("gather", "auto", root, 0), tensor, out, pieces, opts, steps)
 
     def gather_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        steps, root = LastSteps(), opts.rootRank
-        x, out = flat(input), steps.target(output) if root == self._rank else None
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.gather(x, root=root, out=out, async_op=async_op)
-
-        return self.issue("gather", [output], x, opts, steps, call)
+        out = output if opts.rootRank == self._rank else None
+        return self.issue(("gather", "auto", opts.rootRank, 0), input, out, [output], opts)
 
     def scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
-        (tensor,), steps, root = outputs, LastSteps(), opts.rootRank
+        (tensor,), root = outputs, opts.rootRank
         pieces = self._pieces(*inputs) if root == self._rank else []
         check_sizes("scatter", pieces, tensor)
-        x, out = joined(pieces) if pieces else None, steps.target(tensor)
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.scatter(x, root=root, out=out, async_op=async_op)
-
-        return self.issue("scatter", [tensor], out, opts, steps, call)
+        x = joined(pieces) if pieces else None
+        return self.issue(("scatter", "auto", root, 0), x, tensor, outputs, opts)
 
     def reduce_scatter(self, outputs: Tensors, inputs: list[Tensors], opts: Any) -> Work:
         pieces = self._pieces(*inputs)
-        return self._reduce_scatter(outputs, [joined(pieces)], opts, counts_of(pieces))
+        counts = counts_of(pieces)
+        return self._reduce("reduce_scatter", [joined(pieces)], outputs, opts, (0,), counts)
 
     def reduce_scatter_single(self, output: Tensor, input: Tensor, opts: Any) -> Work:
-        return self._reduce_scatter([output], [input], opts)
+        return self._reduce("reduce_scatter", [input], [output], opts, (0,))
 
     def reduce_scatter_single_coalesced(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
-        return self._reduce_scatter(outputs, inputs, opts)
+        return self._reduce("reduce_scatter", inputs, outputs, opts, (0,))
 
     def all_to_all_single(
         self,
@@ -157,15 +108,16 @@ class Calls(Base):
         input_split_sizes: Sequence[int],
         opts: Any,
     ) -> Work:
-        steps = LastSteps()
-        counts: Any = self._split(input, input_split_sizes), self._split(output, output_split_sizes)
-        counts = counts if output_split_sizes or input_split_sizes else None
-        return self._all_to_all(flat(input), steps.target(output), counts, [output], opts, steps)
+        if output_split_sizes or input_split_sizes:
+            counts = self._split(input, input_split_sizes), self._split(output, output_split_sizes)
+            return self.issue(_UNEVEN, input, output, [output], opts, None, *counts)
+        self._even_rows(input), self._even_rows(output)
+        return self.issue(_ALL_TO_ALL, input, output, [output], opts)
 
     def alltoall(self, outputs: Tensors, inputs: Tensors, opts: Any) -> Work:
         steps, counts = LastSteps(), (sizes_of(inputs), sizes_of(outputs))
         x, out = joined(self._pieces(inputs)), steps.joined_target(self._pieces(outputs))
-        return self._all_to_all(x, out, counts, outputs, opts, steps)
+        return self.issue(_UNEVEN, x, out, outputs, opts, steps, *counts)
 
     def send(self, tensors: Tensors, dstRank: int, tag: int = 0) -> Work:
         return self._transfer("send", tensors, dstRank, tag)
@@ -199,48 +151,31 @@ class Calls(Base):
         with torch.no_grad():
             return TorchWork([], [tensor.copy_(total.coalesce())], Completer())
 
-    def _reduce_scatter(
-        self, outputs: Tensors, inputs: Tensors, opts: Any, counts: list[int] | None = None
-    ) -> Work:
-        steps, xs = LastSteps(), list(map(flat, inputs))
-        outs = list(map(steps.target, outputs))
-        name = steps.reduction(opts, xs, outs, self._size)
-        x, out = _unlisted(xs), _unlisted(outs)
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.reduce_scatter(x, op=name, counts=counts, out=out, async_op=async_op)
-
-        return self.issue("reduce_scatter", outputs, xs[0], opts, steps, call)
-
-    def _all_to_all(
+    def _reduce(
         self,
-        x: Tensor,
-        out: Tensor,
-        counts: tuple[list[int], list[int]] | None,
-        result: Tensors,
+        name: str,
+        inputs: Tensors,
+        outputs: Tensors,
         opts: Any,
-        steps: LastSteps,
+        options: tuple[int, ...],
+        counts: list[int] | None = None,
     ) -> Work:
-        sent, due = counts or (None, None)
-
-        def call(group: Any, async_op: bool) -> Any:
-            return group.all_to_all(
-                x, send_counts=sent, recv_counts=due, out=out, async_op=async_op
-            )
-
-        return self.issue("all_to_all", result, x, opts, steps, call)
+        """A rank that gets no result has no `outputs`. `options` follow the operator in the key."""
+        op, xs, outs, steps = operator_of(opts, inputs), inputs, outputs, None
+        if not op:
+            op, steps = "sum", LastSteps()
+            xs, outs, widening = steps.as_sum(opts.reduceOp, inputs, outputs, self._size)
+            counts = counts and [widening * count for count in counts]
+        x, out = (xs, outs) if len(xs) > 1 else (xs[0], outs[0] if outs else None)
+        key = name, "auto", op, *options
+        return self.issue(key, x, out, outputs or inputs, opts, steps, counts)
 
     def _transfer(self, name: str, tensors: Tensors, peer: int, tag: int) -> Work:
-        (tensor,), steps = tensors, LastSteps()
+        (tensor,) = tensors
         if tensor.is_cuda and (work := self._batches.work_for(sys._getframe(1), self._exchange)):
             return work
-        x = flat(tensor) if name == "send" else steps.target(tensor)
-
-        def call(group: Any, async_op: bool) -> Any:
-            group, position = self._tagged.route(peer, tag) if tag and x.is_cpu else (group, peer)
-            return transfer_with_tag(group, name, x, position, tag)
-
-        return self.issue(name, tensors, x, None, steps, call, False)
+        out = tensor if name == "recv" else None
+        return self.issue((name, "auto", peer, tag), tensor, out, tensors, None)
 
     def _exchange(self, operations: Sequence[P2POp]) -> Work:
         steps, sends, recvs, tensors = LastSteps(), [], [], []
@@ -253,11 +188,7 @@ class Calls(Base):
                 recvs.append((steps.target(tensor), operation.group_peer, operation.tag))
         if len(recvs) > 1:
             recvs = keeping_the_last(recvs)
-
-        def call(group: Any, async_op: bool) -> Any:
-            return exchange_with_tags(group, sends, recvs)
-
-        return self.issue("exchange", tensors, tensors[0], None, steps, call, False)
+        return self.issue(("exchange", sends, recvs), None, None, tensors, None, steps)
 
     def _pieces(self, pieces: Any = (), *others: Any) -> Any:
         """The one list, with an entry for each rank."""
@@ -269,15 +200,19 @@ class Calls(Base):
             )
         return pieces
 
+    def _even_rows(self, tensor: Tensor) -> int:
+        """Of each rank."""
+        rows, left = divmod(len(tensor) if tensor.dim() else self._size, self._size)
+        if left:
+            raise ArgumentError(
+                f"{len(tensor)} rows do not divide among {self._size} ranks; pass split sizes"
+            )
+        return rows
+
     def _split(self, tensor: Tensor, rows: Sequence[int]) -> list[int]:
         """In elements."""
-        length, *others = tensor.shape or (self._size,)
-        if not rows and length % self._size:
-            raise ArgumentError(
-                f"{length} rows do not divide among {self._size} ranks; pass split sizes"
-            )
-        rows, row = rows or [length // self._size] * self._size, math.prod(others)
-        return [count * row for count in rows]
+        row = math.prod(tensor.shape[1:])
+        return [count * row for count in rows or [self._even_rows(tensor)] * self._size]
 
 
 def _unlisted(tensors: Tensors) -> Any:

@@ -9,6 +9,8 @@ from torch.distributed import ReduceOp
 
 from collectives_runtime.errors import ArgumentError
 
+Tensors = list[torch.Tensor]
+
 #: By their values, which take less time to look up.
 _OPERATORS = {
     ReduceOp.SUM.value: "sum",
@@ -55,36 +57,52 @@ class LastSteps(list[Callable[[], object]]):
             self.append(partial(_spread, elements, [tensor]))
         return elements
 
+    def flattened(self, x: Any, out: Any) -> tuple[Any, Any]:
+        """A call's two sides, each of which is a tensor, a list or None."""
+        target = _each(self.target, out)
+        return target if x is out else _each(flat, x), target
+
     def joined_target(self, tensors: Sequence[torch.Tensor]) -> torch.Tensor:
         _check_alike(tensors)
         elements = flat(tensors[0]).new_empty(sum(sizes_of(tensors)))
         self.append(partial(_spread, elements, tensors))
         return elements
 
-    def reduction(
-        self, options: Any, xs: list[torch.Tensor], outs: list[torch.Tensor], size: int
-    ) -> str:
-        """Our name for the operator. It may replace the entries of `xs` and `outs`."""
-        op = options.reduceOp
-        name = _OPERATORS.get((kind := op.op).value)
-        if name and name != "avg":
-            return name
-        if not name and kind != ReduceOp.PREMUL_SUM:
+    def as_sum(
+        self, op: ReduceOp, inputs: Tensors, outputs: Tensors, size: int
+    ) -> tuple[Tensors, Tensors, int]:
+        """For an operator that we lack: what to add, where, and the terms for each element."""
+        xs, kind = list(map(flat, inputs)), op.op
+        if kind not in (ReduceOp.PREMUL_SUM, ReduceOp.AVG):
             raise ArgumentError(f"{kind} is not an operator; use one of ReduceOp's")
-        if all(x.is_floating_point() or x.is_complex() for x in xs):
-            if not name:
-                xs[:] = [(x * op.__getstate__()[1]).to(x.dtype) for x in xs]
-            return name or "sum"
-        if not name or any(x.dtype not in _AVERAGED_INTEGERS for x in xs):
+        if all(map(_is_inexact, xs)):
+            return [(x * op.__getstate__()[1]).to(x.dtype) for x in xs], outputs, 1
+        if kind != ReduceOp.AVG or any(x.dtype not in _AVERAGED_INTEGERS for x in xs):
             found = " and ".join(sorted({str(x.dtype) for x in xs}))
             raise ArgumentError(f"{kind.name} does not take {found}; convert to a float type")
         # As on NCCL it is truncated, but the sum cannot wrap: it is of quotients and remainders.
-        for index, (x, out) in enumerate(zip(xs, outs, strict=True)):
+        sums = []
+        for x, out in zip(xs, map(self.target, outputs), strict=False):
             _check_alike([x, out])
-            xs[index] = torch.stack([x.long() // size, x.long() % size], dim=1)
-            outs[index] = out.new_empty((len(out), 2), dtype=torch.int64)
-            self.insert(0, partial(_finish_average, outs[index], out, size))
-        return "sum"
+            sums.append(out.new_empty((len(out), 2), dtype=torch.int64))
+            self.insert(0, partial(_finish_average, sums[-1], out, size))
+        return [torch.stack([x.long() // size, x.long() % size], dim=1) for x in xs], sums, 2
+
+
+def operator_of(options: Any, inputs: Tensors) -> str | None:
+    """Our name for it, if we have it for these."""
+    name = _OPERATORS.get(options.reduceOp.op.value)
+    return None if name == "avg" and not all(map(_is_inexact, inputs)) else name
+
+
+def _each(convert: Callable[[torch.Tensor], torch.Tensor], side: Any) -> Any:
+    if isinstance(side, torch.Tensor):
+        return convert(side)
+    return side and list(map(convert, side))
+
+
+def _is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
 
 
 def sizes_of(tensors: Sequence[torch.Tensor]) -> list[int]:

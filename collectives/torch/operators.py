@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch._higher_order_ops.effects import _EffectType, _register_effectful_op
 
-from collectives.api.group import Group, called_through_torch
+from collectives.api.for_torch import GroupForTorch
+from collectives.api.group import Group
 from collectives.api.group_numbers import group_numbered, hold_numbers_in
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.calls import check_axis
@@ -72,7 +73,7 @@ def _register(kind: Any) -> None:
     and gives one for `x` and for each that is."""
 
     def run(x: Tensor, number: Tensor, size: int, algorithm: str, *options: Any) -> Any:
-        group = called_through_torch(_group_of(number))
+        group = GroupForTorch(_group_of(number))
         return kind.run(group, _plain(x), algorithm, *options)
 
     def fake(x: Tensor, number: Tensor, size: int, algorithm: str, *options: Any) -> Any:

@@ -84,9 +84,9 @@ class StreamCompleter(Completer):
     def future_of(self, finish: Callable[[], Any]) -> Future[Any]:
         stream = self._stream or torch.cuda.Stream(self._device)
         self._stream = stream if self._for_transfers else None
-        future: Future[Any] = Future(devices=self._devices)  # type: ignore[arg-type]
-        # As `torch.cuda.stream`, which looks the device up and builds two Streams each time.
         cuda: Any = torch._C
+        future = cuda.Future(self._devices)
+        # As `torch.cuda.stream`, which looks the device up and builds two Streams each time.
         device, before = cuda._cuda_getDevice(), cuda._cuda_getCurrentStream(self._device)
         cuda._cuda_setStream(stream.stream_id, stream.device_index, stream.device_type)
         try:
@@ -183,19 +183,20 @@ def _triggered(finish: Callable[[], Any]) -> tuple[Future[Any], Future[Any]]:
 
 
 class TorchWork(dist.Work):
+    _future: Future[Any] | None = None
+    _has_ended = is_delivered = False
+
     def __init__(
         self,
         works: Sequence[Work | dist.Work],
         result: list[torch.Tensor],
         completer: Completer,
-        last_steps: Sequence[Callable[[], object]] = (),
+        last_steps: list[Callable[[], object]] | None = None,
     ) -> None:
-        """`last_steps` bring the result to the caller's tensors."""
-        super().__init__()
+        """`last_steps` bring the result to the caller's tensors. They are used up."""
+        dist.Work.__init__(self)
         self._works, self._result, self.completer = works, result, completer
-        self._last_steps = list(last_steps)
-        self._future: Future[Any] | None = None
-        self._has_ended = self.is_delivered = False
+        self._last_steps = last_steps
 
     def is_completed(self) -> bool:
         if not all(work.is_completed() for work in self._works):

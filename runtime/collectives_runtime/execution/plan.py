@@ -37,6 +37,9 @@ class Attempts:
         #: Of an uneven call, with any counts. Takes `x`, `out`, the frame, `async_op`, and
         #: `counts` and None, or `send_counts` and `recv_counts`.
         self.attempt_counts: Callable[..., Any] = getattr(dispatcher, "attempt_counts", _never)
+        #: The same, where there may be no counts, as torch.distributed means it: a dense tensor of
+        #: any shape is the run of its elements, and autograd learns nothing of the call.
+        self.attempt_flat: Callable[..., Any] = getattr(dispatcher, "attempt_flat", _never)
         #: Takes `x`, `out` and `send_counts`, and gives True if only `recv_counts` could be wrong.
         self.takes_counts: Callable[..., Any] = getattr(dispatcher, "takes_counts", _never)
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import collectives as cc
-from collectives.api.group import exchange_with_tags
+from collectives.api.for_torch import GroupForTorch
 from collectives_runtime.execution.plan import SlowPath
 from collectives_runtime.groups.planner import Planner
 from collectives_runtime.ops.specs import check_call
@@ -298,7 +298,8 @@ def test_exchanges_that_alternate_are_told_apart(world):
     peer, got = 1 - world.rank, []
     xs = [upload(world, np.full(length, world.rank + length)) for length in (1, 2)]
     for x, tag in [*itertools.product(xs, (0, 7))] * 3:
-        (out,) = exchange_with_tags(world, [(x, peer, tag)], [(0 * x, peer, tag)]).wait()
+        key = "exchange", [(x, peer, tag)], [(0 * x, peer, tag)]
+        (out,) = GroupForTorch(world).call(key, None, None, True, None, None).wait()
         assert download(out).tolist() == [peer + x.size] * x.size
         got.append("tag=7" in world.recent_calls(1)[0].description)
     assert got == [False, True] * 6

@@ -142,7 +142,8 @@ static PyObject *prepare(Dispatcher *self, struct call *call, struct launch *lau
   if (call->out == Py_None) return new_results(self, call);
   bool is_fit = can_write(call->sources, call->inputs->expected, call->inputs->count,
                           call->targets, given);
-  return is_fit && mark_written(call->targets, given) ? Py_NewRef(call->out) : NULL;
+  is_fit = is_fit && (call->findings.is_flat || mark_written(call->targets, given));
+  return is_fit ? Py_NewRef(call->out) : NULL;
 }
 
 static PyObject *as_tuple(PyObject *list) {
@@ -342,27 +343,41 @@ static struct side side_with_rows(Dispatcher *self, const struct side *side, int
   return (struct side){room, 1, .bytes = room->bytes};
 }
 
-static PyObject *attempt_counts(Dispatcher *self, PyObject *const *given, Py_ssize_t count) {
-  struct call call;
-  if (!begin(self, given, count, 6, &call)) return NULL;
-  int is_async = PyObject_IsTrue(given[3]);
-  bool has_unread_x = !self->inputs.count && given[0] != Py_None;  // which must fit all the same
-  if (is_async < 0 || has_unread_x || !takes_any_counts(self)) return decline();
+static PyObject *serve_counts(Dispatcher *self, struct call *call, PyObject *given, PyObject *due) {
+  bool has_unread_x = !self->inputs.count && call->given_x != Py_None;  // which must fit too
+  if (has_unread_x || !takes_any_counts(self)) return decline();
   int64_t values[2 * self->form.size];
   struct slice slices[self->form.size];
   struct counts counts = {.values = values, .slices = slices};
-  if (!read_counts(&self->form, given[4], given[5], &counts) ||
-      !(call.counts = PyBytes_FromStringAndSize((char *)values, counts.value_count * 8)))
+  if (!read_counts(&self->form, given, due, &counts) ||
+      !(call->counts = PyBytes_FromStringAndSize((char *)values, counts.value_count * 8)))
     return decline();
   struct expectation x, out;
   struct side inputs = side_with_rows(self, &self->inputs, counts.x_rows, &x);
   struct side outputs = side_with_rows(self, &self->outputs, counts.out_rows, &out);
-  call.inputs = &inputs, call.outputs = &outputs, call.is_async = is_async, call.is_attempt = true;
-  call.slices = slices;
-  if (self->form.pattern != ALL_TO_ALL) call.shared_counts = &counts.shared;
-  PyObject *result = serve(self, &call);
-  Py_DECREF(call.counts);
+  call->inputs = &inputs, call->outputs = &outputs, call->slices = slices;
+  if (self->form.pattern != ALL_TO_ALL) call->shared_counts = &counts.shared;
+  PyObject *result = serve(self, call);
+  Py_DECREF(call->counts);
   return result;
+}
+
+static PyObject *attempt_with(Dispatcher *self, PyObject *const *given, Py_ssize_t count,
+                              bool is_flat) {
+  struct call call;
+  if (!begin(self, given, count, 6, &call)) return NULL;
+  int is_async = PyObject_IsTrue(given[3]);
+  if (is_async < 0) return decline();
+  call.is_async = is_async, call.is_attempt = true, call.findings.is_flat = is_flat;
+  return given[4] == Py_None ? serve(self, &call) : serve_counts(self, &call, given[4], given[5]);
+}
+
+static PyObject *attempt_counts(Dispatcher *self, PyObject *const *given, Py_ssize_t count) {
+  return attempt_with(self, given, count, false);
+}
+
+static PyObject *attempt_flat(Dispatcher *self, PyObject *const *given, Py_ssize_t count) {
+  return attempt_with(self, given, count, true);
 }
 
 static bool has_rows(Dispatcher *self, const struct side *side, PyObject *given, int64_t rows) {
@@ -472,7 +487,7 @@ static PyTypeObject DispatcherType = {
     .tp_new = dispatcher_new,
     .tp_methods = (PyMethodDef[]){METHOD(start), METHOD(attempt), METHOD(attempt_start),
                                   METHOD(attempt_messages), METHOD(attempt_counts),
-                                  METHOD(takes_counts), {0}},
+                                  METHOD(attempt_flat), METHOD(takes_counts), {0}},
     .tp_traverse = (traverseproc)dispatcher_traverse,
     .tp_dealloc = (destructor)dispatcher_dealloc,
 };

@@ -4,10 +4,25 @@
 
 #include "stand_ins.h"
 
+static bool is_dense(const struct array *array) {
+  int64_t stride = array->dtype->elsize;
+  for (int axis = array->shape.ndim; axis--; stride *= array->shape.lengths[axis])
+    if (array->shape.lengths[axis] != 1 && array->strides[axis] != stride) return false;
+  return true;
+}
+
+static void flatten(struct array *array) {
+  int64_t count = 1;
+  for (int axis = 0; axis < array->shape.ndim; axis++) count *= array->shape.lengths[axis];
+  array->shape.ndim = 1, array->shape.lengths[0] = count, array->strides[0] = array->dtype->elsize;
+}
+
 static bool read_buffer(PyObject *object, const struct shape *shape,
                         const struct expectation *expected, struct array *array,
-                        struct operand *operand) {
-  if (!read_array(object, expected->device, array) || !is_same_shape(&array->shape, shape) ||
+                        struct operand *operand, bool is_flat) {
+  if (!read_array(object, expected->device, array)) return false;
+  if (is_flat && is_dense(array)) flatten(array);
+  if (!is_same_shape(&array->shape, shape) ||
       !(array->dtype == expected->dtype || PyArray_EquivTypes(array->dtype, expected->dtype)))
     return false;
   operand->tensor = array->is_tensor ? object : NULL;
@@ -15,7 +30,7 @@ static bool read_buffer(PyObject *object, const struct shape *shape,
   bool is_misaligned = array->is_on_device && (uintptr_t)array->data % expected->dtype->elsize;
   return array->is_on_device == !!expected->device && !is_misaligned &&
          !(expected->is_written ? array->is_read_only
-                                : array->is_tensor && would_cut_gradient(object));
+                                : array->is_tensor && !is_flat && would_cut_gradient(object));
 }
 
 // Of a start that the host can read.
@@ -62,7 +77,7 @@ static bool read_window(PyObject *window, const struct expectation *expected, st
     return false;
   PyObject *buffer = PyObject_GetAttr(window, names.buffer);
   PyObject *starts = buffer ? PyObject_GetAttr(window, names.starts) : NULL;
-  bool fits = starts && read_buffer(buffer, &extents, expected, array, operand);
+  bool fits = starts && read_buffer(buffer, &extents, expected, array, operand, false);
   for (int axis = shape.ndim; fits && axis--;)
     fits = apply_start(PyTuple_GET_ITEM(starts, axis), axis, expected, array, operand, findings);
   array->shape = shape;
@@ -71,21 +86,15 @@ static bool read_window(PyObject *window, const struct expectation *expected, st
   return fits;
 }
 
-static bool is_dense(const struct array *array) {
-  int64_t stride = array->dtype->elsize;
-  for (int axis = array->shape.ndim; axis--; stride *= array->shape.lengths[axis])
-    if (array->shape.lengths[axis] != 1 && array->strides[axis] != stride) return false;
-  return true;
-}
-
 bool read_operand(PyObject *object, const struct expectation *expected, struct operand *operand,
                   struct findings *findings) {
   struct array array;
   bool is_window = Py_TYPE(object) == expected->window_type;
   operand->shift_count = operand->copy_count = 0;
-  operand->whole_shape = is_window ? NULL : expected->shape_tuple;
+  operand->whole_shape = is_window || findings->is_flat ? NULL : expected->shape_tuple;
   if (is_window ? !read_window(object, expected, &array, operand, findings)
-                : !read_buffer(object, &expected->shape, expected, &array, operand))
+                : !read_buffer(object, &expected->shape, expected, &array, operand,
+                               findings->is_flat))
     return false;
   findings->tensors += array.is_tensor, findings->has_arrays |= !array.is_tensor;
   operand->address = expected->bytes ? array.data : NULL;

@@ -23,6 +23,8 @@ struct expectation {
 
 // What reading finds out about all operands of a call.
 struct findings {
+  // Given: whether a dense tensor is the run of its elements, of which autograd learns nothing.
+  bool is_flat;
   int tensors;
   // Whether some of the GPU's memory that the call reads is not a tensor's.
   bool has_arrays;
