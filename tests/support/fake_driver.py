@@ -8,6 +8,7 @@ import ctypes
 import functools
 import itertools
 import threading
+import time
 from ctypes import POINTER, c_int, c_size_t, c_ubyte, c_uint, c_uint64
 from dataclasses import dataclass, field
 
@@ -17,7 +18,7 @@ from tests.support.emulator import EmulatedLaunch, address_of, load
 
 PATIENCE_SECONDS = 60
 NOT_READY, ILLEGAL_ADDRESS, UNKNOWN = 600, 700, 999
-_RELAXED, _THREADS = 2, 32
+_RELAXED, _WRITE_VALUE, _THREADS = 2, 2, 32
 _TRANSFERS_BYTES = 16 + 2 * (abi.MAX_KERNEL_RANKS - 1) * (32 + 40 * abi.MESSAGES_PER_LAUNCH)
 #: The bytes of each parameter. A kernel's handle is its place here, from 1.
 KERNELS = {"copy": [ctypes.sizeof(abi.Copy)], "mark": [8] * 5, "transfer": [_TRANSFERS_BYTES]}
@@ -262,6 +263,19 @@ class FakeDriver(FakeLibrary):
     @takes(c_uint64, c_ubyte, c_size_t, c_uint64)
     def cuMemsetD8Async(self, address, value, nbytes, stream):
         self.enqueue(stream, "memset", lambda: ctypes.memset(address, value, nbytes))
+
+    @takes(c_uint64, c_uint, POINTER(c_uint64 * 6), c_uint)
+    def cuStreamBatchMemOp(self, stream, count, operations, flags):
+        steps = [(kind & 3, c_uint.from_address(at), n) for kind, at, n, *_ in operations[:count]]
+
+        def run():
+            for kind, word, value in steps:
+                if kind == _WRITE_VALUE:
+                    word.value = value
+                while c_int(word.value - value).value < 0:
+                    time.sleep(0.001)
+
+        self.enqueue(stream, "arrival", run, waits=count > 1)
 
     @takes(c_uint64, POINTER(c_uint), c_uint, c_uint)
     def cuStreamWriteValue32(self, stream, address, value, flags):

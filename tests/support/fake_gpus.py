@@ -21,7 +21,7 @@ from tests.support.fake_nccl import handle_of, nccl
 ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, SENDS_AND_RECVS = range(6)
 #: Of a message that the ring cannot hold.
 LARGE = abi.RING_LANES * abi.LANE_BYTES + 1
-_SIDE_BYTES, _NO_LIMIT = 128, 1 << 60
+_SIDE_BYTES, _ARRIVED_OFFSET, _NO_LIMIT = 128, 24, 1 << 60
 
 
 def address(array):
@@ -70,7 +70,8 @@ class Ring:
 
     def serve(self, channel, is_send):
         own, theirs = (address(self._sides[int(side)]) for side in (not is_send, is_send))
-        channel.use_ring(address(self._ring), own, own, theirs)
+        words = [(side + _ARRIVED_OFFSET,) * 2 for side in (own, theirs)]
+        channel.use_ring(address(self._ring), own, own, theirs, native.Arrivals(self, words))
 
     def has_offered(self, is_send):
         started, _, offered = self._sides[int(not is_send), :3]
@@ -115,10 +116,10 @@ class Member:
         slices = None if slices is None else np.array(slices, np.int64).tobytes()
         return native.launch(launcher, launch, sends, recvs, slices)
 
-    def collective(self, blocks=0, **options):
+    def collective(self, blocks=0, tells_arrival=False, **options):
         """Gives what the driver got for it, and its request."""
         inner = self.nccl_launcher(ALL_REDUCE, is_marked=False)
-        request = self.launch(self.queue.launcher(inner, blocks), **options)
+        request = self.launch(self.queue.launcher(inner, blocks, tells_arrival), **options)
         return driver().launched("all_reduce")[-1], request
 
     def nccl_launcher(self, kind, count=0, codes=(0, 0, 0), slices=(), *, is_marked=True):

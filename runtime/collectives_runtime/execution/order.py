@@ -7,6 +7,7 @@ from typing import Any
 from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.ops.buckets import Bucket
+from collectives_runtime.ops.calls import Call
 
 from .address_computation import AddressComputationThunk
 from .lanes import Lanes
@@ -23,7 +24,9 @@ class Order:
     def set_timeout(self, seconds: float) -> None:
         self.health.timeout = seconds
 
-    def schedule(self, thunk: AddressComputationThunk, dimensions: LaunchDimensions) -> Scheduler:
+    def schedule(
+        self, call: Call, thunk: AddressComputationThunk, dimensions: LaunchDimensions
+    ) -> Scheduler:
         return InLane(thunk, self.lanes, self.health)
 
     def pack_natively(self, inner: object, bucket: Bucket) -> object:

@@ -116,7 +116,7 @@ class Planner:
         pairings = [pairing for item in routings for pairing in pairings_of(*item, self._me)]
         clears = all(routing.clears for _, routing in routings)
         staging = AddressComputationThunk(thunk, self._memory, pairings, overwrites_out=clears)
-        scheduler = self._order.schedule(staging, parts[0])
+        scheduler = self._order.schedule(call, staging, parts[0])
         return self._plan_of(call, scheduler, *parts)
 
     def _transfers(self, backend: Backend, call: Call) -> Scheduler:

@@ -11,6 +11,7 @@ from cupy.cuda import runtime
 from collectives_runtime.algorithms.catalog import LaunchDimensions
 from collectives_runtime.algorithms.launch_dimensions import resident_blocks
 from collectives_runtime.algorithms.topology import Topology
+from collectives_runtime.backends.cuda.extension import native
 from collectives_runtime.backends.cuda.nccl.settings import uses_loopback
 from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.errors import CollectiveError
@@ -19,6 +20,7 @@ from collectives_runtime.execution.order import Order
 from collectives_runtime.execution.schedulers import Regions, Scheduler
 from collectives_runtime.memory.streams import Request
 from collectives_runtime.ops.buckets import Bucket
+from collectives_runtime.ops.calls import Call
 
 from . import driver, ipc
 from .memory import DeviceMemory
@@ -42,14 +44,20 @@ class DeviceOrder(Order):
         super().set_timeout(seconds)
         self.monitor.status.timeout_ns = int(seconds * 1e9)
 
-    def schedule(self, thunk: AddressComputationThunk, dimensions: LaunchDimensions) -> Scheduler:
+    def schedule(
+        self, call: Call, thunk: AddressComputationThunk, dimensions: LaunchDimensions
+    ) -> Scheduler:
         if thunk.blocks_host:
-            return super().schedule(thunk, dimensions)
+            return super().schedule(call, thunk, dimensions)
         if dimensions.kernel:  # a list's later parts may have larger grids than its first
             blocks = self._share if len(thunk.pairings) > 1 else dimensions.blocks or 0
         else:
             blocks = self._share if dimensions.algorithm == "nccl" and not uses_loopback() else 0
-        return _OnStream(thunk, self, blocks)
+        # No rank's operands and results are more than twice the pieces of all.
+        most_bytes = 2 * sum(info.nbytes for info in call.operands)
+        most_bytes *= call.group_size if call.spec.fans_out else 1
+        may_be_large = call.spec.is_uneven or most_bytes >= native.LARGE_CALL_BYTES
+        return _OnStream(thunk, self, blocks, bool(dimensions.kernel and may_be_large))
 
     def pack_natively(self, inner: object, bucket: Bucket) -> object:
         if not bucket.row_bytes:
@@ -58,12 +66,11 @@ class DeviceOrder(Order):
 
     @contextlib.contextmanager
     def as_one_call(self, arrays: object, nbytes: int) -> Iterator[None]:
-        streams = self.memory.streams
-        self.queue.enter(streams.current(), False, self._share)
+        launch = self.memory.streams.launch(0, arrays, nbytes, is_async=False)
+        self.queue.enter(launch, self._share)
         try:
             yield
         finally:
-            launch = streams.launch(0, arrays, nbytes, is_async=False)
             self.queue.leave(launch._replace(are_all_tensors=False))  # the program is among them
 
     def buffer(self, purpose: str, nbytes: int) -> int:
@@ -97,13 +104,15 @@ class _OnStream(Scheduler):
 
     starts_natively = True
 
-    def __init__(self, thunk: AddressComputationThunk, order: DeviceOrder, blocks: int) -> None:
-        self._thunk, self._order, self._queue, self._blocks = thunk, order, order.queue, blocks
+    def __init__(self, thunk: AddressComputationThunk, order: DeviceOrder, *footprint: int) -> None:
+        """`footprint` is that of native/queue.c."""
+        self._thunk, self._order, self._queue = thunk, order, order.queue
+        self._footprint = footprint
         self.pairings, self.follows_device_offsets = (
             thunk.pairings,
             thunk.inner.follows_device_offsets,
         )
-        self.native = thunk.native and self._queue.launcher(thunk.native, blocks)
+        self.native = thunk.native and self._queue.launcher(thunk.native, *footprint)
 
     def run(self, inputs: Regions, outputs: Regions) -> None:
         self._launch(inputs, outputs, is_async=False)
@@ -119,7 +128,7 @@ class _OnStream(Scheduler):
         launch = order.memory.streams.launch(
             order.health.current, regions, nbytes, is_async=is_async
         )
-        stream = self._queue.enter(launch.stream, is_async, self._blocks)
+        stream = self._queue.enter(launch, *self._footprint)
         with using_stream(foreign_stream(stream)) if is_async else contextlib.nullcontext():
             self._thunk.launch(inputs, outputs, stream)
         return self._queue.leave(launch._replace(stream=stream))

@@ -12,7 +12,9 @@ from collectives_runtime.algorithms.launch_dimensions import CACHE_LINE
 from collectives_runtime.backends.cuda.device import ipc
 from collectives_runtime.backends.cuda.device.ipc import IpcMapping, MappingFailed
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
+from collectives_runtime.backends.cuda.device.shared_page import SharedPage
 from collectives_runtime.backends.interface import Share, sharing
+from collectives_runtime.errors import CollectiveError
 
 from . import abi
 from .compiler import KernelVariant
@@ -46,6 +48,7 @@ class PeerMemory:
             run("verify_peers", 1, self.peers.arguments())
             verified = monitor.status.verified == (1 << size) - 1
             workspace.agree(None if verified else "a test write or read gave the wrong value")
+            self._page = _share_arrivals(order, share)
 
     def allocate(self, nbytes: int) -> Any:
         """Collective. An allocation that cannot be mapped is staged like any other array. Its last
@@ -84,9 +87,28 @@ class PeerMemory:
         with self._streams.scope(()):
             for mapping in mappings:
                 mapping.unmap()
-        ipc.retire([mapping.own for mapping in mappings], self._health.have_all_left)
+        kept = [self._page, *(mapping.own for mapping in mappings)]
+        ipc.retire(kept, self._health.have_all_left)
         self._arrays, self._bases = {}, []
-        del self._workspace
+        del self._workspace, self._page
+
+
+def _share_arrivals(order: DeviceOrder, share: Share) -> SharedPage | None:
+    """Collective. Ranks that cannot share a page do without, and wait in their kernels."""
+    me, size, streams = order.health.position, len(order.health.members), order.memory.streams
+    cannot_map = contextlib.suppress(runtime.CUDARuntimeError, CollectiveError, OSError)
+    page = offer = None
+    with contextlib.ExitStack() as files:
+        if not me:
+            with cannot_map:
+                page, offer = SharedPage.offered(files, streams)
+        if (offer := share(offer)[0]) and me:
+            with cannot_map:
+                page = SharedPage.accepted(offer, streams)
+        if all(share(page is not None)) and page:
+            words = [(me + step) % size * CACHE_LINE for step in range(size)]
+            order.queue.use_arrivals(page.arrivals(words))
+    return page
 
 
 def _allocate(nbytes: int, share: Share, padding: int = 0) -> Any:

@@ -1,5 +1,6 @@
 #include "channel.h"
 
+#include "arrivals.h"
 #include "progress.h"
 
 static bool is_usable(const Channel *channel) {
@@ -8,6 +9,16 @@ static bool is_usable(const Channel *channel) {
 
 bool has_room(const Channel *channel, uint64_t start, uint64_t bytes) {
   return channel->is_send && start + lane_bytes(bytes) <= channel->theirs->started + LANE_BYTES;
+}
+
+// Large recvs from one sender wait for it in the stream. Any other message of theirs would wait too.
+static int await_sender(struct message **messages, int count, void *stream) {
+  const struct message *first = messages[0];
+  const Channel *channel = first->channel;
+  if (channel->is_send || first->bytes < LARGE_CALL_BYTES || first->request->capture ||
+      channel->was_captured || messages[count - 1]->channel != channel)
+    return 0;
+  return arrive(channel->arrivals, channel->queue->device, channel->launched_end + 1, true, stream);
 }
 
 // Messages that share a stream and an end: all that go through rings, or those of one communicator.
@@ -25,6 +36,7 @@ static int launch_together(struct message **messages, int count, void *const *ca
     if (!k || messages[k]->channel != messages[k - 1]->channel)
       TRY(follow(&messages[k]->channel->order, stream, end.capture));
   }
+  if (first->ring) TRY(await_sender(messages, count, stream));
   if (first->ring) TRY(launch_on_rings(messages, count, stream));
   for (int k = 0; k < count; k++) {
     const struct message *message = messages[k];
@@ -140,9 +152,11 @@ bool connect_all(Request *request) {
 }
 
 static PyObject *channel_use_ring(Channel *self, PyObject *arguments) {
-  if (!PyArg_ParseTuple(arguments, "O&O&O&O&", as_address, &self->ring, as_address,
-                        &self->own_on_device, as_address, &self->own, as_address, &self->theirs))
+  if (!PyArg_ParseTuple(arguments, "O&O&O&O&O!", as_address, &self->ring, as_address,
+                        &self->own_on_device, as_address, &self->own, as_address, &self->theirs,
+                        &ArrivalsType, &self->arrivals))
     return NULL;
+  Py_INCREF(self->arrivals);
   self->is_connected = true;
   Py_RETURN_NONE;
 }
@@ -214,6 +228,7 @@ static void channel_dealloc(Channel *self) {
   PyObject_GC_UnTrack(self);
   LOCKED(device, unwatch(self); forget(device, &self->order));
   Py_XDECREF(self->communicator);
+  Py_XDECREF(self->arrivals);
   Py_DECREF(self->connect), Py_DECREF(self->queue);
   Py_TYPE(self)->tp_free(self);
 }
@@ -228,7 +243,7 @@ PyTypeObject ChannelType = {
     .tp_methods =
         (PyMethodDef[]){
             {"use_ring", (PyCFunction)channel_use_ring, METH_VARARGS,
-             "The ring, our side as the GPU sees it, and both sides as the host does."},
+             "The ring, our side as the GPU sees it, both as the host does, and their Arrivals."},
             {"use_nccl", (PyCFunction)channel_use_nccl, METH_VARARGS, "The sender is its rank 0."},
             {"flush", (PyCFunction)channel_flush, METH_NOARGS, "Launch all that is pending."},
             {"leave", (PyCFunction)channel_leave, METH_NOARGS, "Lose it, and all that follows."},

@@ -27,6 +27,7 @@ typedef struct Channel {
 
   void *ring, *own_on_device;
   struct side *own, *theirs;
+  struct Arrivals *arrivals;
   // Where the launched messages end, unless graphs have added to them.
   uint64_t launched_end;
   bool was_captured;

@@ -1,5 +1,6 @@
 #include "device.h"
 
+#include <signal.h>
 #include <structmember.h>
 #include <time.h>
 
@@ -124,6 +125,16 @@ int64_t now_ns(void) {
   struct timespec now;
   clock_gettime(CLOCK_MONOTONIC, &now);
   return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
+}
+
+bool start_thread(void *(*run)(void *), void *argument) {
+  sigset_t all, previous;  // signals are for Python's threads
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &previous);
+  pthread_t thread;
+  bool has_started = !pthread_create(&thread, NULL, run, argument);
+  pthread_sigmask(SIG_SETMASK, &previous, NULL);
+  return has_started && !pthread_detach(thread);
 }
 
 static bool find_functions(PyObject *find, struct driver *table) {

@@ -97,6 +97,8 @@ void *enter_context(Device *device);
 void leave_context(Device *device, void *previous);
 
 int64_t now_ns(void);
+// Nobody joins it.
+bool start_thread(void *(*run)(void *), void *argument);
 
 #define LOCKED(device, statement)          \
   WITHOUT_GIL(                             \

@@ -5,6 +5,16 @@
 #define PY_SSIZE_T_CLEAN
 #include "launcher.h"
 
+// CUstreamBatchMemOpParams.
+struct memory_operation {
+  int kind;
+  void *address;
+  uint64_t value;
+  unsigned flags;
+  uint64_t unused[2];
+};
+enum { WAIT_VALUE_32 = 1, WRITE_VALUE_32 = 2, AT_LEAST = 0 };
+
 #define FOR_EACH_DRIVER_FUNCTION(X)                                                              \
   X(cuCtxGetCurrent, void **context)                                                             \
   X(cuCtxSetCurrent, void *context)                                                              \
@@ -14,6 +24,7 @@
   X(cuLaunchKernel, void *function, unsigned blocks, unsigned, unsigned, unsigned threads,       \
     unsigned, unsigned, unsigned shared_bytes, void *stream, void **parameters, void **extra)    \
   X(cuMemsetD8Async, void *address, unsigned char value, size_t bytes, void *stream)             \
+  X(cuStreamBatchMemOp, void *stream, unsigned count, struct memory_operation *, unsigned flags)  \
   X(cuStreamCreateWithPriority, void **stream, unsigned flags, int priority)                     \
   X(cuStreamDestroy, void *stream)                                                               \
   X(cuStreamGetCaptureInfo, void *stream, int *status, uint64_t *id, void *, void *, void *)     \

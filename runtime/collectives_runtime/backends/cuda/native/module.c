@@ -1,5 +1,6 @@
 #include "module.h"
 
+#include "arrivals.h"
 #include "channel.h"
 
 int as_launch(PyObject *description, void *pointer) {
@@ -69,9 +70,11 @@ PyMODINIT_FUNC PyInit_cuda_runtime(void) {
       {0}};
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "cuda_runtime", .m_size = -1,
                                    .m_methods = functions};
-  PyTypeObject *types[] = {&DeviceType, &QueueType, &RequestType, &ChannelType, &CommunicatorType};
+  PyTypeObject *types[] = {&DeviceType, &QueueType, &RequestType, &ChannelType,
+                           &CommunicatorType, &ArrivalsType};
   PyObject *module = PyModule_Create(&definition);
   for (size_t k = 0; module && k < sizeof types / sizeof *types; k++)
     if (PyModule_AddType(module, types[k]) < 0) Py_CLEAR(module);
+  if (module && PyModule_AddIntMacro(module, LARGE_CALL_BYTES) < 0) Py_CLEAR(module);
   return module;
 }

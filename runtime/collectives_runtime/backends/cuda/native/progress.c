@@ -1,6 +1,5 @@
 #include "progress.h"
 
-#include <signal.h>
 #include <time.h>
 
 // A GPU cannot wake a thread, so it polls: often while things move, and less the longer they stand.
@@ -64,22 +63,12 @@ static void *keep_advancing(void *argument) {
   return NULL;
 }
 
-static bool start_thread(Device *device) {
-  sigset_t all, previous;  // signals are for Python's threads
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &previous);
-  pthread_t thread;
-  bool has_started = !pthread_create(&thread, NULL, keep_advancing, device);
-  pthread_sigmask(SIG_SETMASK, &previous, NULL);
-  return has_started && !pthread_detach(thread);
-}
-
 void watch(Channel *channel) {
   Device *device = channel->queue->device;
   if (channel->is_listed) return;
   channel->is_listed = true;
   channel->next_pending = device->pending_channels, device->pending_channels = channel;
-  if (!device->has_thread) device->has_thread = start_thread(device);
+  if (!device->has_thread) device->has_thread = start_thread(keep_advancing, device);
   pthread_cond_signal(&device->has_pending);
 }
 

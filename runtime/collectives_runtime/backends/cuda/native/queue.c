@@ -2,8 +2,8 @@
 
 #include <structmember.h>
 
+#include "arrivals.h"
 #include "holding.h"
-#include "request.h"
 
 bool succeeds(Queue *queue, int error) {
   if (error) Py_XDECREF(PyObject_CallFunction(queue->explain, "i", error));
@@ -53,9 +53,20 @@ static int keep_to_share(Queue *self, int blocks, void *stream, uint64_t capture
   return 0;
 }
 
-// Replaces `*stream` with the one to launch on, which then follows the group's previous call.
-static int enter(Queue *self, bool is_async, int blocks, void **stream, uint64_t capture) {
-  if (is_async) {
+// What the order needs to know of a plan.
+struct footprint {
+  // With which it may wait for its peers.
+  int blocks;
+  // Whether it may be large on some rank. All ranks find the same.
+  int tells_arrival;
+};
+
+// Replaces the call's stream with the one to launch on, which then follows the group's last call.
+static int enter(Queue *self, struct footprint plan, struct launch *call, uint64_t capture) {
+  void **stream = &call->stream;
+  // Behind a call on the default stream of a GPU of our own, there is usually nothing else to run.
+  bool waits = call->owned_bytes >= LARGE_CALL_BYTES && (self->share || call->is_async || *stream);
+  if (call->is_async) {
     struct event *fork = NULL;
     int error = record(self->device, &fork, *stream);
     if (!error) error = own_stream(self->device, &self->order, stream);
@@ -65,7 +76,10 @@ static int enter(Queue *self, bool is_async, int blocks, void **stream, uint64_t
   }
   self->was_captured |= !!capture;
   TRY(follow(&self->order, *stream, capture));
-  return self->share && blocks ? keep_to_share(self, blocks, *stream, capture) : 0;
+  if (self->share && plan.blocks) TRY(keep_to_share(self, plan.blocks, *stream, capture));
+  // Every replay of a graph would write the same number.
+  if (!plan.tells_arrival || !self->arrivals || capture) return 0;
+  return arrive(self->arrivals, self->device, call->number, waits, *stream);
 }
 
 // Gives a reference to the call's end.
@@ -110,7 +124,7 @@ static bool await_connections(Queue *self, uint64_t capture) {
 struct queued_launcher {
   struct launcher launcher, *inner;
   Queue *queue;
-  int blocks;
+  struct footprint footprint;
 };
 
 static enum launch_outcome launch_queued(struct launcher *launcher, struct launch *call) {
@@ -125,7 +139,7 @@ static enum launch_outcome launch_queued(struct launcher *launcher, struct launc
     return DECLINED;
   if (!await_connections(queue, capture)) return FAILED;
   int error;
-  LOCKED(device, error = enter(queue, call->is_async, self->blocks, &inner.stream, capture));
+  LOCKED(device, error = enter(queue, self->footprint, &inner, capture));
   if (!error && copies)
     WITHOUT_GIL(error = copy_side(device, call->x, call->x_count, inner.stream));
   if (!succeeds(queue, error)) return FAILED;
@@ -140,7 +154,8 @@ static enum launch_outcome launch_queued(struct launcher *launcher, struct launc
 
 static PyObject *queue_launcher(Queue *self, PyObject *arguments) {
   struct queued_launcher launcher = {{launch_queued}, .queue = self};
-  if (!PyArg_ParseTuple(arguments, "O&i", as_launcher, &launcher.inner, &launcher.blocks))
+  if (!PyArg_ParseTuple(arguments, "O&i|p", as_launcher, &launcher.inner,
+                        &launcher.footprint.blocks, &launcher.footprint.tells_arrival))
     return NULL;
   PyObject *owner = PyTuple_Pack(2, self, arguments);
   PyObject *capsule = owner ? capsule_of_copy(&launcher, sizeof launcher, owner) : NULL;
@@ -149,15 +164,22 @@ static PyObject *queue_launcher(Queue *self, PyObject *arguments) {
 }
 
 static PyObject *queue_enter(Queue *self, PyObject *arguments) {
-  void *stream;
-  int is_async, blocks, error;
+  struct launch call;
+  struct footprint plan = {0};
   uint64_t capture;
-  if (!PyArg_ParseTuple(arguments, "O&pi", as_address, &stream, &is_async, &blocks)) return NULL;
-  if (!succeeds(self, find_capture(self->device, stream, &capture)) ||
+  int error;
+  if (!PyArg_ParseTuple(arguments, "O&i|p", as_launch, &call, &plan.blocks, &plan.tells_arrival) ||
+      !succeeds(self, find_capture(self->device, call.stream, &capture)) ||
       !await_connections(self, capture))
     return NULL;
-  LOCKED(self->device, error = enter(self, is_async, blocks, &stream, capture));
-  return succeeds(self, error) ? PyLong_FromVoidPtr(stream) : NULL;
+  LOCKED(self->device, error = enter(self, plan, &call, capture));
+  return succeeds(self, error) ? PyLong_FromVoidPtr(call.stream) : NULL;
+}
+
+static PyObject *queue_use_arrivals(Queue *self, PyObject *arguments) {
+  if (!PyArg_ParseTuple(arguments, "O!", &ArrivalsType, &self->arrivals)) return NULL;
+  Py_INCREF(self->arrivals);
+  Py_RETURN_NONE;
 }
 
 static PyObject *queue_leave(Queue *self, PyObject *description) {
@@ -237,6 +259,7 @@ static int queue_traverse(Queue *self, visitproc visit, void *arg) {
 static void queue_dealloc(Queue *self) {
   PyObject_GC_UnTrack(self);
   LOCKED(self->device, unlist(self));
+  Py_XDECREF(self->arrivals);
   Py_DECREF(self->explain), Py_DECREF(self->after_failure), Py_DECREF(self->await_connections);
   Py_TYPE(self)->tp_free(self);
 }
@@ -251,8 +274,9 @@ PyTypeObject QueueType = {
     .tp_methods =
         (PyMethodDef[]){
             {"launcher", (PyCFunction)queue_launcher, METH_VARARGS,
-             "Around a launcher of `blocks`."},
+             "Around a launcher, with its footprint."},
             {"enter", (PyCFunction)queue_enter, METH_VARARGS, "Gives the stream to launch on."},
+            {"use_arrivals", (PyCFunction)queue_use_arrivals, METH_VARARGS, "Once."},
             {"leave", (PyCFunction)queue_leave, METH_O, "Of LaunchArguments; may give a request."},
             {"checkpoint", (PyCFunction)queue_checkpoint, METH_O, "A request outside the order."},
             {"is_idle", (PyCFunction)queue_is_idle, METH_NOARGS, "Outside graphs."},

@@ -17,6 +17,8 @@ typedef struct Queue {
   // Called before a collective, while some channel of the device is connecting.
   PyObject *await_connections;
   struct order order;
+  // NULL until the group has a workspace, and if its ranks cannot share a page.
+  struct Arrivals *arrivals;
   // The blocks that this rank may keep waiting on a GPU that it shares, or else 0; and the most
   // that an unfinished call of this group has, eagerly and in the latest capture.
   int share, eager_blocks, captured_blocks;

@@ -14,6 +14,8 @@ struct side {
   int64_t number;
   // Past the start of a pending message that its host will launch as soon as the peer's is.
   _Atomic uint64_t offered;
+  // The word of arrivals.h. For a sender its kernel writes it, as `started`.
+  uint64_t arrived;
 };
 
 // What a message takes of the first lane.

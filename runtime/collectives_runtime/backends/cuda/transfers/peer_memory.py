@@ -1,10 +1,8 @@
 """Sends and recvs between the GPUs of one host, through the rings of sources/transfer.cu."""
 
 import contextlib
-import mmap
 import secrets
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,8 +10,9 @@ import numpy as np
 from cupy.cuda import runtime
 
 from collectives_runtime.algorithms.catalog import PEER_MEMORY, LaunchDimensions
-from collectives_runtime.backends.cuda.device import driver, ipc
+from collectives_runtime.backends.cuda.device import ipc
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
+from collectives_runtime.backends.cuda.device.shared_page import SharedPage
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.backends.host import segments
 from collectives_runtime.backends.interface import Backend
@@ -27,8 +26,8 @@ from collectives_runtime.ops.routes import Routing
 from .channels import Channels, Connection
 from .nccl_pair import NcclPair
 
-#: Of a page of host memory that holds the sender's `struct side`, and then the receiver's.
-_SIDES_BYTES, _SIDE_BYTES = mmap.PAGESIZE, 128
+#: A page holds the sender's `struct side`, and then the receiver's. Each has `arrived` there.
+_SIDE_BYTES, _ARRIVED_OFFSET = 128, 24
 _CANNOT_MAP = runtime.CUDARuntimeError, CollectiveError, OSError
 
 
@@ -75,12 +74,11 @@ class _Ring:
         runtime.memsetAsync(self._address, 0, abi.RING_BYTES, stream)
         proof = np.frombuffer(secrets.token_bytes(8), np.uint8)
         self._copy(self._address + abi.RING_BYTES - proof.size, proof.ctypes.data, proof.size)
-        sides, offer = files.enter_context(segments.exported(_SIDES_BYTES))
-        self._pin(sides)
+        self._sides, offer = SharedPage.offered(files, self._order.memory.streams)
         return _Offer(ipc.export(self._own), offer, proof.tobytes())
 
     def accept(self, offer: _Offer) -> None:
-        self._pin(segments.map_offer(offer.sides, _SIDES_BYTES))
+        self._sides = SharedPage.accepted(offer.sides, self._order.memory.streams)
         self._address, seen = ipc.map_exported(offer.ring), np.zeros(len(offer.proof), np.uint8)
         self._copy(seen.ctypes.data, self._address + abi.RING_BYTES - seen.size, seen.size)
         if seen.tobytes() != offer.proof:
@@ -88,8 +86,10 @@ class _Ring:
 
     def serve(self, channel: Any, is_send: bool) -> None:
         own, theirs = (0, _SIDE_BYTES) if is_send else (_SIDE_BYTES, 0)
-        base = self._sides.address
-        channel.use_ring(self._address, self._sides_on_device + own, base + own, base + theirs)
+        page = self._sides
+        sides = page.on_device + own, page.on_host + own, page.on_host + theirs
+        arrivals = page.arrivals([own + _ARRIVED_OFFSET, theirs + _ARRIVED_OFFSET])
+        channel.use_ring(self._address, *sides, arrivals)
 
     def drop(self) -> None:
         """A recv that nobody waits for is not on the GPU."""
@@ -100,21 +100,11 @@ class _Ring:
                 ipc.unmap(self._address)
         ipc.retire(self, self._order.health.have_all_left if self._own else lambda: True)
 
-    def _pin(self, sides: segments.SharedMapping) -> None:
-        self._sides = sides
-        self._sides_on_device = driver.map_host_memory(sides.address, sides.nbytes)
-        weakref.finalize(self, _unpin, self._order.memory.streams, sides).atexit = False
-
     def _copy(self, target: int, source: int, nbytes: int) -> None:
         stream = self._order.memory.streams.current()
         with self._order.health.blocking():  # peer access that is advertised but broken can hang
             runtime.memcpyAsync(target, source, nbytes, runtime.memcpyDefault, stream)
             runtime.streamSynchronize(stream)
-
-
-def _unpin(streams: Any, sides: segments.SharedMapping) -> None:
-    with streams.scope(()):
-        driver.unmap_host_memory(sides.address)
 
 
 def _connect(order: DeviceOrder, link: Link, channel: Any) -> Connection:

@@ -105,7 +105,7 @@ def test_a_graph_has_an_order_of_its_own(gpus):
 def test_the_slow_path_keeps_the_same_order(gpus, is_async):
     (a,), driver = gpus.group(1), gpus.driver
     first, _ = a.collective(stream=driver.stream())
-    stream = a.queue.enter(a.stream, is_async, 0)
+    stream = a.queue.enter(LaunchArguments(a.stream, 1, is_async=is_async), 0)
     second = driver.enqueue(stream)
     request = a.queue.leave(LaunchArguments(stream, 2, is_async=is_async))
     third, _ = a.collective(stream=driver.stream())

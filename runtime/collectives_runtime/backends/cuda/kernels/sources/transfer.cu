@@ -21,11 +21,12 @@ struct Ring {
 };
 static_assert(sizeof(Ring) <= RING_BYTES);
 
-// The next four are as in native/ring.h. A Side is in host memory, and only tells the hosts when a
-// launch would not have to wait. No result depends on it.
+// The next four are as in native/ring.h. A Side is in host memory, and only tells hosts and streams
+// when a launch would not have to wait. No result depends on it.
 struct Side {
   u64 started;
   i64 number;
+  u64 offered, arrived;
 };
 
 struct Message {
@@ -110,6 +111,7 @@ class Slice {
   void announce(u64 end) const {
     store_relaxed(reinterpret_cast<u64*>(&direction_.side->number), message_.number);
     store_relaxed(&direction_.side->started, end);
+    if (direction_.is_send) store_relaxed(&direction_.side->arrived, end);
   }
 
   template <bool SENDS, bool WHOLE, u32 BATCH>

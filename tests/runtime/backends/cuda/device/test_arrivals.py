@@ -1,0 +1,69 @@
+"""A large call waits for its peers before its kernel starts: native/arrivals.c on a fake driver."""
+
+import numpy as np
+import pytest
+
+from collectives_runtime.backends.cuda.extension import native
+from tests.support.fake_gpus import address, wait_until
+
+LARGE = native.LARGE_CALL_BYTES
+
+
+def beside_a_peer(member):
+    """Gives the member's word, and that of a peer which the test plays."""
+    words = np.zeros(2, np.uint32)
+    places = [(address(words[k:]),) * 2 for k in range(2)]
+    member.queue.use_arrivals(native.Arrivals(words, places))
+    return words
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_large_call_starts_once_its_peer_has_arrived(gpus, is_async):
+    (a,) = gpus.group(1)
+    words = beside_a_peer(a)
+    before, words[1] = gpus.driver.enqueue(a.stream), 1
+    call, _ = a.collective(tells_arrival=True, owned_bytes=LARGE, is_async=is_async)
+    (arrival,) = gpus.driver.launched("arrival")
+    assert arrival.details["waits"] and arrival.follows(before) and call.follows(arrival)
+    wait_until(call.done.is_set)
+    assert words.tolist() == [1, 1]
+
+
+def test_a_rank_with_little_to_move_tells_of_its_arrival_and_does_not_wait(gpus):
+    (a,) = gpus.group(1)
+    words = beside_a_peer(a)
+    a.collective(tells_arrival=True, owned_bytes=LARGE - 1)
+    a.synchronize()
+    assert words.tolist() == [1, 0]
+
+
+def test_kernels_start_without_a_peer_that_never_comes_and_so_have_their_deadline(gpus):
+    (a,) = gpus.group(1)
+    words, held_up = beside_a_peer(a), gpus.driver.gate(a.stream)
+    for _ in range(100):
+        a.collective(tells_arrival=True, owned_bytes=LARGE)
+    held_up.set()
+    wait_until(lambda: words[1])
+    assert words[1] == 100
+    a.synchronize()
+
+
+def test_a_graph_waits_in_its_kernels(gpus):
+    (a,) = gpus.group(1)
+    beside_a_peer(a)
+    gpus.driver.begin_capture(a.stream)
+    a.collective(tells_arrival=True, owned_bytes=LARGE)
+    assert "arrival" not in [node.name for node in gpus.driver.end_capture(a.stream).nodes]
+
+
+def test_only_a_large_recv_by_itself_waits_for_its_sender(gpus):
+    (a, b), driver = gpus.group(2), gpus.driver
+    x = np.arange(LARGE // 4, dtype=np.uint32)
+    for sent, waits in ((x[:-1], 0), (x, 1)):
+        b.recv(0, out := np.zeros_like(sent))
+        a.send(1, sent)
+        b.synchronize()
+        assert len(driver.launched("arrival")) == waits and (out == sent).all()
+    for member, peer in ((a, 1), (b, 0)):
+        member.exchange([(peer, x)], [(peer, np.zeros_like(x))])
+    assert len(driver.launched("arrival")) == 1
