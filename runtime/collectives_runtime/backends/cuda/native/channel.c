@@ -11,14 +11,10 @@ bool has_room(const Channel *channel, uint64_t start, uint64_t bytes) {
   return channel->is_send && start + lane_bytes(bytes) <= channel->theirs->started + LANE_BYTES;
 }
 
-// Large recvs from one sender wait for it in the stream. Any other message of theirs would wait too.
-static int await_sender(struct message **messages, int count, void *stream) {
-  const struct message *first = messages[0];
-  const Channel *channel = first->channel;
-  if (channel->is_send || first->bytes < LARGE_CALL_BYTES || first->request->capture ||
-      channel->was_captured || messages[count - 1]->channel != channel)
-    return 0;
-  return arrive(channel->arrivals, channel->queue->device, channel->launched_end + 1, true, stream);
+static bool waits_for_sender(const struct message *message) {
+  const Channel *channel = message->channel;
+  return channel->ring && !channel->is_send && message->bytes >= LARGE_CALL_BYTES &&
+         !message->request->capture && !channel->was_captured;
 }
 
 // Messages that share a stream and an end: all that go through rings, or those of one communicator.
@@ -36,7 +32,8 @@ static int launch_together(struct message **messages, int count, void *const *ca
     if (!k || messages[k]->channel != messages[k - 1]->channel)
       TRY(follow(&messages[k]->channel->order, stream, end.capture));
   }
-  if (first->ring) TRY(await_sender(messages, count, stream));
+  if (waits_for_sender(messages[0]) && messages[count - 1]->channel == first)
+    TRY(arrive(first->arrivals, device, first->launched_end + 1, true, stream));
   if (first->ring) TRY(launch_on_rings(messages, count, stream));
   for (int k = 0; k < count; k++) {
     const struct message *message = messages[k];
@@ -79,6 +76,8 @@ int launch_messages(struct message **messages, int count, void *const *caller) {
   if (count > 1) qsort(messages, count, sizeof *messages, by_launch_order);
   Request *request = messages[0]->request;
   bool can_share = can_share_kernel(messages, count);
+  // Beside the caller's own work, such a recv needs a stream in which nothing else waits with it.
+  for (int k = 0; k < count && !caller; k++) can_share &= !waits_for_sender(messages[k]);
   if (caller && !go_together(messages[0], messages[count - 1], can_share)) {
     TRY(record(request->queue->device, &request->posted, *caller));
     caller = NULL;
