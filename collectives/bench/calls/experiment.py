@@ -5,7 +5,12 @@ from functools import partial
 from typing import Any
 
 from collectives.bench.contenders.catalog import LIBRARIES
-from collectives.bench.contenders.library import WINDOW_METHODS, WORK_METHODS, prepare_library
+from collectives.bench.contenders.library import (
+    UNRECORDED,
+    WINDOW_METHODS,
+    WORK_METHODS,
+    prepare_library,
+)
 from collectives.bench.contenders.setup import NEW_RESULT, PYTHON_FLOAT, RankSetup
 from collectives.bench.driver import IDLE, Columns, Contender, Experiment, Prepared
 from collectives.bench.harness.devices import Action
@@ -104,6 +109,8 @@ class CallExperiment(Experiment):
             return "the time to issue a call says nothing of overlap"
         if method == PYTHON_FLOAT and not self._is_one_float(arrays):
             return "a Python float needs an all_reduce of one float64, in ordinary arrays on CPUs"
+        if method == UNRECORDED and (self.workload.groups or arrays not in ("ordinary", "tensor")):
+            return "recording is switched off for the whole job, on ordinary arrays or tensors"
         if self.workload.counts in NEW_COUNTS and method in WINDOW_METHODS:
             return "windows are timed with counts that stay the same"
         if list_length(arrays) and algorithm in LIBRARIES:

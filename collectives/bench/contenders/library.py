@@ -26,9 +26,9 @@ from collectives_runtime.ops.specs import COLLECTIVES
 
 WINDOW_METHODS = ("host-window", "device-window", "new-window", "copy-and-call")
 WORK_METHODS = (SERIAL, OVERLAPPED)
-_TWO_STREAMS = "two-streams"
+_TWO_STREAMS, UNRECORDED = "two-streams", "unrecorded"
 # Those that messages and barriers have too.
-_PLAIN_METHODS = ("direct", NON_BLOCKING, _TWO_STREAMS, *WORK_METHODS)
+_PLAIN_METHODS = ("direct", NON_BLOCKING, _TWO_STREAMS, UNRECORDED, *WORK_METHODS)
 METHODS = (*_PLAIN_METHODS, NEW_RESULT, PYTHON_FLOAT, *WINDOW_METHODS, "gather-then-slice")
 # In a benchmark "mpi" is plain mpi4py, so the library's own MPI path needs another name.
 CHECKED_MPI = "checked-mpi"
@@ -41,6 +41,8 @@ def prepare_library(
 
     `work` is what the methods that need some run after the call, or beside it.
     """
+    if method == UNRECORDED:
+        setup, method = replace(setup, group=setup.job.second_world(is_recorded=False)), "direct"
     group, problem, slots = setup.group, setup.problem, setup.operands.slots
     library = setup.operands.library
     # Defaults are left out, as a user leaves them out.

@@ -1,9 +1,12 @@
 """The ranks of a benchmark run, and what its cases share."""
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
+from unittest import mock
 
 import numpy as np
 
@@ -15,6 +18,7 @@ from collectives_runtime.arguments import default_timeout
 from collectives_runtime.backends.cuda.nccl.settings import uses_loopback
 from collectives_runtime.bootstrap.mpi.startup import load_mpi
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.faults.record import SWITCH_VARIABLE
 from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.groups.world import start_world
 from collectives_runtime.ops.replica_groups import Groups
@@ -35,6 +39,8 @@ class Job:
         self.comm = load_mpi().COMM_WORLD
         # Bytes a second, read plus written; known when all ranks draw on one GPU's memory.
         self.memory_limit: float | None = None
+        # They close after all else, such as the process groups that borrow them.
+        self._worlds = cleanup.enter_context(ExitStack())
         self._kept: dict[object, Any] = {}
 
     @property
@@ -103,6 +109,21 @@ class Job:
             return None if group is None else self.cleanup.enter_context(group)
 
         return self.once(("group", groups), split) if groups else self.world
+
+    def second_world(self, *, across_hosts: bool = False, is_recorded: bool = True) -> Any:
+        """Collective. With `across_hosts`, it plans as if each rank had a host to itself."""
+
+        def start() -> cc.Group:
+            apart = replace(self.world.topology, hosts=tuple(range(self.world.size)))
+            with mock.patch.dict(os.environ, {} if is_recorded else {SWITCH_VARIABLE: "off"}):
+                world = cc.init(
+                    backend=self.world.backend,
+                    tuned=self.communicator.job.tuned and not across_hosts,
+                    topology=apart if across_hosts else None,
+                )
+            return self._worlds.enter_context(world)
+
+        return self.once(("world", across_hosts, is_recorded), start)
 
     def evict_cache(self) -> None:
         """Read twice the cache's size, so that nothing touched earlier is still in it."""

@@ -4,12 +4,10 @@ import importlib
 import os
 import socket
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
-import collectives as cc
 from collectives.bench.harness.arrays import torch_tensors
 from collectives.bench.harness.job import Job
 from collectives.torch_plugin import NAME, register
@@ -32,19 +30,16 @@ def default_process_group(job: Job) -> Any:
         distributed = torch_tensors(job).torch.distributed
         if not all(job.gather(distributed.is_available())):
             raise ArgumentError("this PyTorch was built without torch.distributed")
-        _outlasting_torch(job)
         return job.cleanup.enter_context(_started(job, distributed))
 
     return job.once("torch world", start)
 
 
-def process_group(
-    job: Job, backend: str, groups: Groups = (), *, across_hosts: bool = False
-) -> Any:
+def process_group(job: Job, backend: str, groups: Groups = (), **second_world: bool) -> Any:
     """Return this rank's group on `backend`. Every rank calls, and they all agree on errors.
 
-    `groups` hold every rank; none means the world. With `across_hosts`, our back end plans as if
-    each rank had a host to itself.
+    `groups` hold every rank; none means the world. With options of `Job.second_world`, our back end
+    runs on that.
     """
 
     def start() -> Any:
@@ -61,27 +56,13 @@ def process_group(
         # NCCL takes ranks that share a GPU by the variables that this world has set.
         options = None
         if backend == NAME:
-            world = _world_across_hosts(job) if across_hosts else job.world
+            world = job.second_world(**second_world) if second_world else job.world
             options = world.split(groups) if groups else world
         members = [list(group) for group in groups or [range(job.world.size)]]
         own, _ = distributed.new_subgroups_by_enumeration(members, _TIMEOUT, backend, options)
         return own
 
-    return job.once(("torch group", backend, groups, across_hosts), start)
-
-
-def _world_across_hosts(job: Job) -> cc.Group:
-    def start() -> cc.Group:
-        topology = replace(job.world.topology, hosts=tuple(range(job.world.size)))
-        world = cc.init(backend=job.world.backend, tuned=False, topology=topology)
-        return _outlasting_torch(job).enter_context(world)
-
-    return job.once("world across hosts", start)
-
-
-def _outlasting_torch(job: Job) -> ExitStack:
-    """Holds the worlds that process groups borrow, and closes them after those."""
-    return job.once("outlasting torch", lambda: job.cleanup.enter_context(ExitStack()))
+    return job.once(("torch group", backend, groups, *second_world.items()), start)
 
 
 @contextmanager

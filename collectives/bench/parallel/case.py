@@ -21,8 +21,13 @@ from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.wording import headline
 from collectives_runtime.ops.replica_groups import Groups
 
-NO_KERNELS = "dist-no-kernels"
-_BACKENDS = {ALONE: FAKE, **TORCH_BACKENDS, NO_KERNELS: NAME}
+#: Our back end on a second world, by that one's options.
+VARIANTS = {
+    "dist-no-kernels": {"across_hosts": True},
+    "dist-unrecorded": {"is_recorded": False},
+    "dist-no-kernels-unrecorded": {"across_hosts": True, "is_recorded": False},
+}
+_BACKENDS = {ALONE: FAKE, **TORCH_BACKENDS, **dict.fromkeys(VARIANTS, NAME)}
 ALGORITHMS = tuple(_BACKENDS)
 # PyTorch's own back end, by the job's.
 _PEERS = {"cuda": "dist-nccl", "host": "dist-gloo"}
@@ -131,7 +136,7 @@ class _StepExperiment(Experiment):
         return Prepared(Subject([step.run]), describe, count_wrong, step.load, checked_calls=1)
 
     def _carrier(self, algorithm: str) -> str:
-        if algorithm == NO_KERNELS:
+        if "across_hosts" in VARIANTS.get(algorithm, ()):
             return f"{NAME} through {'NCCL' if self._on_gpu else 'MPI'}"
         return "no communication" if algorithm == ALONE else _BACKENDS[algorithm]
 
@@ -147,7 +152,7 @@ class _StepExperiment(Experiment):
 def _connected_group(job: Job, algorithm: str, groups: Groups) -> Any:
     """A group's first call connects it. In a step, another group's kernels could be waiting."""
     tensors, backend = torch_tensors(job), _BACKENDS[algorithm]
-    group = process_group(job, backend, groups, across_hosts=algorithm == NO_KERNELS)
+    group = process_group(job, backend, groups, **VARIANTS.get(algorithm, {}))
     tensors.torch.distributed.all_reduce(tensors.torch.ones(1, device=tensors.device), group=group)
     job.device.synchronize()
     job.barrier()

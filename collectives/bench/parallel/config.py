@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from collectives.bench.config.common_keys import COMMON_KEYS, read_rounds
 from collectives.bench.config.yaml_file import YamlSection, choice, integer
-from collectives.bench.parallel.case import ALGORITHMS, NO_KERNELS, ParallelCase
+from collectives.bench.parallel.case import ALGORITHMS, VARIANTS, ParallelCase
 from collectives.bench.parallel.shape import PARALLELISMS, MlpShape
 from collectives_runtime.ops.numerics import as_dtype
 
@@ -16,7 +16,7 @@ def read_case(section: YamlSection, name: str) -> ParallelCase:
     section.check_keys(known, required=_SHAPE_KEYS)
     layers, width, tokens = (section.value(key, integer(1), 0) for key in _SHAPE_KEYS)
     dtype = as_dtype(section.value("dtype", choice(("float32", "bfloat16")), "float32"))
-    usual = tuple(algorithm for algorithm in ALGORITHMS if algorithm != NO_KERNELS)
+    usual = tuple(algorithm for algorithm in ALGORITHMS if algorithm not in VARIANTS)
     return ParallelCase(
         name,
         MlpShape(layers, width, tokens, dtype),

@@ -1,0 +1,33 @@
+# What the record behind `collectives inspect` costs on GPUs, beside a world of the same ranks that
+# was started with COLLECTIVES_RECORD=off. The limits are 5% of a 1 KiB all-reduce in a graph, 0.2 µs
+# of an eager call, and 0.5% of a training step.
+backend: cuda
+tuned: false
+
+cases:
+  - &call
+    name: recording in a graph
+    collective: all_reduce
+    sizes: 1KiB
+    method: [direct, unrecorded]
+    baseline: unrecorded
+    timing: graph
+    rounds: 31
+  - {<<: *call, name: recording an eager call, algorithm: [auto, nccl], timing: host, calls: 120}
+
+  - &step
+    name: recording a step
+    algorithm: [dist-collectives, dist-unrecorded]
+    baseline: dist-unrecorded
+    parallelism: [ddp, fsdp2]
+    dtype: bfloat16
+    layers: 8
+    width: 1024
+    tokens: 2048
+    warmup: 0
+    rounds: 31
+    calls: 3
+  - <<: *step
+    name: recording a step through NCCL
+    algorithm: [dist-no-kernels, dist-no-kernels-unrecorded]
+    baseline: dist-no-kernels-unrecorded
