@@ -1,13 +1,12 @@
 """What a job's records show, by line and by rank."""
 
-from collections import defaultdict
 from dataclasses import dataclass
 
 import numpy as np
 
 from .records import JobRecords, RankRecord, Site
 from .standstill import LastCall, Standstill, find_standstill, last_call
-from .waits import Matches, Split, split_times
+from .waits import Matches, Split, by_value, split_times
 
 #: A rank stands out at a line if it delays the others twice as much as any other rank does, by at
 #: least the first of these in all, and the second in each call.
@@ -33,7 +32,7 @@ class LineTimes:
     delayed: list[int]
     #: By rank.
     waited: dict[int, float]
-    caused: dict[int, float]
+    caused: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -74,16 +73,14 @@ class Findings:
 def examine(job: JobRecords) -> Findings:
     split, matches = split_times(job)
     seconds = float(np.mean([_seconds_of(record) for record in job.records.values()]))
-    by_line = defaultdict(list)
-    for at in np.flatnonzero(split.calls).tolist():
-        by_line[split.sites[at].source, split.sites[at].collective].append(at)
-    lines = [_line(split, np.array(sites), seconds) for sites in by_line.values()]
+    used = np.flatnonzero(split.calls)
+    lines = [_line(split, used[at], seconds) for at in by_value(split.lines[used]).values()]
     lines.sort(key=lambda line: (-line.wait, -line.transfer))
     calls = {rank: last_call(record) for rank, record in job.records.items()}
-    waited, total, caused = (
-        np.bincount(split.ranks, column).tolist()
-        for column in (split.wait, split.total, split.caused)
+    waited, total = (
+        np.bincount(split.ranks, times).tolist() for times in (split.wait, split.total)
     )
+    caused = split.caused.sum(axis=0).tolist()
     ranks = {
         rank: Rank(
             record, waited[rank], max(total[rank] - waited[rank], 0), caused[rank], calls[rank]
@@ -100,36 +97,32 @@ def _seconds_of(record: RankRecord) -> float:
 
 def _line(split: Split, sites: np.ndarray, seconds: float) -> LineTimes:
     ranks, owner = np.unique(split.ranks[sites], return_inverse=True)
-    calls, nbytes, total, wait, caused, delay = (
+    calls, nbytes, total, wait = (
         np.bincount(owner, column[sites])
-        for column in (
-            split.calls,
-            split.nbytes,
-            split.total,
-            split.wait,
-            split.caused,
-            split.delay,
-        )
+        for column in (split.calls, split.nbytes, split.total, split.wait)
     )
-    worst = int(delay.argmax())
-    own = sites[owner == worst]
-    lead = delay[worst] - np.delete(delay, worst).max(initial=0)
-    steady = lead - min(split.longest_delay[own].max(), _HICCUP_SECONDS)
+    line = split.lines[sites[0]]
+    caused = split.caused[line]
+    worst = int(caused.argmax())
+    delayed = sorted(
+        {int(split.ranks[at]) for at in sites if split.sites[at].involves(worst)} - {worst}
+    )
+    lead = caused[worst] - np.delete(caused, worst).max(initial=0)
+    steady = lead / (len(delayed) or 1) - min(split.longest_caused[line, worst], _HICCUP_SECONDS)
     stands_out = (
-        lead >= delay[worst] / 2
-        and steady >= max(_LEAST_SECONDS, _LEAST_SECONDS_A_CALL * calls[worst])
-        and steady >= min(_LEAST_SHARE * seconds, _PLAIN_SECONDS_A_CALL * calls[worst])
+        lead >= caused[worst] / 2
+        and steady >= max(_LEAST_SECONDS, _LEAST_SECONDS_A_CALL * calls.mean())
+        and steady >= min(_LEAST_SHARE * seconds, _PLAIN_SECONDS_A_CALL * calls.mean())
     )
-    site = split.sites[own[split.delay[own].argmax()]]
     return LineTimes(
-        site=site,
+        site=split.sites[sites[0]],
         calls=float(calls.mean()),
         nbytes=float(nbytes.mean()),
         wait=float(wait.mean()),
         transfer=max(float(total.mean() - wait.mean()), 0.0),
-        late_rank=int(ranks[worst]) if stands_out else None,
-        delay=float(delay[worst]),
-        delayed=sorted((site.members | site.sends_to | site.recvs_from) - {ranks[worst]}),
+        late_rank=worst if stands_out and delayed else None,
+        delay=float(caused[worst]) / (len(delayed) or 1),
+        delayed=delayed,
         waited=dict(zip(ranks.tolist(), wait.tolist(), strict=True)),
-        caused=dict(zip(ranks.tolist(), caused.tolist(), strict=True)),
+        caused=caused,
     )

@@ -32,7 +32,7 @@ def render_page(found: Findings) -> str:
         found=found,
         wording=wording,
         lines=lines,
-        most_caused=max((max(line.caused.values()) for line in lines), default=0.0),
+        most_caused=max((line.caused.max() for line in lines), default=0.0),
         bars=bars,
         ticks=np.linspace(0, seconds, _TICKS).tolist(),
     )

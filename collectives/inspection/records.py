@@ -36,6 +36,9 @@ class Site:
     sends_to: frozenset[int] = frozenset()
     recvs_from: frozenset[int] = frozenset()
 
+    def involves(self, rank: int) -> bool:
+        return rank in self.members or rank in self.sends_to or rank in self.recvs_from
+
 
 _OTHER_LINES = Site("other", "a call", "other lines", "")
 

@@ -41,8 +41,9 @@ def last_call(record: RankRecord) -> LastCall | None:
     quiet = record.seconds_since(record.header["quiet_since"]) if record.stack else 0.0
     at = int(totals["issued_as"].argmax())
     site = sites[at]
-    is_alone = site.members | site.sends_to | site.recvs_from == {record.rank}
     if totals["issued"][at] != totals["ended"][at]:
+        # On a GPU nothing times a call that involves no other rank.
+        is_alone = {record.rank} == (site.members or site.sends_to | site.recvs_from)
         return LastCall(site, is_alone, int(totals["issued"][at]), False, quiet)
     if len(record.recent):
         return LastCall(sites[record.recent_sites[-1]], True, seconds=quiet)

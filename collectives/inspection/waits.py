@@ -21,15 +21,15 @@ class Split:
 
     sites: list[Site]
     ranks: np.ndarray
+    #: Sites of one collective at one line share a number, from 0.
+    lines: np.ndarray
     calls: np.ndarray
     nbytes: np.ndarray
     total: np.ndarray
     wait: np.ndarray
-    #: The others' waits that are charged to it, all together.
+    #: By line and rank: the waits there that are charged to that rank, and the longest known.
     caused: np.ndarray
-    #: The same for one of those others, and the most that one call is known to have added to that.
-    delay: np.ndarray
-    longest_delay: np.ndarray
+    longest_caused: np.ndarray
     #: Whether some of the waits come from a sample.
     is_estimated: bool = False
 
@@ -63,8 +63,10 @@ def split_times(job: JobRecords) -> tuple[Split, Matches]:
 
     sites = [site for record in records for site in record.sites]
     ranks = np.repeat(list(job.records), [len(record.sites) for record in records])
-    zeros = np.zeros((4, len(sites)))
-    split = Split(sites, ranks, column("calls"), column("bytes"), column("ns") / 1e9, *zeros)
+    numbers = dict[tuple[str, str], int]()
+    lines = np.array([numbers.setdefault((s.source, s.collective), len(numbers)) for s in sites])
+    totals = column("calls"), column("bytes"), column("ns") / 1e9, np.zeros(len(sites))
+    split = Split(sites, ranks, lines, *totals, *np.zeros((2, len(numbers), job.size)))
     matches = _match(job, sites)
     _charge_known_calls(split, matches)
     _charge_older_calls(split, matches, column("parts"))
@@ -104,12 +106,10 @@ def _charge_known_calls(split: Split, matches: Matches) -> None:
     waits = matches.waits
     np.add.at(split.wait, matches.sites, waits)
     last = np.zeros(len(matches.starts), int)
-    last[matches.calls[waits == 0]] = matches.sites[waits == 0]
-    caused = np.bincount(matches.calls, waits, len(last))
-    delays = caused / np.maximum(matches.counts - 1, 1)
-    np.add.at(split.caused, last, caused)
-    np.add.at(split.delay, last, delays)
-    np.maximum.at(split.longest_delay, last, delays)
+    last[matches.calls[waits == 0]] = split.ranks[matches.sites[waits == 0]]
+    charged = split.lines[matches.sites] * split.caused.shape[1] + last[matches.calls]
+    np.add.at(split.caused.reshape(-1), charged, waits)
+    np.maximum.at(split.longest_caused.reshape(-1), charged, waits)
 
 
 def _charge_older_calls(split: Split, matches: Matches, parts: np.ndarray) -> None:
@@ -118,25 +118,27 @@ def _charge_older_calls(split: Split, matches: Matches, parts: np.ndarray) -> No
     seconds = np.maximum(split.total - np.bincount(matches.sites, matches.seconds, count), 0)
     families = _families(matches, count)
     sampled = matches.is_sample[matches.starts]
-    samples = _by_value(families[matches.sites[matches.starts]][sampled])
+    samples = by_value(families[matches.sites[matches.starts]][sampled])
     transfers = matches.transfers[sampled]
-    for family, sites in _by_value(families).items():
+    for family, sites in by_value(families).items():
         if family not in samples:
             continue
-        _, owner = np.unique(split.ranks[sites], return_inverse=True)
+        ranks, owner = np.unique(split.ranks[sites], return_inverse=True)
         older = np.bincount(owner, parts[sites])
         if len(older) < 2 or not older.all():  # then they are calls that only some have finished
             continue
         means, sample = np.bincount(owner, seconds[sites]) / older, transfers[samples[family]]
         # It errs towards the transfer, so that a wait is claimed only where the sample shows one.
         transfer = min(means.min(), sample.mean() + 2 * sample.std() / np.sqrt(len(sample)))
-        waits = (means - transfer) * older
         times = np.bincount(owner, seconds[sites])[owner]
         weights = np.divide(seconds[sites], times, out=np.zeros(len(sites)), where=times > 0)
-        caused = (waits.sum() * _shares_of_blame(means - transfer))[owner] * weights
-        split.wait[sites] += waits[owner] * weights
-        split.caused[sites] += caused
-        split.delay[sites] += caused / (len(older) - 1)
+        waits = ((means - transfer) * older)[owner] * weights
+        split.wait[sites] += waits
+        blame = _shares_of_blame(means - transfer)
+        for line, at in by_value(split.lines[sites]).items():
+            # On a line of its own, a rank waits only for others.
+            shares = blame * (np.arange(len(ranks)) != owner[at[0]]) if len(at) == 1 else blame
+            split.caused[line, ranks] += waits[at].sum() * shares / (shares.sum() or 1)
         split.is_estimated = True
 
 
@@ -166,7 +168,7 @@ def _families(matches: Matches, count: int) -> np.ndarray:
     return families
 
 
-def _by_value(values: np.ndarray) -> dict[int, np.ndarray]:
+def by_value(values: np.ndarray) -> dict[int, np.ndarray]:
     """Where each lies."""
     order = np.argsort(values, kind="stable")
     distinct, starts = np.unique(values[order], return_index=True)
@@ -183,14 +185,13 @@ def _charge_sends_and_recvs(split: Split) -> None:
             for peer in peers if site.collective != "subgroup" else ():
                 ends[rank, peer, sends].append(at)
     calls = np.maximum(split.calls, 1)
-    transfers, sizes, last = split.total / calls, split.nbytes / calls, dict[int, list[int]]()
+    transfers, sizes, last = split.total / calls, split.nbytes / calls, dict[int, int]()
     for (rank, peer, sends), ours in ends.items():
         theirs = ends.get((peer, rank, not sends), []) if peer != rank else []
         for at in ours if theirs else ():
             alike = [other for other in theirs if sizes[other] == sizes[at]] or theirs
             if (mean := split.total[alike].sum() / calls[alike].sum()) < transfers[at]:
-                transfers[at], last[at] = mean, alike
-    for at, alike in last.items():
+                transfers[at], last[at] = mean, peer
+    for at, peer in last.items():
         split.wait[at] = wait = split.total[at] - transfers[at] * calls[at]
-        for charged in (split.caused, split.delay):
-            charged[alike] += wait * calls[alike] / calls[alike].sum()
+        split.caused[split.lines[at], peer] += wait
