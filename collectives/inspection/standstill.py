@@ -27,7 +27,7 @@ class LastCall:
 class Standstill:
     #: By waiting rank.
     waits_for: Mapping[int, frozenset[int]]
-    #: Those that are waited for, and wait for nobody.
+    #: Those that are waited for, and wait for nobody. Failing such, those that have no record.
     culprits: list[int]
 
 
@@ -66,7 +66,8 @@ def find_standstill(job: JobRecords, calls: Mapping[int, LastCall | None]) -> St
             absent_from[key] = _absent_members(job, rank, call, waiting)
         waits_for[rank] = absent_from[key]
     awaited = frozenset[int]().union(*set(waits_for.values()))
-    return Standstill(waits_for, sorted(rank for rank in awaited if not waits_for.get(rank)))
+    culprits = sorted(rank for rank in awaited if not waits_for.get(rank))
+    return Standstill(waits_for, [rank for rank in culprits if rank in job.records] or culprits)
 
 
 def _absent_peers(rank: int, site: Site, waiting: Mapping[int, LastCall]) -> frozenset[int]:

@@ -177,7 +177,8 @@ def _on_standstill(found: Findings) -> list[str]:
         where += f", {'for' if is_running else 'after'} {format_seconds(seconds)}"
     wait += "s" * (is_running and len(ranks) == 1)
     if standstill.culprits:
-        whom = name_ranks(standstill.culprits)
+        are_unknown = standstill.culprits[1:] and standstill.culprits[0] not in found.ranks
+        whom = "one or more of " * bool(are_unknown) + name_ranks(standstill.culprits)
     elif waiting:
         whom = "each other"
     else:

@@ -165,7 +165,9 @@ class FlightRecorder:
         if activity.links is not None:
             peers = [(self._job_ranks[self.members[peer]], sends) for peer, sends in activity.links]
             sides = ({peer for peer, sends in peers if sends == side} for side in (True, False))
-            parties = Parties((), *map(compact, sides))
+            # With this rank, the peers of a `subgroup` are the same on all, and most often a range.
+            own = {self.kept_in.place.rank} if activity.collective == "subgroup" else set()
+            parties = Parties((), *(compact(side | own) for side in sides))
         return self.kept_in.site(
             parties, activity.collective, activity.description, code, instruction
         )
