@@ -110,12 +110,16 @@ def test_two_hosts_read_as_one_job(tmp_path):
         'os.environ["COLLECTIVES_RECORD_DIR"] = f"{sys.argv[2]}/{os.uname()[1]}"; world ='
     )
     program = textwrap.dedent(PLANTED).replace("world =", on_each_host)
+    program = program.replace("world.barrier()", "world.timeout = 1; world.barrier()")
     (script := tmp_path / "job.py").write_text(program)
     command = [sys.executable, "-m", "tests.support.two_hosts", "mpirun", tmp_path, script]
-    run_command([*two_hosts.UNSHARE.split(), *command, 1, tmp_path], timeout=120)
+    done = run_command([*two_hosts.UNSHARE.split(), *command, 60, tmp_path], timeout=120)
     report = inspect(tmp_path)
     assert [rank["host"] for rank in report["ranks"]] == ["alpha", "alpha", "beta", "beta"]
     assert_all_is_named(report)
+    stack = "\n      ".join(["its stack, innermost last:", *report["ranks"][1]["stack"]])
+    assert stack in report["failure"]
+    assert stack in done.stderr
     assert inspect(tmp_path / "beta")["missing_ranks"] == [0, 1]
 
 
