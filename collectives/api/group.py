@@ -534,12 +534,12 @@ class Group:
     def recent_calls(self, limit: int = 16) -> list[CallRecord]:
         """This rank's latest calls in this group, oldest first, with the algorithms that ran."""
         recorder = self._communicator.health.recorder
-        return recorder.recent(as_int(limit, "limit", minimum=0), all_groups=False)
+        return recorder.recent_with_times(as_int(limit, "limit", minimum=0))
 
     def counters(self) -> dict[tuple[str, str], Counter]:
-        """`.calls` and input `.bytes` by (collective, algorithm). Graph replays do not count."""
-        counters = self._communicator.health.recorder.counters
-        return {key: Counter(c.calls, c.bytes) for key, c in counters.items() if c.calls}
+        """By (collective, algorithm): the `.calls` issued and their input `.bytes`; and how many
+        have `.finished` in how many `.seconds`, which also count the replays of graphs."""
+        return self._communicator.health.recorder.totals()
 
     def close(self) -> None:
         """Finish this rank's calls, and leave this group and those split from it.

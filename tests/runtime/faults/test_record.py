@@ -1,5 +1,7 @@
 """The record of recent calls, and the words for it."""
 
+import time
+
 import pytest
 
 import collectives as cc
@@ -18,6 +20,27 @@ def test_the_record_is_bounded_and_the_counters_are_not():
     assert [record.number for record in records] == list(range(6, CAPACITY + 6))
     assert records[-1].source.endswith(": world.all_reduce(X)")
     assert (counter.calls, counter.bytes) == (CAPACITY + 5, (CAPACITY + 5) * X.nbytes)
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("async_op", [False, True])
+def test_calls_have_their_times(world, async_op):
+    with world.split([[0, 1]]) as group:
+        x = group.xp.ones(4, "float32")
+        for seconds in (0, 0.1):
+            group.barrier()
+            before = time.monotonic()
+            if world.backend != "simulated":  # whose ranks take turns
+                time.sleep(seconds * group.rank)
+            done = group.all_reduce(x, async_op=async_op)
+            done.wait() if async_op else None
+            group.synchronize()
+        first, last = (call for call in group.recent_calls() if call.collective == "all_reduce")
+        assert before - 0.01 < last.started < last.started + last.seconds < time.monotonic() + 0.01
+        assert world.backend == "simulated" or group.rank or last.seconds > 0.05
+        counters = [c for (name, _), c in group.counters().items() if name == "all_reduce"]
+        assert sum(counter.finished for counter in counters) == 2
+        assert sum(c.seconds for c in counters) == pytest.approx(first.seconds + last.seconds)
 
 
 def test_a_refused_call_leaves_no_trace():
