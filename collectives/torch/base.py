@@ -11,7 +11,7 @@ import torch.distributed as dist
 from collectives.api.for_torch import GroupForTorch
 from collectives.api.group import Counts, Group, abort, collectives_issued, gpu_of
 from collectives.torch_plugin import NAME
-from collectives_runtime.errors import ArgumentError, CollectiveTimeout
+from collectives_runtime.errors import CollectiveTimeout
 from collectives_runtime.groups.plan_cache import CallKey
 
 from .batches import Batches
@@ -21,7 +21,6 @@ from .tags import TaggedGroups
 from .work import DONE, Completer, StreamCompleter, ThreadCompleter, TorchWork
 
 _is_profiling = torch._C._autograd._profiler_enabled
-_is_tracing, _count_modes = torch._C._is_tracing, torch._C._len_torch_dispatch_stack
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 
 
@@ -63,11 +62,6 @@ class Base:
                 if work.completer.has_threads:  # a GPU's kernels have spans of their own
                     work.end_with(span)
             return work
-        if _is_tracing() or (_count_modes() and _is_making_a_graph()):
-            raise ArgumentError(
-                f"the trace would leave out this {key[0]}; use torch.compile, or make the call "
-                "outside the traced function"
-            )
         group, completer = side = self._sides[is_cuda := like.is_cuda]
         if options is not None:
             async_op, self._latest, self._used[is_cuda] = options.asyncOp, side, side
@@ -162,10 +156,6 @@ class Base:
 
     def getBackendName(self) -> str:
         return NAME
-
-
-def _is_making_a_graph() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
 
 
 def _barrier_within(seconds: float, group: Group) -> None:

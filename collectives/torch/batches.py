@@ -5,10 +5,15 @@ Its own way, coalescing, needs 2.14, and would take from CPU tensors their handl
 """
 
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from types import FrameType
 
 import torch
 import torch.distributed as dist
+
+from collectives_runtime.execution.address_computation import Spans
+
+from .operands import LastSteps
 
 #: A tensor, its peer and its tag.
 Recv = tuple[torch.Tensor, int, int]
@@ -38,10 +43,19 @@ class Batches:
         return work
 
 
-def keeping_the_last(recvs: list[Recv]) -> list[Recv]:
-    """A batch may receive into one tensor twice, as PyTorch's pipelines do to connect stages."""
-    last = {out.data_ptr(): at for at, (out, _, _) in enumerate(recvs)}
-    return [
-        (out if last[out.data_ptr()] == at else torch.empty_like(out), peer, tag)
-        for at, (out, peer, tag) in enumerate(recvs)
-    ]
+def keeping_the_last(recvs: list[Recv], steps: LastSteps) -> list[Recv]:
+    """A batch's recvs may share memory, as PyTorch's pipelines do to connect stages. Those that
+    overlap only in part land elsewhere, and are copied in their order."""
+    bounds = [(start := out.data_ptr(), start + out.nbytes) for out, _, _ in recvs]
+    if all(a[1] <= b[0] for a, b in pairwise(sorted(bounds))):
+        return recvs
+    places = [(*span, out.stride()) for span, (out, _, _) in zip(bounds, recvs, strict=True)]
+    last = {place: at for at, place in enumerate(places)}
+    spans, apart = Spans(place[:2] for place in last), []
+    for at, (out, peer, tag) in enumerate(recvs):
+        if last[places[at]] != at:
+            out = torch.empty_like(out)
+        elif spans.meets(*bounds[at]) > 1:
+            out = steps.joined_target([out])
+        apart.append((out, peer, tag))
+    return apart

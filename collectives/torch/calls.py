@@ -187,7 +187,7 @@ class Calls(Base):
             else:
                 recvs.append((steps.target(tensor), operation.group_peer, operation.tag))
         if len(recvs) > 1:
-            recvs = keeping_the_last(recvs)
+            recvs = keeping_the_last(recvs, steps)
         return self.issue(("exchange", sends, recvs), None, None, tensors, None, steps)
 
     def _pieces(self, pieces: Any = (), *others: Any) -> Any:

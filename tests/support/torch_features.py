@@ -172,6 +172,12 @@ def batch_isend_irecv():
     for work in dist.batch_isend_irecv(twice):
         work.wait()
     assert_close(got, 2 * own(2, rank=PREVIOUS))
+    got, sent = torch.zeros(4, device=DEVICE), torch.ones(3, device=DEVICE)
+    overlapping = [dist.P2POp(dist.isend, sent, NEXT)] * 2
+    overlapping += [dist.P2POp(dist.irecv, part, PREVIOUS) for part in (got[:3], got[1:])]
+    for work in dist.batch_isend_irecv(overlapping):
+        work.wait()
+    assert got.tolist() == [1] * 4
 
 
 @feature
