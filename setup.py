@@ -3,6 +3,7 @@
 import hashlib
 import os
 import runpy
+import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -25,6 +26,10 @@ class BuildWhatChanged(build_ext):
         self.force = self.compiler.force = True
         library = self.get_ext_fullpath(extension.name)
         self.compiler.link_shared_object(objects, library, extra_postargs=[stamp])
+
+    def copy_file(self, source: str, target: str, **_: object) -> None:
+        """So that a process which starts meanwhile never loads half a library."""
+        os.replace(shutil.copy(source, f"{target}.{os.getpid()}.so"), target)
 
     def compiled(self, source: Path) -> str:
         key = repr([native["digest"]([source]), self.compiler.compiler_so, sys.version])

@@ -1,5 +1,6 @@
 """The `gpu` mark, other machines' topologies, quick collection, the order of files, and skips."""
 
+import gc
 import re
 import signal
 from dataclasses import replace
@@ -20,6 +21,9 @@ TOPOLOGIES = {
 #: These start first, in this order, so that the workers end together on short files.
 LONG_FILES = (
     "tests/test_real_ranks.py",
+    "tests/collectives/torch/test_features.py",
+    "tests/collectives/bench/parallel/",
+    "tests/collectives/torch/",
     "tests/models/",
     "tests/collectives/bench/test_jobs.py",
     "tests/runtime/backends/cuda/kernels/test_emulated",
@@ -66,6 +70,10 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     if hasattr(config, "workerinput"):
         items.sort(key=lambda item: [not item.nodeid.startswith(start) for start in LONG_FILES])
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would go through all of PyTorch and JAX
 
 
 def pytest_runtest_setup(item):

@@ -14,9 +14,9 @@ TORCH = "tests/collectives/torch"
     [
         ("mpirun", ["tests", f"--ignore={TORCH}"]),
         ("mpirun", [TORCH]),
-        ("torchrun", ["tests/collectives/behaviour", "tests/runtime"]),
+        ("bare", ["tests/collectives/behaviour", "tests/runtime"]),
     ],
-    ids=["mpirun", "mpirun-torch", "torchrun"],
+    ids=["mpirun", "mpirun-torch", "store"],
 )
 def test_the_ranks_tests_pass_on_the_host_back_end(launcher, folders):
     if TORCH in folders:

@@ -1,10 +1,10 @@
 """Starts ranks with nothing but the variables of PyTorch's env://, so rank 0 hosts the store.
 
-usage: python -m tests.support.bare_ranks RANKS SCRIPT ARGUMENTS...
+usage: python -m tests.support.bare_ranks RANKS {SCRIPT | -m MODULE} ARGUMENTS...
 
 Unlike torchrun, this ends no rank when another fails: they must see to that themselves. It forks
 them, so that PyTorch is imported once. With no arguments it forks a whole job for each line of its
-input, so that PyTorch is imported once for them all.
+input, so that PyTorch is imported once for them all. It also imports the modules in PRELOAD first.
 """
 
 import gc
@@ -67,6 +67,8 @@ def serve():
 
 if __name__ == "__main__":
     folder, (ranks, *sys.argv) = (None, sys.argv[1:]) if sys.argv[1:] else serve()
+    for module in os.environ.get("PRELOAD", "").split():
+        importlib.import_module(module)
     gc.freeze()  # or each rank would spend a second on PyTorch's objects at its exit
     with reserve_port() as holder:
         host, port = holder.getsockname()
@@ -80,4 +82,8 @@ if __name__ == "__main__":
                 Path(folder, "status").symlink_to(str(status))  # appears whole
             os._exit(status)
     os.environ["RANK"] = os.environ["LOCAL_RANK"] = str(rank)
-    runpy.run_path(sys.argv[0], run_name="__main__")
+    if sys.argv[0] == "-m":
+        runpy.run_module(sys.argv.pop(1), run_name="__main__", alter_sys=True)
+    else:
+        sys.path.insert(0, os.path.dirname(sys.argv[0]))
+        runpy.run_path(sys.argv[0], run_name="__main__")

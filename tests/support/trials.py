@@ -215,7 +215,9 @@ class Trials:
             group.empty(buffer.shape, dtype) if place.mapped else None
             for buffer, place in zip(before, places, strict=True)
         ]
-        for algorithm in through or algorithms(group, kind):
+        # A store changes the host's library alone, and the run under MPI tries shared memory.
+        only_gloo = ("mpi",) if group.backend == "host" and is_torchrun() else ()
+        for algorithm in through or only_gloo or algorithms(group, kind):
             label = f"{kind} {np.dtype(dtype)}{list(shape)} {options} by {algorithm} on {group}"
             label += f", x={x}, out={out}, one_buffer={one_buffer}"
             arrays = list(map(self._load, before, places, mapped))

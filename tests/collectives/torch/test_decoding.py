@@ -6,7 +6,7 @@ import runpy
 import pytest
 
 import collectives as cc
-from tests.support.jobs import ROOT, run_cli
+from tests.support.jobs import ROOT, run_cli, run_job
 from tests.support.pretrained import pretrained_folder
 
 torch = pytest.importorskip("torch")
@@ -25,7 +25,9 @@ def timed_ways(output):
 
 def test_smollm2_on_three_ranks_gives_the_tokens_of_one_process():
     folder = pretrained_folder("HuggingFaceTB/SmolLM2-135M")
-    output = decode(3, "--model", folder, "--tokens", 12, env=ON_CPUS)
+    env = ON_CPUS | {"PRELOAD": "transformers.models.llama.modeling_llama"}
+    flags = "--model", folder, "--tokens", 12
+    output = run_job(SCRIPT, 3, *flags, launcher="bare", env=env, timeout=180).check().stdout
     assert "3 host ranks give the 12 tokens of one process" in output
 
 

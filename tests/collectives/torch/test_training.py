@@ -28,6 +28,9 @@ ENVIRONMENT = {
     "CUDA_VISIBLE_DEVICES": "",
     "OMP_NUM_THREADS": "1",
     "TORCHELASTIC_USE_AGENT_STORE": "True",
+    "PRELOAD": "transformers.trainer transformers.models.gpt2.modeling_gpt2",
+    # Or the kernel clears fresh pages for every large tensor, which takes as long as the training.
+    "GLIBC_TUNABLES": f"glibc.malloc.mmap_max=0:glibc.malloc.trim_threshold={1 << 32}",
 }
 
 

@@ -94,7 +94,8 @@ def test_a_call_keeps_no_reference(world):
         gc.collect()
         return [sys.getrefcount(held) for held in (x, out, window, gaps, x.dtype)]
 
-    assert counts() == counts()
+    # Another thread may hold one for a moment, but a leak grows every time.
+    assert any([counts() == counts() for _ in range(3)])  # noqa: C419
 
 
 @pytest.fixture
