@@ -52,7 +52,7 @@ class TimedStep:
         return f"{self.case}: the collectives of one step" + ", scaled" * self.is_scaled
 
     def columns(self) -> list[list[str]]:
-        """Each starts with its name. The dearest collective comes first."""
+        """Each starts with its name. The costliest collective comes first."""
         lines = sorted(self.lines, key=lambda line: -line.step_us)
         cells = [self._cells(line) for line in lines]
         return [[name, *(each[name] for each in cells)] for name in cells[0]]
