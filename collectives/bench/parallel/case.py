@@ -1,6 +1,7 @@
 """Timing a parallel training step on each back end, with our gradients checked against a peer's."""
 
 import gc
+import os
 import traceback
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -17,6 +18,8 @@ from collectives.bench.parallel.shape import MlpShape
 from collectives.bench.results.schema import FAILED, TRAINING_STEP, Row, Skip
 from collectives.bench.training.case import ALONE
 from collectives.torch_plugin import NAME
+from collectives_runtime.algorithms.launch_dimensions import resident_blocks
+from collectives_runtime.algorithms.topology import Topology
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.wording import headline
 from collectives_runtime.ops.replica_groups import Groups
@@ -110,6 +113,8 @@ class _StepExperiment(Experiment):
     def _prepare(self, algorithm: str) -> Prepared:
         if _BACKENDS[algorithm] == "gloo" and self._on_gpu:
             raise ArgumentError("Gloo is compared on these steps on CPUs only")
+        if _BACKENDS[algorithm] == "nccl" and self._parallelism == "hsdp" and self._on_gpu:
+            _check_room_for_two_groups(self.job.world.topology)
         device = training_tensors(self.job).device
         process_group(self.job, _BACKENDS[algorithm])  # which refuses a missing back end
         memory = GpuMemory(self.job, algorithm) if self._on_gpu else None
@@ -147,6 +152,14 @@ class _StepExperiment(Experiment):
         peer.load(draw)
         peer.run()
         return self._steps[algorithm].count_wrong(peer)
+
+
+def _check_room_for_two_groups(topology: Topology) -> None:
+    """PyTorch's NCCL groups know nothing of each other, and hang unless all their kernels fit."""
+    most = resident_blocks(topology) // 2
+    given = os.environ.get("NCCL_MAX_CTAS", "")
+    if topology.ranks_per_gpu > 1 and not (given.isdigit() and int(given) <= most):
+        raise ArgumentError(f"on a shared GPU, HSDP on NCCL needs NCCL_MAX_CTAS={most} or less")
 
 
 def _connected_group(job: Job, algorithm: str, groups: Groups) -> Any:
