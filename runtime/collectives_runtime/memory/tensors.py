@@ -27,6 +27,12 @@ def numpy_dtype(dtype: Any) -> np.dtype:
 
 
 def tensor_shape(tensor: Any) -> tuple[int, ...]:
+    """Every use of a tensor starts here. Under `torch.jit.trace` its lengths are tensors."""
+    if _is_traced():
+        raise ArgumentError(
+            "the trace would leave out this call; use torch.compile and the calls of "
+            "collectives.torch, or make the call outside the traced function"
+        )
     if tensor.is_nested:
         raise ArgumentError(
             "a nested tensor has no one shape; pass its values(), or call to_padded_tensor() first"
@@ -51,11 +57,6 @@ def borrow_tensor(tensor: Any) -> Any:
 
     `Tensor.numpy()` would forbid resizing for good, which is how FSDP frees a parameter.
     """
-    if _is_traced():
-        raise BufferError(
-            "the trace would leave out this call; use torch.compile and the calls of "
-            "collectives.torch, or make the call outside the traced function"
-        )
     dtype, shape = numpy_dtype(tensor.dtype), tensor_shape(tensor)
     if tensor.layout != sys.modules["torch"].strided:
         raise BufferError(f"its layout is {tensor.layout}; call to_dense() first")
