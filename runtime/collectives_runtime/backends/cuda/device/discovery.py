@@ -3,13 +3,13 @@
 import ctypes
 import functools
 import importlib
-import os
 import uuid
 import warnings
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from collectives_runtime.algorithms.topology import Gpu
+from collectives_runtime.backends.cuda.nccl.settings import why_no_peer_access
 from collectives_runtime.errors import CollectiveError
 
 OLDEST_ARCHITECTURE = 80
@@ -70,14 +70,6 @@ def can_access(device: int, peer: int) -> bool:
     answer = ctypes.c_int()
     _call("cuDeviceCanAccessPeer", ctypes.byref(answer), device, peer)
     return bool(answer.value)
-
-
-def why_no_peer_access() -> str | None:
-    """People switch it off for NCCL where it hangs, and it would hang for us too."""
-    for name, values in (("NCCL_P2P_DISABLE", ("1",)), ("NCCL_P2P_LEVEL", ("0", "LOC"))):
-        if (value := os.environ.get(name, "").strip().upper()) in values:
-            return f"{name}={value} forbids peer access"
-    return None
 
 
 def describe_gpu(device: int) -> Gpu:

@@ -47,8 +47,8 @@ class NcclBackend(Backend):
             if not self._is_open:
                 self._nccl = nccl = NcclCommunicator(self._order, identity, me, size)
                 codes = Wire(np.dtype("uint8"), "sum").codes
-                launcher = nccl.launcher(NcclCall.ALL_REDUCE, 1, is_marked=False, codes=codes)
-                nccl.warm_up(launcher, scratch.ptr)
+                for kind in (NcclCall.ALL_REDUCE, NcclCall.BROADCAST):  # its tree, and its ring
+                    nccl.warm_up(nccl.launcher(kind, 1, is_marked=False, codes=codes), scratch.ptr)
             # One meeting of the group then stands for one of each pair.
             peers = range(size) if _is_all_to_all(call) else [me]
             self._nccl.is_connected[list(peers)] = True

@@ -6,7 +6,6 @@ import pytest
 from collectives_runtime.backends.cuda.device.discovery import (
     _atomic_peers,
     _peers_with,
-    why_no_peer_access,
 )
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -66,17 +65,3 @@ def test_a_rank_whose_own_gpu_is_inaccessible_says_so(failures):
 
 def test_atomics_are_asked_for_apart_from_the_link(failures):
     assert _atomic_peers("GPU-0") == {"GPU-1", "GPU-3"}
-
-
-@pytest.mark.parametrize(
-    ("name", "value", "forbids"),
-    [
-        ("DISABLE", "1", True),
-        ("DISABLE", "0", False),
-        ("LEVEL", "loc", True),
-        ("LEVEL", "NVL", False),
-    ],
-)
-def test_nccl_s_switches_for_peer_access_are_ours_too(monkeypatch, name, value, forbids):
-    monkeypatch.setenv(f"NCCL_P2P_{name}", value)
-    assert (f"NCCL_P2P_{name}" in (why_no_peer_access() or "")) == forbids
