@@ -28,7 +28,7 @@ mailbox:
     source: [ragged.cu, sync_.barrier(round + 1)]
     mutant: [mailbox.pml, barrier() /* between rounds */, skip]
   fence between kernels:
-    source: [sync.cuh, await_previous_kernel();]
+    source: [sync.cuh, "await_previous_kernel(); counter_ ="]
     mutant: [sync.pml, "fence(TALKER); syncthreads(); fence(MOVER); fence(TALKER)", syncthreads()]
 
 flagged:
@@ -106,6 +106,23 @@ staged:
   second buffer:
     source: [workspace.cuh, round_number % 2]
     mutant: [staged.pml, (round) % 2, "0"]
+
+lock:
+  refusal:
+    source: [lock.cuh, "is_ours = !found || found == name;"]
+    mutant: [lock.pml, owner != CALL, "false"]
+  new owner's acquire:
+    source: [lock.cuh, "swap_acquire_on_gpu(&owner, 0, name);", "return !__syncthreads_or(!is_ours);"]
+    mutant: [lock.pml, "load_acquire(_pid, lock)", skip]
+  block's fence:
+    source: [lock.cuh, "__syncthreads(); if (threadIdx.x) return; fence_on_gpu();"]
+    mutant: [lock.pml, "fence(_pid) /* block's */", skip]
+  wait for all blocks:
+    source: [lock.cuh, "blocks - 1) < blocks - 1) return;"]
+    mutant: [lock.pml, "found == 1 /* last */", "true"]
+  last block's fence:
+    source: [lock.cuh, "return; fence_on_gpu(); } store_relaxed(&owner, 0);"]
+    mutant: [lock.pml, "fence(_pid) /* last block's */", skip]
 
 lanes:
   wait for room:

@@ -19,7 +19,7 @@ from tests.support.emulator import EmulatedLaunch, address_of, load
 PATIENCE_SECONDS = 60
 NOT_READY, ILLEGAL_ADDRESS, UNKNOWN = 600, 700, 999
 _RELAXED, _WRITE_VALUE, _THREADS = 2, 2, 32
-_TRANSFERS_BYTES = 16 + 2 * (abi.MAX_KERNEL_RANKS - 1) * (32 + 40 * abi.MESSAGES_PER_LAUNCH)
+_TRANSFERS_BYTES = 16 + 2 * (abi.MAX_KERNEL_RANKS - 1) * (40 + 40 * abi.MESSAGES_PER_LAUNCH)
 #: The bytes of each parameter. A kernel's handle is its place here, from 1.
 KERNELS = {"copy": [ctypes.sizeof(abi.Copy)], "mark": [8] * 5, "transfer": [_TRANSFERS_BYTES]}
 #: A message that outgrows the ring would spend its time in switching threads, and on a busy machine
@@ -110,7 +110,7 @@ class FakeDriver(FakeLibrary):
         self._streams, self._events, self._stream_ids = {0: _Position()}, {}, {0: 1}
         # By thread. Python forgets a native thread's locals after each call.
         self._contexts, self._modes = {}, {}
-        self._before_capture, self._gates = {}, []
+        self._before_capture, self._gates, self._nodes = {}, [], {}
         #: All that was launched, in that order.
         self.log = []
         #: How often an event has been asked about.
@@ -226,7 +226,7 @@ class FakeDriver(FakeLibrary):
     @takes(c_uint64, c_uint64, c_uint)
     def cuStreamWaitEvent(self, stream, event, flags):
         ours, theirs = self._streams[stream], self._events[event]
-        if ours.graph is theirs.graph:
+        if ours.graph is theirs.graph or flags:  # a flag makes it a node that waits for the event
             self._streams[stream] = _Position(ours.latest | theirs.latest, ours.graph)
         else:
             assert not ours.graph and self._before_capture, "the event crosses a capture's edge"
@@ -245,10 +245,14 @@ class FakeDriver(FakeLibrary):
         assert not self._streams[stream].graph, "this spoils the capture"
         number[0] = self._stream_ids[stream]
 
-    @takes(c_uint64, POINTER(c_int), POINTER(c_uint64), *[c_uint64] * 3)
-    def cuStreamGetCaptureInfo(self, stream, status, number, *unused):
+    @takes(c_uint64, POINTER(c_int), POINTER(c_uint64), c_uint64, *[POINTER(c_uint64)] * 2)
+    def cuStreamGetCaptureInfo(self, stream, status, number, _, nodes, count):
         graph = self._streams[stream].graph
         status[0], number[0] = bool(graph), graph.number if graph else 0
+        if nodes:
+            self._nodes = self._nodes | {id(work): work for work in self._streams[stream].latest}
+            self._latest = (c_uint64 * 64)(*map(id, self._streams[stream].latest))
+            nodes[0], count[0] = ctypes.addressof(self._latest), len(self._streams[stream].latest)
 
     @takes(c_uint64, *[c_uint] * 7, c_uint64, POINTER(c_uint64), c_uint64)
     def cuLaunchKernel(self, function, blocks, _y, _z, threads, *rest):
@@ -259,6 +263,14 @@ class FakeDriver(FakeLibrary):
         ]
         launch = EmulatedLaunch(_kernel(name), blocks, min(threads, _THREADS), *copies)
         self.enqueue(stream, name, launch.launch, blocks=blocks)
+
+    @takes(c_uint64, POINTER(c_uint64))
+    def cuGraphKernelNodeGetParams(self, node, found):
+        found[5] = ctypes.addressof(self._nodes[node].details["parameters"])
+
+    @takes(c_uint64, POINTER(c_uint64))
+    def cuGraphKernelNodeSetParams(self, node, changed):
+        self._nodes[node].details["commit"]()
 
     @takes(c_uint64, c_ubyte, c_size_t, c_uint64)
     def cuMemsetD8Async(self, address, value, nbytes, stream):

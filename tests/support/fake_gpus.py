@@ -67,11 +67,16 @@ class Ring:
     def __init__(self):
         self._ring = np.frombuffer(mmap.mmap(-1, abi.RING_BYTES), np.uint8)
         self._sides = np.frombuffer(mmap.mmap(-1, 2 * _SIDE_BYTES), np.uint64).reshape(2, -1)
+        self._locks = np.zeros((2, 2), np.uint64)
 
     def serve(self, channel, is_send):
         own, theirs = (address(self._sides[int(side)]) for side in (not is_send, is_send))
         words = [(side + _ARRIVED_OFFSET,) * 2 for side in (own, theirs)]
-        channel.use_ring(address(self._ring), own, own, theirs, native.Arrivals(self, words))
+        arrivals, lock = native.Arrivals(self, words), address(self._locks[int(is_send)])
+        channel.use_ring(address(self._ring), own, own, theirs, arrivals, lock)
+
+    def is_locked(self, is_send):
+        return bool(self._locks[int(is_send), 0])
 
     def has_offered(self, is_send):
         started, _, offered = self._sides[int(not is_send), :3]
@@ -122,10 +127,13 @@ class Member:
         request = self.launch(self.queue.launcher(inner, blocks, tells_arrival), **options)
         return driver().launched("all_reduce")[-1], request
 
-    def nccl_launcher(self, kind, count=0, codes=(0, 0, 0), slices=(), *, is_marked=True):
+    def nccl_launcher(
+        self, kind, count=0, codes=(0, 0, 0), slices=(), *, is_marked=True, fingerprint=7
+    ):
         """`codes` are the type, the operator and the root."""
         slices, is_connected = np.array(slices, np.int64).tobytes(), self.is_connected
-        return self.communicator.launcher(kind, is_marked, count, *codes, slices, is_connected)
+        marking = is_marked, fingerprint
+        return self.communicator.launcher(kind, *marking, count, *codes, slices, is_connected)
 
     @functools.cached_property
     def communicator(self):
@@ -192,12 +200,13 @@ class Member:
             self.connect(peer, is_send)
 
     def _communicator(self, ends, rank, size):
-        self.marks[ends] = abi.Marks()
-        self.kept.append(counts := np.zeros(3, np.uint64))
+        self.marks[ends] = abi.Marks() if ends else abi.GroupMarks()
+        self.kept.append(counts := np.zeros(6, np.uint64))
         return native.Communicator(
             queue=self.queue,
             find=nccl().find,
             handle=handle_of(self.group.communicator_number(ends), rank),
+            rank=rank,
             size=size,
             marks=ctypes.addressof(self.marks[ends]),
             counts=address(counts),

@@ -2,11 +2,12 @@
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import cupy
 
+from collectives_runtime.backends.cuda.device.memory import DeviceMemory
 from collectives_runtime.backends.cuda.device.streams import using_stream
 from collectives_runtime.backends.cuda.kernels.ragged import fits_ragged_kernel
 from collectives_runtime.execution.plan import Plan
@@ -51,14 +52,23 @@ class GraphReplay:
     keep changing, arguments and results are copied through fixed arrays, if a graph repays that.
     """
 
-    def __init__(self, launch: Launcher, communicator: Communicator, *, in_step: bool) -> None:
+    def __init__(
+        self,
+        launch: Launcher,
+        communicator: Communicator,
+        used: Collection[Communicator],
+        *,
+        in_step: bool,
+    ) -> None:
         """NCCL needs all ranks to capture together. So a program that runs `in_step` ignores its
-        own rank's addresses, and is always staged."""
+        own rank's addresses, and is always staged. Its collectives are in the groups `used`."""
         self.replays = 0
         self._launch, self._communicator, self._in_step = launch, communicator, in_step
         self._graphs: OrderedDict[tuple[int, ...], Any] = OrderedDict()
         #: How many launches a call takes, once the first has counted them.
         self._launches: int | None = None
+        #: By group: how many collectives a call has, once a capture has counted them.
+        self._calls = {group.health.recorder: 0 for group in used}
         self._misses = 0
         self._staged: tuple[list[Array], list[Array]] | None = None
 
@@ -88,7 +98,13 @@ class GraphReplay:
             if kept > MAX_GRAPHS or kept * launches > MAX_LAUNCHES_IN_ALL_GRAPHS:
                 self._graphs.popitem(last=False)
             return False
-        self._graphs[key] = graph = self._graphs[key] or self._capture(arguments, results)
+        if graph := self._graphs[key]:
+            for recorder, calls in self._calls.items():
+                recorder.skip(calls)
+        else:
+            before = {recorder: recorder.count for recorder in self._calls}
+            self._graphs[key] = graph = self._capture(arguments, results)
+            self._calls = {recorder: recorder.count - count for recorder, count in before.items()}
         self._graphs.move_to_end(key)
         graph.launch(cupy.cuda.get_current_stream())
         self.replays += 1
@@ -130,10 +146,12 @@ class GraphReplay:
         if self._communicator not in _capture_resources:
             resources = cupy.cuda.Stream(non_blocking=True), cupy.cuda.MemoryPool()
             _capture_resources[self._communicator] = resources
-        stream, pool = _capture_resources[self._communicator]
+        (stream, pool), memory = _capture_resources[self._communicator], self._communicator.memory
+        assert isinstance(memory, DeviceMemory)
         with using_stream(stream), cupy.cuda.using_allocator(pool.malloc):
             stream.begin_capture()
             try:
+                memory.of_graphs.claim(stream.ptr)
                 self._launch(arguments, results)
             finally:
                 graph = stream.end_capture()

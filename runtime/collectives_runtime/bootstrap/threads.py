@@ -194,6 +194,14 @@ class Cluster:
         values = self._told[health.key][rank, health.rank, topic]
         return [values.popleft()] if values else []
 
+    def tell_routine(self, health: Health, ranks: Sequence[int], value: Any) -> None:
+        for rank in ranks:
+            self._told[health.key][rank, rank, None].append((health.rank, value))
+
+    def take_routine(self, health: Health) -> list[tuple[int, Any]]:
+        values = self._told[health.key][health.rank, health.rank, None]
+        return [values.popleft() for _ in range(len(values))]
+
     def ask_count(self, health: Health, rank: int) -> None:
         theirs = self._healths.get((health.key, rank))
         count = theirs.recorder.count if theirs else 0

@@ -19,7 +19,7 @@ class Order:
     """One group's, on the host. All its back ends share it."""
 
     def __init__(self, bootstrap: Bootstrap) -> None:
-        self.health, self.lanes = bootstrap.health, Lanes(bootstrap)
+        self.bootstrap, self.health, self.lanes = bootstrap, bootstrap.health, Lanes(bootstrap)
 
     def set_timeout(self, seconds: float) -> None:
         self.health.timeout = seconds

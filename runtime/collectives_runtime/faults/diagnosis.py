@@ -15,6 +15,10 @@ from .wording import merge_alike, name_group, name_ranks
 
 _MOST_STORIES = 16
 _HAS_LEFT = "has left the group, by closing it, by exiting or by an exception"
+SAME_GRAPHS = (
+    "All ranks must replay graphs from the same capture, in one order with each other and with "
+    "their eager calls."
+)
 
 
 class Cause(enum.Enum):
@@ -23,6 +27,10 @@ class Cause(enum.Enum):
     COUNTS = enum.auto()
     #: A slice of a ragged call lies outside an array, or on another.
     RANGE = enum.auto()
+    #: Ranks have replayed different graphs of NCCL's calls, and nobody knows which.
+    OTHER_GRAPH = enum.auto()
+    #: A graph has run at the same time as another, or as an eager call.
+    SIDE_BY_SIDE = enum.auto()
     DEADLINE = enum.auto()
     #: Every simulated rank that still runs is waiting.
     DEADLOCK = enum.auto()
@@ -41,7 +49,8 @@ class Fault:
     absent: tuple[int, ...] = ()
     #: For a wait inside NCCL: how many of its collectives this GPU has started.
     started: int | None = None
-    #: What was wrong with the counts or the slice, or advice on a wait.
+    #: What was wrong with the counts or the slice, advice on a wait, or how calls that look
+    #: alike can differ.
     detail: str = ""
 
 
@@ -105,7 +114,19 @@ def diagnose(
         return "".join(lines) + "\n  and more" * (len(merged) > _MOST_STORIES)
 
     if fault.cause is Cause.MISMATCH:
-        return MismatchError(f"ranks disagree on {what}{stories(())}")
+        look_alike = len({said.fingerprint for said in statuses.values() if said.call}) == 1
+        advice = f"\n{fault.detail}" if fault.detail and look_alike else ""
+        return MismatchError(f"ranks disagree on {what}{stories(())}{advice}")
+    if fault.cause is Cause.OTHER_GRAPH:
+        return MismatchError(
+            f"ranks disagree on the graph that they replay in {name_group(involved)}. {SAME_GRAPHS}"
+        )
+    if fault.cause is Cause.SIDE_BY_SIDE:
+        return CollectiveError(
+            f"{what} ran beside another call of its group on rank {rank}, because a graph holds "
+            "one of them. Launch them on one stream, or chain their streams with events"
+            + (f"\n  {own}" if own else "")
+        )
     if fault.cause is Cause.COUNTS:
         return MismatchError(f"ranks disagree on the counts of {what}: {fault.detail}{stories(())}")
     if fault.cause is Cause.RANGE:

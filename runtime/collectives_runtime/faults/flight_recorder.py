@@ -258,6 +258,10 @@ class FlightRecorder:
         self.timer.issue(activity, activity.sites, caller, number, counter.counter, activity.nbytes)
         return number
 
+    def skip(self, calls: int) -> None:
+        """A graph has made so many collectives, which other ranks may be recording one by one."""
+        self._numbers.count += calls
+
     def retract(self) -> None:
         """Forget the call just recorded, which was refused before anything was sent."""
         stored, numbers = self._find(self.current), self._numbers

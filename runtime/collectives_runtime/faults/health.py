@@ -8,7 +8,7 @@ import time
 import weakref
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from collectives_runtime.errors import ArgumentError, CollectiveError
 from collectives_runtime.ops.calls import Link
@@ -20,6 +20,9 @@ from .fork import never_destroy_in_child, refusal_in_child
 from .neighbours import Process
 from .out_of_band import DEAD, Departure
 from .wording import headline, name_group
+
+if TYPE_CHECKING:
+    from .comparison import CallComparison
 
 #: Names a group on all its ranks: its parent's key, and what tells it from its siblings.
 Key = tuple[int, ...]
@@ -82,6 +85,12 @@ class FaultChannel(Protocol):
     def heard(self, health: "Health", rank: int, topic: Hashable) -> list[Any]:
         """Take the oldest value that `rank` has told, if there is one."""
 
+    def tell_routine(self, health: "Health", ranks: Sequence[int], value: Any) -> None:
+        """What is said all through a job, so that nobody hurries for it."""
+
+    def take_routine(self, health: "Health") -> Sequence[tuple[int, Any]]:
+        """The senders and values that have been listened to."""
+
     def ask_count(self, health: "Health", rank: int) -> None:
         """Have `rank` tell, as ISSUED, how many collectives it has issued. It may be busy."""
 
@@ -142,6 +151,8 @@ class Health:
             members, parent.recorder if parent else None, key
         )
         self.monitor: Monitor | None = None
+        #: Outlasts the monitor, because the other ranks' calls are compared by way of this one.
+        self.comparison: CallComparison | None = None
         self.pending: PendingCalls | None = None
         #: Whether one of those has failed.
         self.has_lost_a_call = False
@@ -346,10 +357,10 @@ class Health:
 
     def disown(self) -> None:
         """In a forked child: refuse all calls, and let `close` tell nobody."""
-        self.still_mapped = self.still_mapped, self.monitor
+        self.still_mapped = self.still_mapped, self.monitor, self.comparison
         self.refusal = refusal_in_child()
         self.has_left = self.is_closed = self.is_deserted = True
-        self.monitor, self.failed_at, self.observed = None, None, False
+        self.monitor, self.comparison, self.failed_at, self.observed = None, None, None, False
 
     def notice_departures(self) -> None:
         """Fail if this rank has issued a collective that a rank which left will never join."""

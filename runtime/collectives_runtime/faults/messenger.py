@@ -58,6 +58,7 @@ class Messenger:
         self._answers: dict[Topic, dict[int, Any]] = {}
         #: By group, and then by sender and topic.
         self._told: dict[Key, dict[tuple[int, Hashable], deque[Any]]] = {}
+        self._routine: dict[Key, list[tuple[int, Any]]] = {}
 
     def register(self, health: Health) -> None:
         self.groups[health.key] = health
@@ -69,6 +70,7 @@ class Messenger:
         with self._lock:
             for by_group in (self._departures, self._leaders, self._answers, self._told):
                 by_group.pop(health.key, None)
+            self._routine.pop(health.key, None)
             del self.groups[health.key]
 
     def listen(self) -> None:
@@ -112,6 +114,14 @@ class Messenger:
             if len(values) == 1:
                 del told[rank, topic]
             return [values.popleft()]
+
+    def tell_routine(self, health: Health, ranks: Sequence[int], value: Any) -> None:
+        with self._lock:
+            self.out_of_band.post(ranks, ("routine", health.key, value), is_routine=True)
+
+    def take_routine(self, health: Health) -> Sequence[tuple[int, Any]]:
+        with self._lock:
+            return self._routine.pop(health.key, ())
 
     def ask_count(self, health: Health, rank: int) -> None:
         self._send([rank], "count", health.key, None)
@@ -248,6 +258,8 @@ class Messenger:
             case "told":
                 told = self._told.setdefault(topic, {})
                 told.setdefault((sender, content[0]), deque()).append(content[1])
+            case "routine":
+                self._routine.setdefault(topic, []).append((sender, content))
             case "count":
                 self._send(
                     [sender], "told", topic, (ISSUED, health.recorder.count if health else 0)

@@ -44,8 +44,9 @@ class OutOfBand(Protocol):
     def why_silent(self, *, waits_on_host: bool) -> str | None:
         """Why even a sound rank may not answer the calling thread. None if it would."""
 
-    def post(self, ranks: Iterable[int], message: Any) -> None:
-        """To those of `ranks` that are not this one."""
+    def post(self, ranks: Iterable[int], message: Any, *, is_routine: bool = False) -> None:
+        """To those of `ranks` that are not this one. Nobody hurries for what `is_routine`, unless
+        told to `expect` it, and it may overtake the rest."""
 
     def expect(self) -> None:
         """A message is due, so fetch it without delay."""

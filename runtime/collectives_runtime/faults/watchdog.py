@@ -216,6 +216,8 @@ class Watchdog(Messenger):
             self._notice_loss(health, why)
         if self.out_of_band.is_open:
             health.notice_departures()
+            if health.comparison:
+                health.comparison.advance()
         blocked_since = health.blocked_since
         if blocked_since is not None and clock.now() - blocked_since > health.timeout:
             health.fail(Fault(Cause.DEADLINE, health.recorder.current))

@@ -19,7 +19,7 @@ from collectives_runtime.bootstrap.interface import Bootstrap
 from collectives_runtime.errors import ArgumentError, CollectiveError
 from collectives_runtime.execution.order import Order
 from collectives_runtime.execution.plan import Plan
-from collectives_runtime.execution.work import Work
+from collectives_runtime.execution.work import AllOf, Work
 from collectives_runtime.faults.callers import user_frame
 from collectives_runtime.faults.health import Key
 from collectives_runtime.faults.wording import name_group
@@ -113,7 +113,9 @@ class Communicator:
         return self._barrier
 
     def start_barrier(self) -> Work:
-        return self._barrier.start(None, None, user_frame())
+        work, comparison = self._barrier.start(None, None, user_frame()), self.health.comparison
+        earlier = comparison and comparison.pending()
+        return Work(AllOf([work, earlier]), None) if earlier else work
 
     def agree_on(self, name: str, detail: str = "") -> None:
         """A barrier that raises MismatchError unless all ranks give the same name and detail."""
@@ -315,6 +317,8 @@ class Communicator:
         self._wait_for_collectives()  # which also covers graphs on streams that we have not seen
         plan.run(None, None, user_frame())
         self._wait_for_device()
+        if self.health.comparison:
+            self.health.comparison.finish()
 
     def _wait_for_collectives(self) -> None:
         self.order.lanes.drain(None)

@@ -55,7 +55,7 @@ def takes_number(call_key: CallKey, x: Any) -> bool:
 
 class _Step:
     """A small collective between two arrays on the host, wherever the group's arrays live. What a
-    rank sends starts with the fingerprint, because NCCL does not compare that."""
+    rank sends starts with the fingerprint, because NCCL's calls are compared only later."""
 
     def __init__(self, communicator: Communicator, call: Call) -> None:
         self._plan, self._memory = communicator.plan(call), communicator.memory

@@ -12,6 +12,7 @@ from collectives_runtime.algorithms.choice import (
 )
 from collectives_runtime.algorithms.launch_dimensions import Traffic
 from collectives_runtime.algorithms.profiles import Choice, Profile
+from collectives_runtime.backends.checked import Checked
 from collectives_runtime.backends.interface import Backend
 from collectives_runtime.backends.steps import MoveThenFold, RaggedInSteps, ReduceThenEpilogue
 from collectives_runtime.backends.world_info import WorldInfo
@@ -112,6 +113,8 @@ class Planner:
         return thunk, [part.dimensions for _, part in chosen]
 
     def _collective(self, call: Call, thunk: Thunk, parts: Sequence[LaunchDimensions]) -> Plan:
+        if self._job.check and self._memory.is_device:  # the host's transports all compare first
+            thunk = Checked(thunk, self._order.bootstrap, call)
         routings = self._routings(call)
         pairings = [pairing for item in routings for pairing in pairings_of(*item, self._me)]
         clears = all(routing.clears for _, routing in routings)

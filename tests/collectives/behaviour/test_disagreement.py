@@ -1,14 +1,12 @@
 """What ranks are told when their counts, lists or messages differ, on every back end."""
 
 import time
-from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import collectives as cc
 from tests.support.fault_tools import error_from, wait_for_failure
-from tests.support.gpu import second_world
 from tests.support.trials import download, transfer_algorithms, upload
 
 pytestmark = pytest.mark.ranks(3)
@@ -70,8 +68,9 @@ def ones(group, *shape):
     ids=["counts", "recv_counts", "rows of out", "lists", "numbers", "eps"],
 )
 def test_ranks_and_lines_are_named(world, call, words):
-    with second_world(world, check=True) if runs_on_nccl(world) else nullcontext(world) as checked:
-        error = failure_of(checked, lambda group: call(group, int(group.rank == 1)))
+    if runs_on_nccl(world):  # whose ranks add up their counts, and so show only their own
+        words = [word for word in words if " sends " not in word]
+    error = failure_of(world, lambda group: call(group, int(group.rank == 1)))
     assert isinstance(error, cc.MismatchError)
     assert all(word in str(error) for word in [*words, "test_disagreement.py:"]), error
 
@@ -102,8 +101,6 @@ def test_a_bad_slice_is_an_error_and_never_a_stray_write(world, column, value, k
 
 
 def test_an_error_belongs_to_the_call_that_caused_it(world):
-    if runs_on_nccl(world):
-        pytest.skip("on NCCL, this back end compares calls before they start or not at all")
     kept = []
 
     def fault(group):

@@ -102,10 +102,15 @@ A peer is late for a `send` or `recv`:
 A mismatch in our kernels, or between a `send` and its `recv`:
 - test_mismatch_in_our_kernels
 - test_another_message_than_the_one_expected_fails_the_group
-A mismatch in NCCL, with `cc.init(check=True)`:
+A mismatch in NCCL, or ranks take different transports:
+- test_mismatch_in_nccl
 - test_check_compares_nccl_calls
-A mismatch that hangs NCCL, without `check`:
-- test_the_deadline_report_shows_an_nccl_mismatch
+- test_no_rank_gets_past_a_mismatch
+Ranks replay different graphs, or graphs and eager calls in different orders:
+- test_ranks_that_replay_in_another_order_have_a_mismatch
+A graph runs beside another one of its group, or beside an eager call:
+- test_a_call_beside_a_graph_is_an_error
+- test_graphs_take_turns_and_one_that_starts_inside_another_is_shut_out
 A result is wrong, and nothing raises the error:
 - test_an_unobserved_failure_ends_the_job
 - test_exiting_with_an_unobserved_error_is_a_failure

@@ -1,7 +1,6 @@
 """The GPU back ends of a group: our kernels and peer memory, and NCCL for the rest."""
 
 from collectives_runtime.algorithms.launch_dimensions import kernel_obstacle
-from collectives_runtime.backends.checked import Checked
 from collectives_runtime.backends.interface import Backend, Unavailable
 from collectives_runtime.backends.world_info import WorldInfo
 from collectives_runtime.bootstrap.interface import Bootstrap
@@ -28,6 +27,7 @@ def connect(job: WorldInfo, bootstrap: Bootstrap) -> tuple[Order, list[Backend]]
     order = DeviceOrder(bootstrap, memory, topology)
     backends = _backends(job, order)
     order.lanes.native.append(order)  # after the channels, whose messages it would wait for
+    order.lanes.native.append(order.monitor.comparison)  # once the graphs have run
     return order, backends
 
 
@@ -43,5 +43,4 @@ def _backends(job: WorldInfo, order: DeviceOrder) -> list[Backend]:
         )
     channels = Channels(order, NcclBackend.name, NcclPair)
     backends.append(NcclBackend(order, channels, checks_counts=job.check))
-    # Our kernels too, because a peer may be in an NCCL call.
-    return [Checked(backend, order.bootstrap) for backend in backends] if job.check else backends
+    return backends

@@ -57,7 +57,7 @@ class MpiOutOfBand:
             return None
         return "without MPI_THREAD_MULTIPLE a rank answers only while it waits"
 
-    def post(self, ranks: Iterable[int], message: Any) -> None:
+    def post(self, ranks: Iterable[int], message: Any, *, is_routine: bool = False) -> None:
         self._send((rank for rank in ranks if rank != self.rank), _MESSAGE, message)
 
     def expect(self) -> None:

@@ -36,6 +36,8 @@ _STUCK_SECONDS = 1.0
 #: How long a rank that has finished with the store stays for the others to finish too.
 _CLOSE_SECONDS = 10.0
 
+#: The topic of messages that come all through a job, so that neither end polls faster for them.
+ROUTINE = "routine"
 _ABORT, _NOTICE, _CLOSING, _RELEASE, _CLOSED = "abort", "notice", "closing", "release", "closed"
 
 #: Those whose threads may still run.
@@ -102,7 +104,7 @@ class StoreConnection:
         """To those of `ranks` that are not this one."""
         if others := [rank for rank in ranks if rank != self.rank]:
             message = _encode(topic, value)
-            self._submit(lambda inbox, _: inbox.send(others, message))
+            self._submit(lambda inbox, _: inbox.send(others, message), topic == ROUTINE)
 
     def publish(self, topic: Hashable, ranks: Sequence[int], departures: Departures) -> None:
         self._submit(lambda _, board: board.publish(topic, ranks, departures))
@@ -165,10 +167,10 @@ class StoreConnection:
         deadline = self._closing_at + _CLOSE_SECONDS + _STUCK_SECONDS
         return clock.wait_in_naps(has_ended, deadline - clock.now())
 
-    def _submit(self, request: Callable[[Inbox, Board], None]) -> None:
+    def _submit(self, request: Callable[[Inbox, Board], None], is_routine: bool = False) -> None:
         if not (self.error or self._has_ended):
             self._outgoing.append(request)
-            self.expect()
+            (self._wakeup.set if is_routine else self.expect)()
 
     def _wait_for_rendezvous(self, timeout: float) -> None:
         if not self.wait_for(lambda: self._has_joined, timeout + ANSWER_SECONDS):
@@ -216,10 +218,11 @@ class StoreConnection:
         messages = inbox.receive()
         self._in_store_since = None
         if messages:
-            self._active_at = clock.now()
             with self._changed:
                 for sender, message in messages:
                     topic, value = pickle.loads(message)
+                    if topic != ROUTINE:
+                        self._active_at = clock.now()
                     if topic == _NOTICE:
                         board.hear(pickle.loads(value))
                     else:

@@ -5,7 +5,7 @@ from typing import Any
 
 from collectives_runtime.faults.out_of_band import Departures
 
-from .connection import StoreConnection
+from .connection import ROUTINE, StoreConnection
 
 _TOPIC = "fault"
 
@@ -30,16 +30,17 @@ class StoreOutOfBand:
     def why_silent(self, *, waits_on_host: bool) -> str | None:
         return self._connection.trouble
 
-    def post(self, ranks: Iterable[int], message: Any) -> None:
-        self._connection.send(ranks, _TOPIC, message)
+    def post(self, ranks: Iterable[int], message: Any, *, is_routine: bool = False) -> None:
+        self._connection.send(ranks, ROUTINE if is_routine else _TOPIC, message)
 
     def expect(self) -> None:
         self._connection.expect()
 
     def poll(self) -> Iterator[tuple[int, Any]]:
-        while senders := self._connection.senders(_TOPIC):
-            for sender in senders:
-                yield sender, self._connection.take(_TOPIC, sender)
+        for topic in (ROUTINE, _TOPIC):
+            while senders := self._connection.senders(topic):
+                for sender in senders:
+                    yield sender, self._connection.take(topic, sender)
 
     def publish(self, topic: Hashable, ranks: Sequence[int], departures: Departures) -> None:
         self._connection.publish(topic, ranks, departures)

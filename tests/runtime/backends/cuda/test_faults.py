@@ -2,13 +2,14 @@
 
 import threading
 import time
+from functools import partial
 
 import numpy as np
 import pytest
 
 import collectives as cc
 from tests.support.fault_tools import error_from, wait_for_failure
-from tests.support.gpu import cupy_of, second_world
+from tests.support.gpu import captured, cupy_of, occupy_stream, own_stream, second_world
 from tests.support.jobs import run_job
 
 DEADLINE = 1.0
@@ -77,16 +78,74 @@ def test_check_compares_nccl_calls(world):
             doomed.all_reduce(x, op=("sum", "max")[world.rank], algorithm="nccl")
 
 
+ON_NCCL = {
+    "op": lambda g, x: g.all_reduce(x, op=("sum", "prod")[g.rank], algorithm="nccl"),
+    "converted": lambda g, x: g.all_reduce(x, op=("min", "max")[g.rank], algorithm="nccl"),
+    "in steps": lambda g, x: g.all_reduce(x.view("i4"), op=("or", "xor")[g.rank], algorithm="nccl"),
+    "root": lambda g, x: g.broadcast(x, root=1 - g.rank, algorithm="nccl"),
+    "transport": lambda g, x: g.all_reduce(x, algorithm=("nccl", "auto")[g.rank]),
+    "barrier": lambda g, x: g.barrier() if g.rank else g.all_reduce(x, algorithm="nccl"),
+    "recv_counts": lambda g, x: g.all_to_all(
+        x, send_counts=[2, 2], recv_counts=[2 + g.rank, 2], algorithm="nccl"
+    ),
+}
+
+
 @pytest.mark.ranks(2)
-def test_the_deadline_report_shows_an_nccl_mismatch(world):
+@pytest.mark.parametrize("case", ON_NCCL)
+def test_mismatch_in_nccl(world, case):
     x = cupy_of(world).asarray(np.ones(4, np.float32))
     with second_world(world) as doomed:
-        doomed.broadcast(x, algorithm="nccl")
-        hurry(doomed)
-        doomed.broadcast(x, root=1 - world.rank, algorithm="nccl")
-        error = error_from(doomed.synchronize)
-    assert isinstance(error, cc.CollectiveTimeout)
-    assert "root=0" in str(error) and "root=1" in str(error)
+        doomed.all_to_all(x, send_counts=[2, 2], recv_counts=[2, 2], algorithm="nccl")
+        doomed.barrier()
+        error = error_from(lambda: (ON_NCCL[case](doomed, x), doomed.close()))
+    assert isinstance(error, cc.MismatchError) and "test_faults.py:" in str(error), error
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("algorithm", ["one-shot", "nccl"])
+@pytest.mark.parametrize("theirs", ["AAe", "BAe", "eAB"])
+def test_ranks_that_replay_in_another_order_have_a_mismatch(world, algorithm, theirs):
+    cupy = cupy_of(world)
+    x, out = cupy.asarray(np.ones((2, 256), np.float32))
+    with second_world(world) as doomed, own_stream(cupy) as stream:
+        steps = {"e": lambda: doomed.all_reduce(x, out=out, algorithm=algorithm)}
+        steps |= {name: partial(captured(stream, steps["e"]).launch, stream) for name in "AB"}
+
+        def run(order):
+            for name in order:
+                steps[name]()
+            doomed.synchronize()
+
+        run("ABe")
+        world.barrier()
+        error = error_from(run, theirs if world.rank else "ABe")
+        steps.clear()
+    assert isinstance(error, cc.MismatchError) and "same capture" in str(error), error
+
+
+@pytest.mark.ranks(2)
+@pytest.mark.parametrize("other", ["graph", "eager"])
+def test_a_call_beside_a_graph_is_an_error(world, other):
+    cupy = cupy_of(world)
+    x, out = cupy.asarray(np.ones((2, 256), np.float32))
+    with second_world(world) as doomed, own_stream(cupy) as stream:
+        call = partial(doomed.all_reduce, x, out=out, algorithm="one-shot")
+        long = captured(stream, lambda: (call(), occupy_stream(0.5), call()))
+        short = captured(stream, call)
+
+        def overlap():
+            for _ in range(4):  # two streams may share a queue of the GPU's, and so take turns
+                doomed.synchronize()
+                world.barrier()
+                long.launch(stream)
+                time.sleep(0.2)
+                with cupy.cuda.Stream(non_blocking=True) as side:
+                    short.launch(side) if other == "graph" else call()
+            doomed.synchronize()
+
+        error = error_from(overlap)
+    assert "ran beside another call of its group" in str(error), error
 
 
 @pytest.mark.ranks(2)
@@ -104,7 +163,10 @@ def test_nccl_is_aborted_while_the_watchdog_is_stuck_freeing_memory(world, monke
             abort()
 
         monkeypatch.setattr(monitor, "abort", collect_garbage_first)
-        doomed.broadcast(x, root=1 - world.rank, algorithm="nccl")
+        if world.rank:
+            wait_for_failure(doomed)
+        else:
+            doomed.all_reduce(x, algorithm="nccl")
         cupy.cuda.runtime.deviceSynchronize()
         assert isinstance(error_from(doomed.synchronize), cc.CollectiveTimeout)
 

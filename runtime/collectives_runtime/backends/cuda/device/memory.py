@@ -3,9 +3,7 @@
 import contextlib
 import functools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
-from typing import Any
 
 import cupy
 import numpy as np
@@ -19,6 +17,7 @@ from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import Region
 
 from . import discovery, driver
+from .graph_scratch import GraphScratch
 from .local_kernels import COMMON_KERNELS, DeviceKernels
 from .slots import Slots
 from .streams import DeviceStreams
@@ -41,8 +40,7 @@ class DeviceMemory(Memory):
         self.kernels = DeviceKernels(self.streams, self.scratch)
         self.pinned_slots = Slots(cupy.cuda.alloc_pinned_memory)
         self.device_slots = Slots(cupy.cuda.Memory)
-        #: Scratch that graphs use, by stream and size. It never goes back to the pool.
-        self._captured: dict[tuple[int, int], list[Any]] = defaultdict(list)
+        self.of_graphs = GraphScratch(self.streams)
         self._stand_ins_of_graphs: list[Array] = []
 
     def make_current(self) -> None:
@@ -65,13 +63,8 @@ class DeviceMemory(Memory):
             yield self.allocate(shape, dtype)  # the pool reuses it only on this stream
             return
         nbytes = math.prod(shape) * np.dtype(dtype).itemsize
-        spare = self._captured[stream, nbytes]
-        with driver.relaxed_capture():
-            pointer = spare.pop() if spare else cupy.cuda.alloc(nbytes)
-        try:
+        with self.of_graphs.lease(stream, nbytes) as pointer:
             yield cupy.ndarray(shape, dtype, pointer)
-        finally:
-            spare.append(pointer)
 
     def stand_in(self, like: Array) -> Array:
         if not self.streams.is_capturing():

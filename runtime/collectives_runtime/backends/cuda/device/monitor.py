@@ -9,7 +9,8 @@ from typing import NoReturn
 from collectives_runtime.backends.cuda.extension import native
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.errors import CollectiveError
-from collectives_runtime.faults.diagnosis import Cause, Fault
+from collectives_runtime.faults.comparison import CallComparison
+from collectives_runtime.faults.diagnosis import SAME_GRAPHS, Cause, Fault
 from collectives_runtime.faults.health import Health, backoff
 from collectives_runtime.faults.wording import bad_slice, counts_differ
 from collectives_runtime.memory.streams import Request
@@ -43,6 +44,7 @@ class DeviceMonitor:
             await_connections=partial(await_connections, memory.streams.native.connecting, health),
         )
         self.watches: list[Watch] = []
+        health.comparison = self.comparison = CallComparison(health)
         #: Kept, because an aborted call ends as if it had succeeded.
         self._trouble: Fault | None = None
         self._backstop: threading.Thread | None = None
@@ -66,7 +68,11 @@ class DeviceMonitor:
             return self._trouble
         absent = tuple(rank for at, rank in enumerate(members) if status.absent >> at & 1)
         if status.fault == abi.MISMATCH:
-            return Fault(Cause.MISMATCH, status.number, absent if status.number < 0 else ())
+            if status.number < 0:
+                return Fault(Cause.MISMATCH, status.number, absent)
+            return Fault(Cause.MISMATCH, status.number, detail=SAME_GRAPHS)
+        if status.fault == abi.SIDE_BY_SIDE:
+            return Fault(Cause.SIDE_BY_SIDE, status.number)
         if status.fault == abi.DEADLINE:
             return Fault(Cause.DEADLINE, status.number, absent)
         return self._refusal()
@@ -97,10 +103,13 @@ class DeviceMonitor:
 
     @property
     def lost_results(self) -> bool:
-        return bool(self.status.fault) or any(watch.was_cut for watch in self.watches)
+        is_cut = self.status.fault or any(watch.was_cut for watch in self.watches)
+        return bool(is_cut) or self.comparison.first_in_doubt() is not None
 
     def has_lost(self, number: int) -> bool:
         if self.status.fault and number >= self.status.number:
+            return True
+        if (first := self.comparison.first_in_doubt()) is not None and number >= first:
             return True
         return any(watch.has_lost(number) for watch in self.watches)
 

@@ -1,7 +1,7 @@
 """The order of a group's collectives on a GPU, which native/queue.c keeps."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -33,7 +33,7 @@ class DeviceOrder(Order):
 
     def __init__(self, bootstrap: Bootstrap, memory: DeviceMemory, topology: Topology) -> None:
         super().__init__(bootstrap)
-        self.bootstrap, self.memory, self.topology = bootstrap, memory, topology
+        self.memory, self.topology = memory, topology
         self._share = resident_blocks(topology) if topology.ranks_per_gpu > 1 else 0
         self.health.monitor = self.monitor = DeviceMonitor(memory, self.health, self._share)
         self._buffers: dict[tuple[str, int], Any] = {}
@@ -62,7 +62,8 @@ class DeviceOrder(Order):
     def pack_natively(self, inner: object, bucket: Bucket) -> object:
         if not bucket.row_bytes:
             return None
-        return self.memory.kernels.packing_launcher(inner, bucket, partial(self.buffer, "packed"))
+        launcher_on = partial(self.memory.kernels.packing_launcher, inner, bucket)
+        return self.with_buffer("packed", launcher_on)
 
     @contextlib.contextmanager
     def as_one_call(self, arrays: object, nbytes: int) -> Iterator[None]:
@@ -73,13 +74,24 @@ class DeviceOrder(Order):
         finally:
             self.queue.leave(launch._replace(are_all_tensors=False))  # the program is among them
 
-    def buffer(self, purpose: str, nbytes: int) -> int:
-        """The address of scratch memory that the group's collectives use in turn."""
-        key = purpose, 1 << (nbytes - 1).bit_length()
-        if key not in self._buffers:
+    def with_buffer(
+        self, purpose: str, launcher_on: Callable[[Callable[[int], int]], object]
+    ) -> object:
+        """A launcher on scratch memory that the group's collectives use in turn. `launcher_on`
+        makes one from a function that gives the address of so many bytes."""
+
+        def buffer(stream: int | None, nbytes: int) -> int:
+            key = purpose, 1 << (nbytes - 1).bit_length()
             with self.memory.streams.scope(()), driver.relaxed_capture():
-                self._buffers[key] = cupy.cuda.Memory(key[1])
-        return self._buffers[key].ptr
+                if stream:  # which is capturing
+                    with self.memory.of_graphs.lease(stream, key[1], (id(self), purpose)) as lent:
+                        return lent.ptr
+                if key not in self._buffers:
+                    self._buffers[key] = cupy.cuda.Memory(key[1])
+            return self._buffers[key].ptr
+
+        eager = launcher_on(partial(buffer, None))
+        return native.for_graphs(eager, self.queue, lambda s: launcher_on(partial(buffer, s)))
 
     def finish(self) -> None:
         """Graphs may be running on streams that we have never seen. Waiting for the whole GPU

@@ -40,6 +40,10 @@ RING_BYTES = RING_LANES * (2 * CACHE_LINE + LANE_BYTES)
 MESSAGES_PER_LAUNCH = 4
 
 DEADLINE, MISMATCH, OTHER_COUNT, OUTSIDE_INPUT, OUTSIDE_OUTPUT, OVERLAPPING = range(1, 7)
+SIDE_BY_SIDE = 7
+LOCKS, UNLOCKS = 1, 2
+#: A communicator of NCCL's remembers so many steps of graphs.
+REPLAY_SLOTS = 8192
 
 CONSTANTS = {
     "MAX_RANKS": MAX_KERNEL_RANKS,
@@ -55,6 +59,7 @@ CONSTANTS = {
     "MAX_COPY_SHIFTS": MAX_COPY_SHIFTS,
     "MAX_SLICES": MAX_SLICES,
     "MAX_CONSTANT_BYTES": MAX_CONSTANT_BYTES,
+    "REPLAY_SLOTS": REPLAY_SLOTS,
     "RING_LANES": RING_LANES,
     "LANE_BYTES": LANE_BYTES,
     "RING_BYTES": RING_BYTES,
@@ -88,6 +93,10 @@ class Marks(ctypes.Structure):
     _fields_ = (*fields(c_int64, "count started number expected heard"), ("eager", c_uint32))
 
 
+class GroupMarks(Marks):
+    _fields_ = (("replayed", c_uint64), ("replays", c_uint64 * REPLAY_SLOTS))
+
+
 class Peer(ctypes.Structure):
     _fields_ = (
         ("workspace", c_uint64),
@@ -102,7 +111,8 @@ class Arguments(ctypes.Structure):
         *fields(c_uint64, "input output"),
         ("number", c_int64),
         ("own", c_uint64),
-        *fields(c_uint32, "shift_count rows fingerprint position"),
+        *fields(c_uint32, "shift_count rows fingerprint"),
+        *fields(ctypes.c_uint16, "position locking"),
         *fields(c_uint32, "span alignment zero_bytes round"),
         ("shifts", PackedShift * 2 * MAX_SHIFTS),
         ("peers", Peer * MAX_KERNEL_RANKS),

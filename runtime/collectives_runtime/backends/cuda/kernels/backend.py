@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
+from typing import Any
 
 import cupy
 import numpy as np
@@ -12,10 +13,11 @@ from collectives_runtime.algorithms.catalog import KERNEL_ALGORITHMS, LaunchDime
 from collectives_runtime.algorithms.choice import KERNELS
 from collectives_runtime.algorithms.launch_dimensions import Traffic
 from collectives_runtime.backends.cuda.device import discovery, ipc
-from collectives_runtime.backends.cuda.device.driver import Launcher
+from collectives_runtime.backends.cuda.device.driver import Launcher, raise_error
 from collectives_runtime.backends.cuda.device.memory import DeviceMemory
 from collectives_runtime.backends.cuda.device.monitor import nothing_waits_for_peers
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
+from collectives_runtime.backends.cuda.extension import native
 from collectives_runtime.backends.interface import Backend, compare_calls
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.foreign import Array
@@ -26,7 +28,7 @@ from collectives_runtime.ops.routes import FusedReduction, Reduction, Routing
 
 from . import abi
 from .compiler import KernelVariant
-from .launches import Peers, arguments_for, variant_for
+from .launches import LaunchAddresses, Peers, arguments_for, variant_for
 from .ragged import RaggedThunk, fits_ragged_kernel, ragged_variant
 from .thunks import KernelThunk, ListThunk
 from .workspace import PeerMemory
@@ -116,7 +118,7 @@ class KernelBackend(Backend):
     ) -> KernelThunk:
         peers = self.peer_memory.peers
         variant = replace(variant_for(call, routing, dimensions, peers), listed=bool(members))
-        launch = _launcher_of(variant, dimensions, self._memory)
+        launch = _launcher_of(variant, dimensions, self._order)
         every = arguments_for(call, routing, dimensions, peers)
         shakes_hands = dimensions.kernel and dimensions.kernel.shakes_hands
         translation = self.peer_memory.translation if shakes_hands else None
@@ -127,18 +129,33 @@ class KernelBackend(Backend):
 def ragged_thunk(
     call: Call, routing: Routing, dimensions: LaunchDimensions, peers: Peers, order: DeviceOrder
 ) -> Thunk:
-    launch = _launcher_of(ragged_variant(call, routing), dimensions, order.memory)
+    launch = _launcher_of(ragged_variant(call, routing), dimensions, order)
     return RaggedThunk(call, routing, launch, peers, order.memory, order.health.recorder)
 
 
 def _launcher_of(
-    variant: KernelVariant, dimensions: LaunchDimensions, memory: DeviceMemory
+    variant: KernelVariant, dimensions: LaunchDimensions, order: DeviceOrder
 ) -> Callable[..., Launcher]:
     """Loads the kernel, and gives a function of its arguments."""
-    grid = dimensions.blocks or 1, dimensions.threads or 1
-    return partial(
-        Launcher, memory.kernels.function(variant), *grid, early=memory.kernels.launches_early
-    )
+    kernels, grid = order.memory.kernels, (dimensions.blocks or 1, dimensions.threads or 1)
+    function = kernels.function(variant)
+    return partial(_OnWorkspace, order.queue, function, *grid, early=kernels.launches_early)
+
+
+class _OnWorkspace(Launcher):
+    """Goes by way of native/graphs.c, which tells the kernel whether to lock the workspace."""
+
+    def __init__(self, queue: object, *launch: Any, early: bool) -> None:
+        super().__init__(*launch, early=early)
+        self._queue = queue
+
+    @cached_property
+    def addresses(self) -> LaunchAddresses:
+        return super().addresses._replace(queue=self._queue)
+
+    def launch(self, stream: int) -> None:
+        if error := native.launch_kernel(self.addresses, stream):
+            raise_error(error)
 
 
 class _DroppingResult(Thunk):

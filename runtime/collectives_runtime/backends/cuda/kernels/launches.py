@@ -38,6 +38,8 @@ class LaunchAddresses(NamedTuple):
     stream: int
     function: int
     parameters: int
+    #: native/queue.h's Queue, if the kernel uses that group's workspace.
+    queue: object = None
 
 
 @dataclass(frozen=True)

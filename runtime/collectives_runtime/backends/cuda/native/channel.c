@@ -151,9 +151,9 @@ bool connect_all(Request *request) {
 }
 
 static PyObject *channel_use_ring(Channel *self, PyObject *arguments) {
-  if (!PyArg_ParseTuple(arguments, "O&O&O&O&O!", as_address, &self->ring, as_address,
+  if (!PyArg_ParseTuple(arguments, "O&O&O&O&O!O&", as_address, &self->ring, as_address,
                         &self->own_on_device, as_address, &self->own, as_address, &self->theirs,
-                        &ArrivalsType, &self->arrivals))
+                        &ArrivalsType, &self->arrivals, as_address, &self->lock))
     return NULL;
   Py_INCREF(self->arrivals);
   self->is_connected = true;
@@ -242,7 +242,7 @@ PyTypeObject ChannelType = {
     .tp_methods =
         (PyMethodDef[]){
             {"use_ring", (PyCFunction)channel_use_ring, METH_VARARGS,
-             "The ring, our side as the GPU sees it, both as the host does, and their Arrivals."},
+             "The ring, our side as the GPU sees it, both as the host does, Arrivals, a lock."},
             {"use_nccl", (PyCFunction)channel_use_nccl, METH_VARARGS, "The sender is its rank 0."},
             {"flush", (PyCFunction)channel_flush, METH_NOARGS, "Launch all that is pending."},
             {"leave", (PyCFunction)channel_leave, METH_NOARGS, "Lose it, and all that follows."},

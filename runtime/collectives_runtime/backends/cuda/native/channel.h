@@ -25,7 +25,7 @@ typedef struct Channel {
 
   Communicator *communicator;
 
-  void *ring, *own_on_device;
+  void *ring, *own_on_device, *lock;
   struct side *own, *theirs;
   struct Arrivals *arrivals;
   // Where the launched messages end, unless graphs have added to them.

@@ -179,7 +179,8 @@ PyTypeObject DeviceType = {
             {"let_reaper_sleep", (PyCFunction)let_reaper_sleep, METH_NOARGS, "If nothing is held."},
             {0}},
     .tp_members =
-        (PyMemberDef[]){{"parked", T_OBJECT, offsetof(Device, parked), READONLY, NULL},
+        (PyMemberDef[]){{"own_capture", T_ULONGLONG, offsetof(Device, own_capture), 0, NULL},
+                        {"parked", T_OBJECT, offsetof(Device, parked), READONLY, NULL},
                         {"connecting", T_OBJECT, offsetof(Device, connecting), READONLY, NULL},
                         {"most_held_bytes", T_LONGLONG, offsetof(Device, most_held_bytes), 0, NULL},
                         {0}},

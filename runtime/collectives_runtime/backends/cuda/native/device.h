@@ -23,6 +23,8 @@ struct Device {
   int highest_priority;
   // The functions of copy.cu, mark.cu and transfer.cu.
   void *copy, *mark, *transfer;
+  // The latest that a compiled program has made.
+  uint64_t own_capture;
   // From whether it is PyTorch's, to the current stream's handle.
   PyObject *current_stream;
 

@@ -21,6 +21,8 @@ enum { WAIT_VALUE_32 = 1, WRITE_VALUE_32 = 2, AT_LEAST = 0 };
   X(cuEventCreate, void **event, unsigned flags)                                                 \
   X(cuEventQuery, void *event)                                                                   \
   X(cuEventRecord, void *event, void *stream)                                                    \
+  X(cuGraphKernelNodeGetParams, void *node, void *parameters)                                    \
+  X(cuGraphKernelNodeSetParams, void *node, const void *parameters)                              \
   X(cuLaunchKernel, void *function, unsigned blocks, unsigned, unsigned, unsigned threads,       \
     unsigned, unsigned, unsigned shared_bytes, void *stream, void **parameters, void **extra)    \
   X(cuMemsetD8Async, void *address, unsigned char value, size_t bytes, void *stream)             \

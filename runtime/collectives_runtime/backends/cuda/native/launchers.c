@@ -1,26 +1,12 @@
 // The launchers of our own collective kernels, and of the local kernels around a collective.
+#include "graphs.h"
 #include "module.h"
 #include "ring.h"
 
-// As LaunchAddresses: cuLaunchKernelEx, its arguments, and the stream within `config`.
-struct kernel {
-  int (*launch)(void *config, void *function, void *parameters, void *extra);
-  void *config, **stream, *function, *parameters;
-};
-
-// For PyArg_Parse's "O&".
-static int as_kernel(PyObject *addresses, void *pointer) {
-  struct kernel *kernel = pointer;
-  return PyArg_ParseTuple(addresses, "O&O&O&O&O&", as_address, &kernel->launch, as_address,
-                          &kernel->config, as_address, &kernel->stream, as_address,
-                          &kernel->function, as_address, &kernel->parameters);
-}
-
 static bool start(const struct kernel *kernel, void *stream) {
-  int status;
-  *kernel->stream = stream;
-  WITHOUT_GIL(status = kernel->launch(kernel->config, kernel->function, kernel->parameters, NULL));
-  return !status;
+  int error;
+  WITHOUT_GIL(error = start_kernel(kernel, stream));
+  return !error;
 }
 
 struct kernel_launcher {
@@ -56,7 +42,7 @@ static void pack_shifts(struct kernel_launcher *self, const struct operand *x,
   }
 }
 
-static enum launch_outcome launch_kernel(struct launcher *launcher, struct launch *call) {
+static enum launch_outcome launch_collective(struct launcher *launcher, struct launch *call) {
   struct kernel_launcher *self = (struct kernel_launcher *)launcher;
   const struct operand *x = call->x, *out = call->out;
   if (*self->fault || call->slices) return DECLINED;
@@ -191,7 +177,7 @@ PyObject *for_kernel(PyObject *Py_UNUSED(module), PyObject *none, PyObject *keyw
   static char *names[] = {"fault",  "input",       "output",   "number",     "input_translation",
                           "output_translation",    "shift_count", "shifts",  "translation",
                           "kernel", "owner",       NULL};
-  struct kernel_launcher self = {.launcher = {launch_kernel}};
+  struct kernel_launcher self = {.launcher = {launch_collective}};
   PyObject *owner;
   if (!PyArg_ParseTupleAndKeywords(
           none, keywords, "$O&O&O&O&O&O&O&O&OO&O", names, ADDRESS(fault), ADDRESS(input),

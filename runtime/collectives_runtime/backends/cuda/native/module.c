@@ -62,6 +62,8 @@ PyMODINIT_FUNC PyInit_cuda_runtime(void) {
   static PyMethodDef functions[] = {
       {"launch", launch, METH_VARARGS, NULL},
       {"for_kernel", (PyCFunction)(void *)for_kernel, METH_VARARGS | METH_KEYWORDS, NULL},
+      {"launch_kernel", launch_kernel, METH_VARARGS, "Gives CUDA's error."},
+      {"for_graphs", for_graphs, METH_VARARGS, NULL},
       {"for_list", for_list, METH_VARARGS, NULL},
       {"for_packing", for_packing, METH_VARARGS, NULL},
       {"for_finishing", for_finishing, METH_VARARGS, NULL},

@@ -7,11 +7,20 @@ enum { BYTES = 1, INVALID_USAGE = 5 };
 // As Collective in nccl/communicator.py.
 enum collective { ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, SENDS_AND_RECVS };
 
-static int launch_mark(Communicator *self, int64_t number, uint64_t fingerprint,
-                       struct status *compares, void *stream) {
+static int launch_mark(Communicator *self, int64_t number, struct mark mark, void *stream) {
   const Device *device = self->queue->device;
-  void *parameters[] = {&self->marks, &self->counts, &number, &fingerprint, &compares};
+  void *parameters[] = {&self->marks, &self->counts, &number, &mark, &self->queue->status};
   return device->driver.cuLaunchKernel(device->mark, 1, 1, 1, 1, 1, 1, 0, stream, parameters, NULL);
+}
+
+// Graphs log which call came before them, and reading the host's memory would be slow.
+static int mark_eagerly(Communicator *self, uint32_t word, void *stream) {
+  const struct driver *driver = &self->queue->device->driver;
+  if (word % 2 || !self->capture)
+    return driver->cuStreamWriteValue32(stream, &self->marks->eager, word, 0);
+  struct memory_operation writes[] = {{WRITE_VALUE_32, &self->counts->eager, word},
+                                      {WRITE_VALUE_32, &self->marks->eager, word}};
+  return driver->cuStreamBatchMemOp(stream, 2, writes, 0);
 }
 
 static int mark(Communicator *self, int64_t number, bool is_inside, void *stream) {
@@ -19,16 +28,43 @@ static int mark(Communicator *self, int64_t number, bool is_inside, void *stream
   uint64_t capture;
   TRY(find_capture(device, stream, &capture));
   // A stream's own write is cheaper, but every replay would write the same word, and look stuck.
-  if (capture) return launch_mark(self, number, 0, NULL, stream);
-  return device->driver.cuStreamWriteValue32(stream, &self->marks->eager,
-                                             (uint32_t)number << 1 | is_inside, 0);
+  if (!capture) return mark_eagerly(self, (uint32_t)number << 1 | is_inside, stream);
+  // All ranks capture together, so the count of their calls names the graph.
+  uint32_t name = capture == self->capture ? 0 : self->call_count | 1u << 31;
+  if (!is_inside) self->capture = capture;
+  return launch_mark(self, number, (struct mark){name, is_inside, false}, stream);
+}
+
+// With the GIL held, before a call's first mark.
+static bool note_call(Communicator *self, struct term term) {
+  Py_ssize_t size = PyByteArray_GET_SIZE(self->terms);
+  if (PyByteArray_Resize(self->terms, size + sizeof term) < 0) return false;
+  memcpy(PyByteArray_AS_STRING(self->terms) + size, &term, sizeof term);
+  self->call_count++;
+  return true;
+}
+
+// Of 32 bits.
+static int64_t hash_of_slice(uint64_t sender, uint64_t receiver, uint64_t bytes) {
+  uint64_t hash = bytes ^ (sender << 32 | receiver) * UINT64_C(0x9E3779B97F4A7C15);
+  for (int round = 0; round < 2; round++) hash = (hash ^ hash >> 31) * UINT64_C(0xBF58476D1CE4E5B9);
+  return bytes ? hash >> 32 : 0;
+}
+
+// What one rank adds here its peer takes away, if it expects what it is sent.
+static int64_t balance_of(const Communicator *self, const struct slice *slices) {
+  int64_t balance = 0;
+  for (int peer = 0; peer < self->size; peer++)
+    balance += hash_of_slice(self->rank, peer, slices[peer].send_bytes) -
+               hash_of_slice(peer, self->rank, slices[peer].recv_bytes);
+  return balance;
 }
 
 int launch_on_nccl(Communicator *self, bool is_send, const struct message *message, void *stream) {
   const struct nccl *nccl = &self->nccl;
   int64_t number = message->request->number;
   if (self->has_ended) return -INVALID_USAGE;
-  TRY(launch_mark(self, number, message->fingerprint, NULL, stream));
+  TRY(launch_mark(self, number, (struct mark){message->fingerprint, true, true}, stream));
   TRY(-nccl->ncclGroupStart());
   void *header = is_send ? &self->counts->fingerprint : &self->marks->heard;
   __auto_type post = is_send ? nccl->ncclSend : nccl->ncclRecv;
@@ -37,13 +73,14 @@ int launch_on_nccl(Communicator *self, bool is_send, const struct message *messa
     error = post(message->data, message->bytes, BYTES, is_send, self->handle, stream);
   int at_end = nccl->ncclGroupEnd();
   TRY(-(error ?: at_end));
-  return launch_mark(self, number, message->fingerprint, self->queue->status, stream);
+  return launch_mark(self, number, (struct mark){message->fingerprint, false, true}, stream);
 }
 
 struct nccl_launcher {
   struct launcher launcher;
   Communicator *communicator;
   int collective, is_marked;
+  uint32_t fingerprint;
   Py_ssize_t count;
   int type, op, root;
   // Of sends and recvs, by position: the default slices, and whether NCCL has connected the
@@ -109,9 +146,13 @@ static bool would_connect(const struct nccl_launcher *self, const struct slice *
 
 static enum launch_outcome launch_nccl(struct launcher *launcher, struct launch *call) {
   struct nccl_launcher *self = (struct nccl_launcher *)launcher;
-  if (self->collective == SENDS_AND_RECVS ? would_connect(self, call->slices ?: self->slices)
-                                          : !!call->slices)
-    return DECLINED;
+  const struct slice *slices = call->slices ?: self->slices;
+  bool posts = self->collective == SENDS_AND_RECVS;
+  if (posts ? would_connect(self, slices) : !!call->slices) return DECLINED;
+  struct term term = {call->number,
+                      call->shared_counts ? call->shared_counts->fingerprint : self->fingerprint,
+                      posts ? balance_of(self->communicator, slices) : 0};
+  if (self->is_marked && !note_call(self->communicator, term)) return FAILED;
   int error;
   WITHOUT_GIL(error = issue_between_marks(self, call));
   return succeeds(self->communicator->queue, error) ? LAUNCHED : FAILED;
@@ -120,9 +161,9 @@ static enum launch_outcome launch_nccl(struct launcher *launcher, struct launch 
 static PyObject *communicator_launcher(Communicator *self, PyObject *arguments) {
   struct nccl_launcher launcher = {{launch_nccl}, .communicator = self};
   Py_ssize_t bytes;
-  if (!PyArg_ParseTuple(arguments, "ipniiiy#y#", &launcher.collective, &launcher.is_marked,
-                        &launcher.count, &launcher.type, &launcher.op, &launcher.root,
-                        &launcher.slices, &bytes, &launcher.is_connected, &bytes))
+  if (!PyArg_ParseTuple(arguments, "ipIniiiy#y#", &launcher.collective, &launcher.is_marked,
+                        &launcher.fingerprint, &launcher.count, &launcher.type, &launcher.op,
+                        &launcher.root, &launcher.slices, &bytes, &launcher.is_connected, &bytes))
     return NULL;
   PyObject *owner = PyTuple_Pack(2, self, arguments);
   PyObject *capsule = owner ? capsule_of_copy(&launcher, sizeof launcher, owner) : NULL;
@@ -134,9 +175,19 @@ static PyObject *communicator_mark(Communicator *self, PyObject *arguments) {
   void *stream;
   long long number;
   int is_inside, error;
-  if (!PyArg_ParseTuple(arguments, "O&Lp", as_address, &stream, &number, &is_inside)) return NULL;
+  uint32_t fingerprint;
+  if (!PyArg_ParseTuple(arguments, "O&LIp", as_address, &stream, &number, &fingerprint,
+                        &is_inside) ||
+      (is_inside && !note_call(self, (struct term){number, fingerprint, 0})))
+    return NULL;
   WITHOUT_GIL(error = mark(self, number, is_inside, stream));
   return succeeds(self->queue, error) ? Py_NewRef(Py_None) : NULL;
+}
+
+static PyObject *communicator_take_terms(Communicator *self, PyObject *Py_UNUSED(nothing)) {
+  PyObject *taken = self->terms, *fresh = PyByteArray_FromStringAndSize(NULL, 0);
+  if (fresh) self->terms = fresh;
+  return fresh ? taken : NULL;
 }
 
 static bool find_functions(PyObject *find, struct nccl *table) {
@@ -145,13 +196,14 @@ static bool find_functions(PyObject *find, struct nccl *table) {
 }
 
 static PyObject *communicator_new(PyTypeObject *type, PyObject *none, PyObject *keywords) {
-  static char *names[] = {"queue", "find", "handle", "size", "marks", "counts", NULL};
+  static char *names[] = {"queue", "find", "handle", "rank", "size", "marks", "counts", NULL};
   Communicator *self = (Communicator *)type->tp_alloc(type, 0);
   PyObject *queue, *find;
-  if (self && PyArg_ParseTupleAndKeywords(none, keywords, "$O!OO&iO&O&", names, &QueueType, &queue,
-                                          &find, as_address, &self->handle, &self->size, as_address,
-                                          &self->marks, as_address, &self->counts) &&
-      find_functions(find, &self->nccl)) {
+  if (self && PyArg_ParseTupleAndKeywords(none, keywords, "$O!OO&iiO&O&", names, &QueueType, &queue,
+                                          &find, as_address, &self->handle, &self->rank,
+                                          &self->size, as_address, &self->marks, as_address,
+                                          &self->counts) &&
+      find_functions(find, &self->nccl) && (self->terms = PyByteArray_FromStringAndSize(NULL, 0))) {
     self->queue = (Queue *)Py_NewRef(queue);
     return (PyObject *)self;
   }
@@ -167,6 +219,7 @@ static int communicator_traverse(Communicator *self, visitproc visit, void *arg)
 static void communicator_dealloc(Communicator *self) {
   PyObject_GC_UnTrack(self);
   Py_XDECREF(self->queue);
+  Py_XDECREF(self->terms);
   Py_TYPE(self)->tp_free(self);
 }
 
@@ -180,6 +233,7 @@ PyTypeObject CommunicatorType = {
     .tp_methods =
         (PyMethodDef[]){{"launcher", (PyCFunction)communicator_launcher, METH_VARARGS, NULL},
                         {"mark", (PyCFunction)communicator_mark, METH_VARARGS, NULL},
+                        {"take_terms", (PyCFunction)communicator_take_terms, METH_NOARGS, NULL},
                         {0}},
     .tp_members = (PyMemberDef[]){{"has_ended", T_BOOL, offsetof(Communicator, has_ended), 0, NULL},
                                   {0}},

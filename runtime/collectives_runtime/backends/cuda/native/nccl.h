@@ -1,4 +1,5 @@
 // A communicator of NCCL's. NCCL has no deadline, so each call lies between two marks.
+// Nor does it compare calls, so each leaves a term for faults/comparison.py.
 #pragma once
 
 #include "request.h"
@@ -29,7 +30,18 @@ struct marks {
 };
 
 struct counts {
-  uint64_t count, started, fingerprint;
+  uint64_t count, started, fingerprint, replayed, digest;
+  uint32_t eager;
+};
+
+struct mark {
+  uint32_t fingerprint;
+  uint16_t is_inside, is_message;
+};
+
+// A row of Terms.calls.
+struct term {
+  int64_t number, fingerprint, balance;
 };
 
 typedef struct {
@@ -37,7 +49,12 @@ typedef struct {
   Queue *queue;
   struct nccl nccl;
   void *handle;
-  int size;
+  int rank, size;
+  // A bytearray of those not yet taken, and how many there have been.
+  PyObject *terms;
+  uint32_t call_count;
+  // Of the latest collective that was captured.
+  uint64_t capture;
   struct marks *marks;
   // On the device.
   struct counts *counts;

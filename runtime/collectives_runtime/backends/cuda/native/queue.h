@@ -1,7 +1,7 @@
 // One group on one GPU: the order of its collectives, and how its work fails.
 #pragma once
 
-#include "device.h"
+#include "graphs.h"
 
 // The start of workspace.cuh's Status.
 struct status {
@@ -23,6 +23,7 @@ typedef struct Queue {
   // that an unfinished call of this group has, eagerly and in the latest capture.
   int share, eager_blocks, captured_blocks;
   char was_captured;
+  struct graphs graphs;
   struct Queue *next;
 } Queue;
 

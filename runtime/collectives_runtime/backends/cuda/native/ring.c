@@ -12,7 +12,7 @@ struct kernel_message {
 };
 
 struct kernel_direction {
-  void *ring, *side;
+  void *ring, *side, *lock;
   uint32_t is_send, peer, blocks, count;
   struct kernel_message messages[MESSAGES_PER_LAUNCH];
 };
@@ -43,7 +43,8 @@ static int fill(struct kernel_arguments *arguments, struct message **left, int *
     struct kernel_direction *direction = arguments->directions, *end = direction + directions;
     while (direction < end && direction->side != channel->own_on_device) direction++;
     if (direction == end) {
-      *direction = (struct kernel_direction){channel->ring, channel->own_on_device,
+      void *lock = message->request->capture || channel->was_captured ? channel->lock : NULL;
+      *direction = (struct kernel_direction){channel->ring, channel->own_on_device, lock,
                                              channel->is_send, .peer = channel->peer};
       directions++;
     }

@@ -5,7 +5,9 @@ import ctypes
 import enum
 import threading
 from collections.abc import Callable, Sequence
+from typing import Any
 
+import cupy
 import numpy as np
 from cupy.cuda import runtime
 
@@ -42,8 +44,13 @@ class NcclCommunicator:
         memory, health = order.memory, order.health
         self._streams, self._health, self._size = memory.streams, health, size
         self._is_ending = threading.Lock()
-        marks, counts = memory.pinned_slots.take(self), memory.device_slots.take(self)
-        ctypes.memset(marks, 0, SLOT_BYTES)
+        kind = abi.GroupMarks if peer is None else abi.Marks
+        if peer is None:
+            self._pinned = cupy.cuda.alloc_pinned_memory(ctypes.sizeof(kind))
+        marks = self._pinned.ptr if peer is None else memory.pinned_slots.take(self)
+        counts = memory.device_slots.take(self)
+        ctypes.memset(marks, 0, ctypes.sizeof(kind))
+        self.marks: Any = kind.from_address(marks)
         runtime.memsetAsync(counts, 0, SLOT_BYTES, self._streams.current())
         with health.blocking():
             self._handle = library.init_rank(identity, rank, size)
@@ -52,6 +59,7 @@ class NcclCommunicator:
             queue=order.queue,
             find=library.address_of,
             handle=self._handle,
+            rank=rank,
             size=size,
             marks=marks,
             counts=counts,
@@ -59,7 +67,7 @@ class NcclCommunicator:
         #: By rank: whether a message has come from it, and whether one has gone to it.
         self.is_connected = np.zeros((size, 2), bool)
         self.is_connected[rank] = True
-        self.watch = NcclWatch(abi.Marks.from_address(marks), self, health, peer)
+        self.watch = NcclWatch(self.marks, self, health, peer)
         order.monitor.watch_nccl(self.watch)
 
     def launcher(
@@ -71,16 +79,18 @@ class NcclCommunicator:
         root: int = 0,
         sends: Sequence[Span] = (),
         recvs: Sequence[Span] = (),
-        is_marked: bool = True,
+        fingerprint: int | None = None,
     ) -> object:
         """With sends and recvs, at most one each way for a peer, `count` is the bytes of the
-        output to clear. It declines those while a direction is not marked as connected."""
+        output to clear. It declines those while a direction is not marked as connected.
+        Without a call's `fingerprint` it is only a step, which is neither watched nor compared."""
         slices = np.zeros((self._size, 2, 2), np.int64)
         for side, spans in enumerate((sends, recvs)):
             for peer, start, length in spans:
                 slices[peer, side] = start, length
+        marking = fingerprint is not None, fingerprint or 0
         return self.native.launcher(
-            collective, is_marked, count, *codes, root, slices.tobytes(), self.is_connected
+            collective, *marking, count, *codes, root, slices.tobytes(), self.is_connected
         )
 
     def warm_up(self, launcher: object, address: int) -> None:

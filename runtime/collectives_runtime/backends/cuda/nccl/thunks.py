@@ -14,7 +14,7 @@ from collectives_runtime.backends.cuda.kernels.compiler import KernelVariant
 from collectives_runtime.backends.messages import Body
 from collectives_runtime.execution.thunks import Thunk, flat_array
 from collectives_runtime.memory.windows import Region
-from collectives_runtime.ops.calls import ArrayInfo
+from collectives_runtime.ops.calls import ArrayInfo, Call
 from collectives_runtime.ops.numerics import simplest_form
 from collectives_runtime.ops.routes import Reduction
 
@@ -43,13 +43,16 @@ class Issuing(Thunk):
 class InSteps(Thunk):
     """Several unmarked calls and local kernels, between one pair of marks."""
 
-    def __init__(self, body: Body, communicator: NcclCommunicator, order: DeviceOrder) -> None:
+    def __init__(
+        self, body: Body, call: Call, communicator: NcclCommunicator, order: DeviceOrder
+    ) -> None:
+        self._fingerprint = call.fingerprint
         self._body, self._mark, self._health = body, communicator.native.mark, order.health
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
-        self._mark(stream, self._health.current, True)
+        self._mark(stream, self._health.current, self._fingerprint, True)
         self._body(flat_array(inputs), flat_array(outputs))
-        self._mark(stream, self._health.current, False)
+        self._mark(stream, self._health.current, self._fingerprint, False)
 
 
 def dividing(summing: object, result: ArrayInfo, ranks: int, order: DeviceOrder) -> object:
@@ -82,14 +85,18 @@ class Converting(Thunk):
         x_bytes, out_bytes = (
             ceil_div(n * wire.dtype.itemsize, PACKET) * PACKET for n in self._counts
         )
-        if routing.root is None and x_bytes + out_bytes <= _MOST_KEPT_BYTES:
-            out = (x := order.buffer("wire", x_bytes + out_bytes)) + x_bytes
+
+        def launcher_on(buffer: Callable[[int], int]) -> object:
+            out = (x := buffer(x_bytes + out_bytes)) + x_bytes
             to_wire, from_wire = self._kernels(0, x, out, 0)
             arrays = map(ctypes.addressof, (to_wire.arguments[0], from_wire.arguments[1]))
             addresses = to_wire.addresses, from_wire.addresses
-            self.native = native.for_packing(
+            return native.for_packing(
                 inner.native, 1, *arrays, x, out, *addresses, (to_wire, from_wire)
             )
+
+        if routing.root is None and x_bytes + out_bytes <= _MOST_KEPT_BYTES:
+            self.native = order.with_buffer("wire", launcher_on)
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
         memory, (x_count, out_count) = self._memory, self._counts

@@ -21,9 +21,7 @@ class NcclPair:
         nccl.is_connected[:] = True
         message, scratch = [(int(is_send), 0, 1)], cupy.cuda.alloc(1)
         sends, recvs = (message, []) if is_send else ([], message)
-        launcher = nccl.launcher(
-            NcclCall.SENDS_AND_RECVS, sends=sends, recvs=recvs, is_marked=False
-        )
+        launcher = nccl.launcher(NcclCall.SENDS_AND_RECVS, sends=sends, recvs=recvs)
         nccl.warm_up(launcher, scratch.ptr)
         channel.use_nccl(nccl.native)
 

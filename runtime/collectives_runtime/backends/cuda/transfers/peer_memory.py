@@ -13,6 +13,7 @@ from collectives_runtime.algorithms.catalog import PEER_MEMORY, LaunchDimensions
 from collectives_runtime.backends.cuda.device import ipc
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
 from collectives_runtime.backends.cuda.device.shared_page import SharedPage
+from collectives_runtime.backends.cuda.device.slots import SLOT_BYTES
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.backends.host import segments
 from collectives_runtime.backends.interface import Backend
@@ -66,7 +67,8 @@ class _Ring:
     def __init__(self, order: DeviceOrder) -> None:
         self._order = order
         self._own: Any = None
-        self._address = 0
+        self._address, self._lock = 0, order.memory.device_slots.take(self)
+        runtime.memsetAsync(self._lock, 0, SLOT_BYTES, order.memory.streams.current())
 
     def offer(self, files: contextlib.ExitStack) -> _Offer:
         self._own = ipc.allocate_exportable(abi.RING_BYTES)
@@ -89,7 +91,7 @@ class _Ring:
         page = self._sides
         sides = page.on_device + own, page.on_host + own, page.on_host + theirs
         arrivals = page.arrivals([own + _ARRIVED_OFFSET, theirs + _ARRIVED_OFFSET])
-        channel.use_ring(self._address, *sides, arrivals)
+        channel.use_ring(self._address, *sides, arrivals, self._lock)
 
     def drop(self) -> None:
         """A recv that nobody waits for is not on the GPU."""

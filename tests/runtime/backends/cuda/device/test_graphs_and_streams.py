@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import collectives as cc
+from tests.support.fault_tools import wait_until
 from tests.support.gpu import KERNELS, captured, cupy_of, occupy_stream, own_stream
 
 
@@ -30,6 +31,26 @@ def test_one_graph_follows_new_device_offsets_on_each_of_100_replays(world, algo
             ]
             expected[row : row + 2, :columns] = sum(rows)
             np.testing.assert_array_equal(target.get(), expected)
+
+
+@pytest.mark.ranks(2)
+def test_graphs_share_no_scratch_memory_until_one_is_gone(world):
+    cupy, memory, addresses = cupy_of(world), world._communicator.memory, []
+
+    def work():
+        with memory.scratch((12_347,), np.dtype("u1")) as array:
+            memory.kernels.zero(array)
+            addresses.extend([array.data.ptr] * stream.is_capturing())
+
+    with own_stream(cupy) as stream:
+        graphs = [captured(stream, work) for _ in range(2)]
+        graphs[0].launch(stream)
+        stream.synchronize()
+        first, second = addresses
+        assert first != second
+        del graphs[0]
+        wait_until(lambda: graphs.append(captured(stream, work)) or addresses[-1] == first)
+        assert addresses.count(second) == 1
 
 
 @pytest.mark.ranks(3)

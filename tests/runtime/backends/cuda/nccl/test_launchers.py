@@ -36,10 +36,10 @@ def test_a_collective_lies_between_two_marks(gpus, name, options):
 def test_in_a_graph_the_marks_move_with_each_replay(gpus):
     (a,), driver = gpus.group(1), gpus.driver
     driver.begin_capture(a.stream)
-    a.communicator.mark(a.stream, 5, True)
+    a.communicator.mark(a.stream, 5, 7, True)
     gate = driver.gate(a.stream)
     a.launch(a.nccl_launcher(ALL_REDUCE, is_marked=False))
-    a.communicator.mark(a.stream, 5, False)
+    a.communicator.mark(a.stream, 5, 7, False)
     a.launch(a.nccl_launcher(ALL_REDUCE))
     graph, marks = driver.end_capture(a.stream), a.marks[None]
     for _ in range(2):

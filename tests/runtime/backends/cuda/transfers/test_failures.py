@@ -1,5 +1,6 @@
 """How a message fails, is lost, or is seen to wait for its peer."""
 
+import numpy as np
 import pytest
 
 from collectives_runtime.backends.cuda.kernels import abi
@@ -140,3 +141,18 @@ def test_a_channel_that_was_left_is_not_stalled(gpus):
     wait_until((channel := b.channel(0, False)).stalled)
     channel.leave()
     assert channel.stalled() is None
+
+
+@pytest.mark.parametrize("route", ["ring", "nccl"])
+def test_a_recv_beside_a_graph_that_holds_one_fails_the_group(gpus, route):
+    (a, b), driver, x = gpus.group(route=route), gpus.driver, np.zeros(8, np.uint8)
+    driver.begin_capture(b.stream)
+    b.recv(0, x.copy())
+    driver.replay(driver.end_capture(b.stream), driver.stream())
+    wait_until(
+        lambda: b.marks[0, 1].count if route == "nccl" else b.group.ring(0, 1).is_locked(False)
+    )
+    b.recv(0, x.copy())
+    wait_until(lambda: b.status.fault)
+    assert (b.status.fault, b.status.number) == (abi.SIDE_BY_SIDE, 2)
+    a.send(1, x), a.send(1, x)

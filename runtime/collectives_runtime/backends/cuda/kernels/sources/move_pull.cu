@@ -103,5 +103,5 @@ inline bool run(const Sync& sync, Translation translation) {
 KERNEL move_pull(const __grid_constant__ Arguments args) {
   const Translation translation(args);
   const Sync sync(args);
-  if (!run(sync, translation)) sync.fail();
+  sync.end(run(sync, translation));
 }

@@ -39,5 +39,5 @@ KERNEL move_push(const __grid_constant__ Arguments args) {
   const Sync sync(args);
   const auto [input, output] = args.arrays();
   const bool whole = __builtin_expect(aligned(input, output, args.alignment), true);
-  if (!(whole ? run<true>(sync, input, output) : run<false>(sync, input, output))) sync.fail();
+  sync.end(whole ? run<true>(sync, input, output) : run<false>(sync, input, output));
 }

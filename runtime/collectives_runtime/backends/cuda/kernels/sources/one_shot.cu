@@ -23,7 +23,7 @@ inline bool run(const Sync& sync, Array input, Results output) {
 KERNEL one_shot(const __grid_constant__ Arguments args, const __grid_constant__ List list) {
   const Sync sync(args);
   const Output<false, false, Members> output(sync, {list, list.outputs});
-  if (!run<false>(sync, Members{list, list.inputs}, output)) sync.fail();
+  sync.end(run<false>(sync, Members{list, list.inputs}, output));
 }
 #else
 KERNEL one_shot(const __grid_constant__ Arguments args) {
@@ -32,6 +32,6 @@ KERNEL one_shot(const __grid_constant__ Arguments args) {
   const bool done = __builtin_expect(is_whole(args, input, output), true)
                         ? run<true>(sync, Input{input}, Output<true, STREAMS>(sync, output))
                         : run<false>(sync, Input{input}, Output<false>(sync, output));
-  if (!done) sync.fail();
+  sync.end(done);
 }
 #endif

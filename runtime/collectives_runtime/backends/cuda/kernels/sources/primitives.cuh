@@ -63,6 +63,16 @@ inline void store_release(u64* to, u64 value) {
 
 inline void fence() { asm volatile("fence.acq_rel.sys;" ::: "memory"); }
 
+// These two order only this GPU's threads. The second stores if it finds `expected`.
+inline void fence_on_gpu() { asm volatile("fence.acq_rel.gpu;" ::: "memory"); }
+
+inline u64 swap_acquire_on_gpu(u64* to, u64 expected, u64 value) {
+  u64 found;
+  asm volatile("atom.acquire.gpu.global.cas.b64 %0, [%1], %2, %3;"
+               : "=l"(found) : "l"(to), "l"(expected), "l"(value) : "memory");
+  return found;
+}
+
 // Ordinary accesses. ONCE marks data that is not needed again, so that it leaves the cache first.
 template <bool ONCE>
 inline Packet load(const Packet* from) {

@@ -250,5 +250,5 @@ KERNEL ragged(const __grid_constant__ Arguments args, const __grid_constant__ Ta
   const Sync sync(args);
   const Ragged call(sync, table, shared);
   const bool whole = aligned(args.unshifted.input, args.unshifted.output, args.alignment);
-  if (!(whole ? call.run<true>() : call.run<false>())) sync.fail();
+  sync.end(whole ? call.run<true>() : call.run<false>());
 }

@@ -10,6 +10,11 @@
 // reuse of memory between calls rests on this: what call k wrote is rewritten only in call k + 2,
 // or in k + 1 after the handshake. Only flagged.cuh has an argument of its own.
 //
+// Graphs: all this needs a rank's calls to run one after another. So a graph's first kernel takes
+// the workspace's lock, and its last one gives it back; those between pay nothing. Once a group has
+// a graph, an eager kernel does both. A graph also has a name, which is part of its fingerprints,
+// so that ranks which replay different ones have a mismatch.
+//
 // Failure: a thread whose wait fails sends nothing more, and later kernels do nothing, so a peer
 // never takes garbage for data. It fails in its turn.
 #pragma once
@@ -51,8 +56,19 @@ class Sync {
   const Arguments& args;
 
   explicit Sync(const Arguments& args) : args(args) {
+    // Apart, so that the compiler prepares all else before the wait. A refusal sets FAILED.
+    if (__builtin_expect(args.locking & LOCKS, false)) {
+      await_previous_kernel();
+      if (!args.own->lock.take(args.number)) refuse(SIDE_BY_SIDE, {});
+    }
     await_previous_kernel();
     counter_ = load_for_warp(&args.own->counter);  // lanes that vote must agree on a failure
+  }
+
+  // Every thread's last step.
+  void end(bool is_done) const {
+    if (!is_done) fail();
+    else if (__builtin_expect(args.locking & UNLOCKS, false)) args.own->lock.give_back(gridDim.x);
   }
 
   bool failed_before() const { return counter_ & FAILED; }
@@ -191,7 +207,7 @@ class Sync {
     args.status->report(fault, args.number, absent);
   }
 
-  // Fails the call for one of its slices, and returns false.
+  // Fails the call for a reason of this rank's own, such as one of its slices, and returns false.
   bool refuse(u64 fault, Refused slice) const {
     if (atomicOr(&args.own->counter, FAILED) & FAILED) return false;
     args.status->refused = slice;

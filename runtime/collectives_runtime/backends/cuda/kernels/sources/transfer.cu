@@ -7,7 +7,7 @@
 // Reuse: the same with `taken`, which the sender acquires before it overwrites.
 // Progress: a block serves its lanes by message and then by lane, and so does the peer's, whatever
 // its grid. So both always work on the first that is unfinished. A direction has one kernel at a
-// time on each side.
+// time on each side, which a lock sees to where nothing else does.
 #include "workspace.cuh"
 
 constexpr u32 HEADER = CACHE_LINE, CHUNK = LANE_BYTES / 4;
@@ -39,6 +39,7 @@ struct Message {
 struct Direction {
   Ring* ring;
   Side* side;
+  Lock* lock;  // this end's, once a graph holds one of its messages
   u32 is_send, peer, blocks, count;
   Message messages[MESSAGES_PER_LAUNCH];
 };
@@ -159,6 +160,12 @@ KERNEL transfer(const __grid_constant__ Transfers args) {
   u32 block = blockIdx.x, index = 0;
   while (block >= args.directions[index].blocks) block -= args.directions[index++].blocks;
   const Direction& direction = args.directions[index];
+  const i64 number = direction.messages[0].number;
+  if (direction.lock && !direction.lock->take(number)) {
+    if (!threadIdx.x && !load_relaxed(&args.status->fault))
+      args.status->report(SIDE_BY_SIDE, number, 0);
+    return;
+  }
 #pragma unroll 1
   for (u32 k = 0; k < direction.count; ++k) {
     const Message& message = direction.messages[k];
@@ -168,4 +175,5 @@ KERNEL transfer(const __grid_constant__ Transfers args) {
       if (!(direction.is_send ? slice.move<true>(start) : slice.move<false>(start))) return;
     }
   }
+  if (direction.lock) direction.lock->give_back(direction.blocks);
 }

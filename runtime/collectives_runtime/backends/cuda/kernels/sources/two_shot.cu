@@ -141,5 +141,5 @@ inline bool run(const Sync& sync, Translation translation) {
 KERNEL two_shot(const __grid_constant__ Arguments args) {
   const Translation translation(args);
   const Sync sync(args);
-  if (!run(sync, translation)) sync.fail();
+  sync.end(run(sync, translation));
 }

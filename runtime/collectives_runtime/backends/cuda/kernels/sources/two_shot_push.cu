@@ -39,5 +39,5 @@ KERNEL two_shot_push(const __grid_constant__ Arguments args) {
   const bool done = __builtin_expect(is_whole(args, input, output), true)
                         ? run<true>(sync, Input{input}, {sync, output})
                         : run<false>(sync, Input{input}, {sync, output});
-  if (!done) sync.fail();
+  sync.end(done);
 }

@@ -2,14 +2,16 @@
 // defines the sizes.
 #pragma once
 #include "lists.cuh"
+#include "lock.cuh"
 #include "shifts.cuh"
 
 // One per rank and group, mapped by every peer.
 struct Workspace {
   // This rank's alone: a failure bit, the number of calls so far, and the blocks' progress.
   alignas(128) u64 counter;
-  // This rank's alone, and 0 between calls: see two_shot.cu.
+  // This rank's alone, and 0 between calls: see two_shot.cu and sync.cuh.
   alignas(128) u32 tickets;
+  Lock lock;
   // What each sender says about its call: [parity of the call][input or output][sender].
   alignas(128) Packet headers[2][2][MAX_RANKS];
   // What each sender says about its slices, in ragged.cu: [parity of the call][slice].
@@ -60,7 +62,7 @@ struct Status {
   }
 };
 constexpr u64 DEADLINE = 1, MISMATCH = 2, OTHER_COUNT = 3, OUTSIDE_INPUT = 4, OUTSIDE_OUTPUT = 5,
-              OVERLAPPING = 6;
+              OVERLAPPING = 6, SIDE_BY_SIDE = 7;
 
 // What this rank has to do with one position of the group, which may be its own. In a reduction,
 // the piece that is sent is the slice which that position reduces, and its total is what returns.
@@ -77,6 +79,8 @@ struct EpilogueArrays {
   char* outputs[MAX_EPILOGUE_ARRAYS];
 };
 
+constexpr u16 LOCKS = 1, UNLOCKS = 2;
+
 // What small calls read comes first, to touch few lines of the constant cache.
 struct Arguments {
   Arrays unshifted;
@@ -84,7 +88,9 @@ struct Arguments {
   Workspace* own;
   u32 shift_count;
   u32 rows;  // of the staging area, in each round
-  u32 fingerprint, position;
+  u32 fingerprint;
+  u16 position;
+  u16 locking;  // LOCKS and UNLOCKS, from native/graphs.c
   u32 span;  // bytes of the longest piece between any two ranks, rounded up to packets
   u32 alignment;  // every start and length of a piece, or-ed together
   u32 zero_bytes;  // of an output that nothing fills

@@ -87,6 +87,7 @@ inline bool __syncthreads_or(bool vote) { return meet(block->all, 0, vote, 0); }
 inline void __syncthreads() { __syncthreads_or(false); }
 
 inline void fence() { __atomic_thread_fence(__ATOMIC_SEQ_CST); }
+inline void fence_on_gpu() { fence(); }
 
 // Aligned 16-byte moves are atomic on x86 processors with AVX, and fault when misaligned.
 using Vector [[gnu::vector_size(16)]] = u64;
@@ -125,6 +126,9 @@ inline u64 load_acquire(const u64* from) { return __atomic_load_n(from, __ATOMIC
 inline void store_release(u64* to, u64 value) { __atomic_store_n(to, value, __ATOMIC_RELEASE); }
 inline u64 atomicOr(u64* to, u64 value) { return __atomic_fetch_or(to, value, __ATOMIC_RELAXED); }
 inline u64 atomicAdd(u64* to, u64 value) { return __atomic_fetch_add(to, value, __ATOMIC_RELAXED); }
+inline u64 swap_acquire_on_gpu(u64* to, u64 expected, u64 value) {
+  return __sync_val_compare_and_swap(to, expected, value);
+}
 inline u32 atomicInc(u32* to, u32 last) {
   u32 old = __atomic_load_n(to, __ATOMIC_RELAXED);
   while (!__atomic_compare_exchange_n(to, &old, old < last ? old + 1 : 0, true, 0, 0)) continue;
