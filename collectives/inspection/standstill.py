@@ -54,7 +54,11 @@ def find_standstill(job: JobRecords, calls: Mapping[int, LastCall | None]) -> St
     """None if the job is moving, or has ended well."""
     unfinished = {rank: call for rank, call in calls.items() if call and not call.finished}
     waiting = {rank: call for rank, call in unfinished.items() if call.is_under_way} or unfinished
-    has_died = any(r.state == "killed" or r.failure for r in job.records.values())
+    # A running job may have caught its failure, and gone on.
+    has_died = any(
+        record.state == "killed" or (record.state == "exited" and record.failure)
+        for record in job.records.values()
+    )
     if not has_died and all(call.seconds < _STUCK_SECONDS for call in waiting.values()):
         return None
     waits_for, absent_from = {}, dict[tuple[int, frozenset[int]], frozenset[int]]()

@@ -55,7 +55,7 @@ def _parts(found: Findings, rows: int) -> Iterator[Text | Table]:
     yield _text(f"\n{wording.heading(found)}")
     for story in wording.standings(found):
         yield _text("  " + story.replace("\n", "\n  "))
-    if failure := wording.failure(found):
+    if found.standstill and (failure := wording.failure(found)):
         yield _text(f"\n{failure}")
     for table, noun in ((wording.by_line(found), "lines"), (wording.by_rank(found), "ranks")):
         if table.rows:

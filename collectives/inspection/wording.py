@@ -169,7 +169,7 @@ def _on_standstill(found: Findings) -> list[str]:
     opening, wait = ("The job is stuck", "wait") if is_running else ("The job has died", "waited")
     waiting = [rank for rank, absent in standstill.waits_for.items() if absent]
     if not (ranks := waiting or list(standstill.waits_for)):
-        return [f"{opening if not is_running else 'A rank has failed'}, with no rank in a call."]
+        return [f"{'A rank has died' if is_running else opening}, with no rank in a call."]
     calls = [call for rank in ranks if (call := found.ranks[rank].last_call)]
     places = Counter(_call(call.site) for call in calls)
     where = f"in {places.most_common(1)[0][0]}" + " and elsewhere" * (len(places) > 1)

@@ -1,6 +1,7 @@
 """Where in the user's code a rank is."""
 
 import functools
+import gc
 import linecache
 import sys
 import threading
@@ -21,14 +22,14 @@ def user_frame(depth: int = 0) -> FrameType:
     own = sys._getframe(depth + 1)
     return (
         _outside_libraries(own)
-        or _outside_libraries(sys._current_frames().get(threading.main_thread().ident or 0))
+        or _outside_libraries(_frame_of(threading.main_thread().ident or 0))
         or own
     )
 
 
 def whereabouts(thread: int) -> str | None:
     """The line that another thread is running, outside this library, PyTorch and Python's own."""
-    frame, innermost = sys._current_frames().get(thread), None
+    frame, innermost = _frame_of(thread), None
     while frame:
         package = _package(frame)
         if package == "collectives_runtime":
@@ -41,7 +42,7 @@ def whereabouts(thread: int) -> str | None:
 
 def stack_of(thread: int) -> list[str]:
     """Another thread's, outermost first, down to where it has called us."""
-    frame, lines = sys._current_frames().get(thread), list[str]()
+    frame, lines = _frame_of(thread), list[str]()
     while frame:
         if _package(frame) == "collectives_runtime":
             lines.clear()
@@ -50,6 +51,17 @@ def stack_of(thread: int) -> list[str]:
             lines.append(f"{code.co_name} at {describe_source(code, frame.f_lasti)}")
         frame = frame.f_back
     return lines[::-1]
+
+
+def _frame_of(thread: int) -> FrameType | None:
+    """Python 3.11 can deadlock if it collects garbage while it lists the threads."""
+    if sys.version_info >= (3, 12) or not gc.isenabled():
+        return sys._current_frames().get(thread)
+    gc.disable()
+    try:
+        return sys._current_frames().get(thread)
+    finally:
+        gc.enable()
 
 
 def _outside_libraries(frame: FrameType | None) -> FrameType | None:
@@ -76,4 +88,4 @@ def describe_source(code: CodeType, instruction: int) -> str:
 
 
 def _package(frame: FrameType) -> str:
-    return frame.f_globals.get("__name__", "").partition(".")[0]
+    return str(frame.f_globals.get("__name__", "")).partition(".")[0]

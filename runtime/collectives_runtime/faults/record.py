@@ -157,15 +157,13 @@ class Record:
         self._set(alive_at=time.monotonic_ns())
         if (now := time.monotonic()) < self._next_beat:
             return
-        self._next_beat, before, self._progress = (
-            now + _BEAT_SECONDS,
-            self._progress,
-            progress(self.times),
-        )
+        self._next_beat = now + _BEAT_SECONDS
+        before, self._progress = self._progress, progress(self.times)
         if before == self._progress:
-            stack = "\n".join(stack_of(self._main_thread))
-            self._all["stack"] = stack.encode(errors="backslashreplace")[-STACK_BYTES:]
-            self._set(stack_progress=before)
+            with contextlib.suppress(Exception):  # no odd frame of the user's may end the job
+                stack = "\n".join(stack_of(self._main_thread))
+                self._all["stack"] = stack.encode(errors="backslashreplace")[-STACK_BYTES:]
+                self._set(stack_progress=before)
         else:
             self._set(quiet_since=time.monotonic_ns())
         self._write_copy()

@@ -131,6 +131,17 @@ def test_text_stays_text(tmp_path):
     assert inspect(tmp_path)["failure"] == hostile
 
 
+def test_a_job_that_runs_on_after_a_caught_failure_is_not_stuck(tmp_path, monkeypatch):
+    def fail(whole):
+        start, note = whole["header"]["notes_bytes"], b'{"failure": "MismatchError"}\n'
+        whole["notes"][start : start + len(note)] = list(note)
+        whole["header"]["notes_bytes"] += len(note)
+
+    changed(tmp_path, fail)
+    monkeypatch.setattr("collectives.inspection.records._state", lambda *_: "running")
+    assert inspect(tmp_path / "rank1.record")["verdict"][0].startswith("Communication takes")
+
+
 def test_watching_follows_a_job_until_it_ends(tmp_path, monkeypatch):
     changed(tmp_path, lambda whole: None)
     states = iter(["running"] * 4 + ["killed"] * 2)
