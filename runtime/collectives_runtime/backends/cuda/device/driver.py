@@ -69,6 +69,11 @@ def relaxed_capture() -> Iterator[None]:
         call(exchange, previous)
 
 
+def make_context(device: int) -> None:
+    """It takes half a second, through which CuPy would keep other threads from running."""
+    call(cuda.cuDevicePrimaryCtxRetain, device)
+
+
 def current_context() -> int:
     """0 if this thread has none."""
     return int(call(cuda.cuCtxGetCurrent))

@@ -26,7 +26,8 @@ from .streams import DeviceStreams
 @functools.cache
 def device_memory(device: int) -> "DeviceMemory":
     """One for each GPU, shared by all groups."""
-    compile_ahead(COMMON_KERNELS, discovery.architecture(device))  # while the context is made
+    compile_ahead(COMMON_KERNELS, discovery.architecture(device))
+    driver.make_context(device)
     return DeviceMemory(device)
 
 
