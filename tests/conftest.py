@@ -76,6 +76,10 @@ def pytest_collection_finish():
     gc.freeze()  # or every full collection would go through all of PyTorch and JAX
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton reports leaks at the exit
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and (reason := unusable_reason()):
         pytest.skip(f"needs a GPU: {reason}")
