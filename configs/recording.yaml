@@ -13,7 +13,8 @@ cases:
     baseline: unrecorded
     timing: graph
     rounds: 31
-  - {<<: *call, name: recording an eager call, algorithm: [auto, nccl], timing: host, calls: 120}
+  - {<<: *call, name: recording an eager call, algorithm: [auto, nccl], timing: host, calls: 50,
+     rounds: 101}
 
   - &step
     name: recording a step

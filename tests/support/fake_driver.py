@@ -19,9 +19,13 @@ from tests.support.emulator import EmulatedLaunch, address_of, load
 PATIENCE_SECONDS = 60
 NOT_READY, ILLEGAL_ADDRESS, UNKNOWN = 600, 700, 999
 _RELAXED, _WRITE_VALUE, _THREADS = 2, 2, 32
-_TRANSFERS_BYTES = 16 + 2 * (abi.MAX_KERNEL_RANKS - 1) * (40 + 40 * abi.MESSAGES_PER_LAUNCH)
+_TRANSFERS_BYTES = 16 + 2 * (abi.MAX_KERNEL_RANKS - 1) * (64 + 40 * abi.MESSAGES_PER_LAUNCH)
 #: The bytes of each parameter. A kernel's handle is its place here, from 1.
-KERNELS = {"copy": [ctypes.sizeof(abi.Copy)], "mark": [8] * 5, "transfer": [_TRANSFERS_BYTES]}
+KERNELS = {
+    "copy": [ctypes.sizeof(abi.Copy)],
+    "mark": [8] * 5 + [24],
+    "transfer": [_TRANSFERS_BYTES],
+}
 #: A message that outgrows the ring would spend its time in switching threads, and on a busy machine
 #: in waiting for a core after each yield. A block that naps also leaves the cores to its peer.
 _FOR_LONG_RUNS = (
@@ -271,6 +275,15 @@ class FakeDriver(FakeLibrary):
     @takes(c_uint64, POINTER(c_uint64))
     def cuGraphKernelNodeSetParams(self, node, changed):
         self._nodes[node].details["commit"]()
+
+    @takes(c_uint64, c_uint64, c_size_t, c_uint64)
+    def cuMemcpyDtoHAsync(self, target, source, nbytes, stream):
+        ctypes.memmove(target, source, nbytes)
+
+    @takes(c_uint64)
+    def cuStreamQuery(self, stream):
+        """It is asked only about copies, which are made at once."""
+        assert self._modes.get(threading.get_ident()) == _RELAXED, "this may spoil a capture"
 
     @takes(c_uint64, c_ubyte, c_size_t, c_uint64)
     def cuMemsetD8Async(self, address, value, nbytes, stream):

@@ -13,6 +13,7 @@ from collectives_runtime.backends.cuda.device.copies import copy_arguments
 from collectives_runtime.backends.cuda.extension import LaunchArguments, native
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.errors import CollectiveError
+from collectives_runtime.faults.flight_recorder import FlightRecorder
 from collectives_runtime.memory.windows import Region
 from tests.support.fake_driver import KERNELS, PATIENCE_SECONDS, driver
 from tests.support.fake_nccl import handle_of, nccl
@@ -95,10 +96,12 @@ class Member:
         self.connects, self._connected = [], set()
         #: Memory that kernels may touch.
         self.kept = []
+        self.recorder = FlightRecorder(tuple(range(group.size)))
         self.queue = native.Queue(
             device=self.gpu.device,
             status=ctypes.addressof(self.status),
             share=share,
+            timer=self.recorder.timer,
             explain=self._explain,
             after_failure=lambda request, number: self.lost.append(number),
             await_connections=None,
@@ -201,7 +204,7 @@ class Member:
 
     def _communicator(self, ends, rank, size):
         self.marks[ends] = abi.Marks() if ends else abi.GroupMarks()
-        self.kept.append(counts := np.zeros(6, np.uint64))
+        self.kept.append(counts := np.zeros(8, np.uint64))
         return native.Communicator(
             queue=self.queue,
             find=nccl().find,
@@ -230,7 +233,7 @@ class Group:
 
     def __init__(self, size, share, route, connects_at_once):
         self.route = route if callable(route) else lambda sender, receiver: route
-        self.connects_at_once = connects_at_once
+        self.size, self.connects_at_once = size, connects_at_once
         self.ring = functools.cache(lambda sender, receiver: Ring())
         self.communicator_number = functools.cache(lambda ends: next(self._numbers))
         shares = np.broadcast_to(share, size).tolist()

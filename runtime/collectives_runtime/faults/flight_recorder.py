@@ -19,7 +19,8 @@ from .callers import describe_source
 from .record import JobPlace, Parties, Record, compact, join, proposed_place
 from .record_layout import are_later, recent_parts
 
-_timing = extensions.load("timing")
+#: execution/native/record.h's. It times nothing until it is attached to a record.
+Timer = extensions.load("timing").Timer
 
 #: More than the launches that CUDA queues, so the call that the GPU is stuck in is still here.
 CAPACITY = 2048
@@ -134,8 +135,7 @@ class FlightRecorder:
         self._pending: dict[object, StoredEntry] = {}
         #: Gives such calls that a back end keeps outside any lane.
         self.pending_elsewhere: Callable[[], list[Entry]] = list
-        #: execution/native/record.h's Timer. It times nothing until there is a record.
-        self.timer = _timing.Timer()
+        self.timer = Timer()
         self.kept_in: Record | None = None
         if parent and parent.kept_in:
             self.keep_in(parent.kept_in, parent._job_ranks, parent._world, key)

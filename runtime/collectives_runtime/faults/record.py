@@ -85,8 +85,8 @@ class Record:
         self._all, self._header, self.times = whole[0], whole[0]["header"], whole[0]["times"]
         self.times_address = whole["times"].ctypes.data
         self.has_failure = False
-        #: Each brings in the times that a GPU has taken.
-        self.collectors: list[Callable[[], None]] = []
+        #: Each brings in the times that a GPU has taken: see cuda/native/stamps.h.
+        self.collectors: list[Any] = []
         self._sites: dict[Hashable, int] = {}
         self._sites_of_line: Counter[Hashable] = Counter()
         self._free_counters = list(range(COUNTERS - 1, 0, -1))
@@ -130,8 +130,8 @@ class Record:
             return self._sites.setdefault((key, description), len(self._sites) + 1)
 
     def current_times(self) -> np.void:
-        for collect in self.collectors:
-            collect()
+        for collector in self.collectors:
+            collector.collect()
         return self.times
 
     def take_counter(self) -> int:
@@ -261,7 +261,9 @@ def _open(place: JobPlace) -> Record:
         return Record(place)
 
 
-def _remove_if_clean(record: Record) -> None:
+def _close(record: Record) -> None:
+    for collector in record.collectors:
+        collector.stop()
     is_clean = not (record.has_failure or hasattr(sys, "last_value"))
     if record.path and _is_temporary and is_clean:
         with contextlib.suppress(OSError):
@@ -280,5 +282,5 @@ def _disown() -> None:
     _own = None
 
 
-atexit.register(_at_exit, _remove_if_clean)
+atexit.register(_at_exit, _close)
 os.register_at_fork(after_in_child=_disown)

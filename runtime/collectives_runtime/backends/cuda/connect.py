@@ -8,6 +8,7 @@ from collectives_runtime.execution.order import Order
 
 from .device.memory import DeviceMemory
 from .device.order import DeviceOrder
+from .device.stamps import stamps_of
 from .kernels.alone import AloneOnDevice
 from .kernels.backend import KernelBackend
 from .nccl import library, settings
@@ -24,6 +25,8 @@ def connect(job: WorldInfo, bootstrap: Bootstrap) -> tuple[Order, list[Backend]]
     if not bootstrap.health.key:  # the world, so that no call waits for a compiler
         memory.kernels.load_common()
         settings.configure(job.placements, topology, library.version())
+    if record := bootstrap.health.recorder.kept_in:
+        bootstrap.health.recorder.timer.stamps = stamps_of(memory, record)
     order = DeviceOrder(bootstrap, memory, topology)
     backends = _backends(job, order)
     order.lanes.native.append(order)  # after the channels, whose messages it would wait for

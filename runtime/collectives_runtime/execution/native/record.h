@@ -1,6 +1,6 @@
-// The times of a rank's calls, in the part of its record that faults/record_layout.py calls `Times`.
+// The times of a rank's calls, in the part of its record that record_layout.py calls TIMES.
 //
-// Writers hold the GIL, but for the thread that collects a GPU's stamps. Readers in other processes
+// Writers hold the GIL, or the sampler's lock for work on a GPU. Readers in other processes
 // take no lock, so of a running rank they may see the latest call half counted.
 #pragma once
 
@@ -31,8 +31,8 @@ struct site {
   int64_t running;
   uint64_t begun;
   int64_t begun_at;
-  // Each place keeps the greatest id that falls on it. So all ranks keep the same calls, evenly from
-  // the whole run, and need not talk about it.
+  // Each place keeps the greatest id that falls on it. So all ranks keep the same calls, evenly
+  // from the whole run, and need not talk about it.
   struct sample {
     uint64_t id, ns;
   } samples[SAMPLES];
@@ -63,6 +63,8 @@ typedef struct {
   struct times *times;
   PyObject *owner;
   uint32_t group;
+  // Where the group's kernels leave their times, on its GPU; or NULL.
+  void *stamps;
   // Of the latest collectives and transfers, by number.
   struct label labels[2][64];
 } Timer;
@@ -92,6 +94,16 @@ static inline struct label take_label(Timer *timer, int64_t number) {
   return label;
 }
 
+// What a kernel needs to time its part of a call, as in stamps.cuh.
+struct timed {
+  void *stamps;
+  struct label label;
+};
+
+static inline struct timed take_timed(Timer *timer, int64_t number) {
+  return (struct timed){timer->stamps, take_label(timer, timer->stamps ? number : 0)};
+}
+
 // Of a call that will not run now: it was refused, or a graph has captured it.
 static inline void expect_no_end(Timer *timer, int64_t number) {
   const struct label *label = label_at(timer, number);
@@ -111,7 +123,8 @@ static inline long find_site(PyObject *activity, PyObject *sites, PyObject *code
   return site;
 }
 
-static inline void note_issue(Timer *timer, int64_t number, long site, long counter, int64_t bytes) {
+static inline void note_issue(Timer *timer, int64_t number, long site, long counter,
+                              int64_t bytes) {
   struct label label = {site, counter, number < 0, false, bytes, call_of(timer, number)};
   struct site *line = &timer->times->sites[label.site];
   *label_at(timer, number) = label;
@@ -170,7 +183,8 @@ static inline struct stopwatch start_stopwatch(const Timer *timer, struct label 
 static inline void stop_stopwatch(struct stopwatch *watch, bool has_finished, int64_t end) {
   if (!watch->times) return;
   enum counted among = watch->label.is_later_part ? LATER_ON_HOST : ON_HOST;
-  if (!has_finished) note_failure(watch->times, watch->label);
-  else note_end(watch->times, watch->label, among, watch->label.call, watch->start, end ?: now_ns());
+  if (has_finished)
+    note_end(watch->times, watch->label, among, watch->label.call, watch->start, end ?: now_ns());
+  else note_failure(watch->times, watch->label);
   watch->times = NULL;
 }

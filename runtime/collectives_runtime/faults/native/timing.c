@@ -3,6 +3,8 @@
 #include "launcher.h"
 #include "record.h"
 
+#include <structmember.h>
+
 static PyObject *timer_attach(Timer *self, PyObject *arguments) {
   PyObject *owner;
   if (!PyArg_ParseTuple(arguments, "O&IO", as_address, &self->times, &self->group, &owner))
@@ -28,6 +30,11 @@ static PyObject *timer_issue(Timer *self, PyObject *const *given, Py_ssize_t cou
 static PyObject *timer_take_label(Timer *self, PyObject *number) {
   struct label label = take_label(self, PyLong_AsLongLong(number));
   return PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize((char *)&label, sizeof label);
+}
+
+static PyObject *timer_take_timed(Timer *self, PyObject *number) {
+  struct timed timed = take_timed(self, PyLong_AsLongLong(number));
+  return PyErr_Occurred() ? NULL : PyBytes_FromStringAndSize((char *)&timed, sizeof timed);
 }
 
 static PyObject *timer_expect_no_end(Timer *self, PyObject *number) {
@@ -65,10 +72,12 @@ static PyTypeObject TimerType = {
             {"issue", (PyCFunction)(void *)timer_issue, METH_FASTCALL,
              "Take an activity, its sites, the caller, and the call's number, counter and bytes."},
             {"take_label", (PyCFunction)timer_take_label, METH_O, "Of a call's number, as bytes."},
+            {"take_timed", (PyCFunction)timer_take_timed, METH_O, "The same, for a kernel."},
             {"expect_no_end", (PyCFunction)timer_expect_no_end, METH_O, "Of a call's number."},
             {"run", (PyCFunction)(void *)timer_run, METH_FASTCALL,
              "Take a call's label or number, a function and its arguments, and time that."},
             {0}},
+    .tp_members = (PyMemberDef[]){{"stamps", T_ULONGLONG, offsetof(Timer, stamps), 0, NULL}, {0}},
 };
 
 PyMODINIT_FUNC PyInit_timing(void) {

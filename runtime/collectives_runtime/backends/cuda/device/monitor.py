@@ -39,6 +39,7 @@ class DeviceMonitor:
             device=memory.streams.native,
             status=self.address,
             share=share,
+            timer=health.recorder.timer,
             explain=self._explain,
             after_failure=self._after_failure,
             await_connections=partial(await_connections, memory.streams.native.connecting, health),

@@ -15,6 +15,7 @@ from cupy.cuda import runtime
 from collectives_runtime.backends.cuda.extension import LaunchArguments, native
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.faults.flight_recorder import Timer
 from collectives_runtime.memory.streams import DeviceHooks, Request, Streams
 from collectives_runtime.memory.tensors import is_tensor
 from collectives_runtime.memory.windows import owner_of
@@ -119,6 +120,7 @@ class DeviceStreams(Streams):
             device=self.native,
             status=ctypes.addressof(status),
             share=0,
+            timer=Timer(),
             explain=driver.raise_error,
             after_failure=None,
             await_connections=None,

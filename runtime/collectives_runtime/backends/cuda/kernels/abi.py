@@ -38,6 +38,9 @@ RING_LANES, LANE_BYTES = 32, MiB // 2
 RING_BYTES = RING_LANES * (2 * CACHE_LINE + LANE_BYTES)
 #: Of one direction.
 MESSAGES_PER_LAUNCH = 4
+#: The calls whose times a GPU holds until they are collected, and its memory for that.
+STAMPS = 1 << 16
+STAMPS_BYTES = CACHE_LINE + STAMPS * 3 * PACKET
 
 DEADLINE, MISMATCH, OTHER_COUNT, OUTSIDE_INPUT, OUTSIDE_OUTPUT, OVERLAPPING = range(1, 7)
 SIDE_BY_SIDE = 7
@@ -60,6 +63,7 @@ CONSTANTS = {
     "MAX_SLICES": MAX_SLICES,
     "MAX_CONSTANT_BYTES": MAX_CONSTANT_BYTES,
     "REPLAY_SLOTS": REPLAY_SLOTS,
+    "STAMPS": STAMPS,
     "RING_LANES": RING_LANES,
     "LANE_BYTES": LANE_BYTES,
     "RING_BYTES": RING_BYTES,
@@ -106,6 +110,9 @@ class Peer(ctypes.Structure):
     )
 
 
+Timed = c_uint64 * 3
+
+
 class Arguments(ctypes.Structure):
     _fields_ = (
         *fields(c_uint64, "input output"),
@@ -115,6 +122,7 @@ class Arguments(ctypes.Structure):
         *fields(ctypes.c_uint16, "position locking"),
         *fields(c_uint32, "span alignment zero_bytes round"),
         ("shifts", PackedShift * 2 * MAX_SHIFTS),
+        ("timed", Timed),
         ("peers", Peer * MAX_KERNEL_RANKS),
         *fields(c_uint64, "input_translation output_translation"),
         ("zero_start", c_int64),

@@ -20,7 +20,7 @@ from collectives_runtime.ops.routes import Ragged, Routing
 from . import abi
 from .compiler import KernelVariant
 from .launches import Peers, mailbox_room
-from .thunks import KernelLaunch, native_launcher
+from .thunks import KernelLaunch, name_call, native_launcher
 
 
 def fits_ragged_kernel(routing: Routing) -> bool:
@@ -70,7 +70,7 @@ class RaggedThunk(Thunk):
         if self._values is not None and self._values.shape[1] == routing.size:
             np.ctypeslib.as_array(table.own)[:, : routing.size] = self._values
             self.native = native.for_ragged(
-                native_launcher(self._launch, None),
+                native_launcher(self._launch, recorder, None),
                 routing.size,
                 ctypes.addressof(table) + abi.Table.input_rows.offset,
                 ctypes.addressof(arguments) + abi.Arguments.alignment.offset,
@@ -86,7 +86,7 @@ class RaggedThunk(Thunk):
         arguments.input, arguments.output = (
             address(s[0].view) if s else 0 for s in (inputs, outputs)
         )
-        arguments.number = self._recorder.current
+        name_call(arguments, self._recorder)
         with ExitStack() as leases:
             columns: Any = [region.view for region in inputs[1:]]
             if self._values is not None:

@@ -14,7 +14,7 @@ from collectives_runtime.ops.epilogues import Epilogue
 from . import abi
 from .launches import LaunchAddresses
 
-_PER_CALL = "input output number input_translation output_translation shift_count shifts"
+_PER_CALL = "input output number input_translation output_translation shift_count shifts timed"
 
 
 class KernelLaunch(Protocol):
@@ -29,7 +29,9 @@ class KernelLaunch(Protocol):
     def launch(self, stream: int) -> None: ...
 
 
-def native_launcher(launch: KernelLaunch, translation: Callable[[int], int] | None) -> object:
+def native_launcher(
+    launch: KernelLaunch, recorder: FlightRecorder, translation: Callable[[int], int] | None
+) -> object:
     arguments = launch.arguments[0]
     base = ctypes.addressof(arguments)
     return native.for_kernel(
@@ -37,8 +39,15 @@ def native_launcher(launch: KernelLaunch, translation: Callable[[int], int] | No
         translation=translation,
         kernel=launch.addresses,
         owner=launch,
+        timer=recorder.timer,
         **{name: base + getattr(abi.Arguments, name).offset for name in _PER_CALL.split()},
     )
+
+
+def name_call(arguments: abi.Arguments, recorder: FlightRecorder) -> None:
+    """The one that has just been recorded."""
+    arguments.number = number = recorder.current
+    arguments.timed = abi.Timed.from_buffer_copy(recorder.timer.take_timed(number))
 
 
 class KernelThunk(Thunk):
@@ -55,7 +64,7 @@ class KernelThunk(Thunk):
         self.launches, self._memory = launches, memory
         self._recorder, self._translation = recorder, translation
         if len(launches) == 1:
-            self.native = native_launcher(launches[0], translation)
+            self.native = native_launcher(launches[0], recorder, translation)
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
         address = self._memory.address
@@ -64,7 +73,7 @@ class KernelThunk(Thunk):
         for launch in self.launches:
             arguments = launch.arguments[0]
             arguments.input, arguments.output = source, target
-            arguments.number = self._recorder.current
+            name_call(arguments, self._recorder)
             abi.pack_shifts(arguments, *shifts, address=address)
             if self._translation:
                 arguments.input_translation = self._translation(source)

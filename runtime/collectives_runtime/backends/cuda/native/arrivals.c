@@ -1,53 +1,71 @@
 #include "arrivals.h"
 
-#include <time.h>
+#include <stddef.h>
 
-// A wait is ended after one to two of these.
-enum { NAP_NS = 50 * 1000 * 1000 };
+enum { LONGEST_WAIT_NS = 75 * 1000 * 1000 };
 
-// The thread must run whatever is blocked, so it takes no other lock, and never calls CUDA.
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static Arrivals *all;
-static bool has_thread;
+// Of recent calls, until their stamps are collected. The sampler's lock guards them.
+enum { WAITED = 4096 };
+static struct waited {
+  uint64_t call;
+  int64_t ns;
+} waited[WAITED];
 
-int arrive(Arrivals *self, const Device *device, uint32_t value, bool waits, void *stream) {
+int arrive(Arrivals *self, const Device *device, uint32_t value, bool waits, uint64_t call,
+           void *stream) {
   struct memory_operation operations[MAX_RANKS] = {
       {WRITE_VALUE_32, self->words[0].on_device, .value = value}};
   int count = waits ? self->count : 1;
   for (int k = 1; k < count; k++)
     operations[k] = (struct memory_operation){WAIT_VALUE_32, self->words[k].on_device, value,
                                               .flags = AT_LEAST};
-  if (waits) self->awaited = value;
+  if (waits) {
+    typeof(*self->waits) *wait = &self->waits[self->wait_count % TIMED_WAITS];
+    atomic_store_explicit(&wait->call, call, memory_order_relaxed);
+    atomic_store_explicit(&wait->value, value, memory_order_relaxed);
+    atomic_store_explicit(&self->wait_count, self->wait_count + 1, memory_order_release);
+    self->awaited = value;
+  }
   return device->driver.cuStreamBatchMemOp(stream, count, operations, 0);
 }
 
 static bool is_behind(uint32_t word, uint32_t value) { return (int32_t)(word - value) < 0; }
 
-static void end_long_wait(Arrivals *self) {
-  uint32_t own = *self->words[0].on_host, awaited = self->awaited;
-  bool is_long = self->was_waiting && self->waited_for == own;
-  self->was_waiting = false, self->waited_for = own;
-  if (is_behind(awaited, own)) return;
-  for (int k = 1; k < self->count; k++) {
-    uint32_t theirs = *self->words[k].on_host;
-    if (!is_behind(theirs, own)) continue;
-    self->was_waiting = true;
-    // Also those that are queued behind it, or a failed group would take a nap for each.
-    if (is_long) atomic_compare_exchange_strong(self->words[k].on_host, &theirs, awaited);
+static struct waited *waited_by(uint64_t call) { return &waited[(call ^ call >> 32) % WAITED]; }
+
+int64_t wait_before_kernel(uint64_t call) {
+  struct waited *found = waited_by(call);
+  return found->call == call ? found->ns : 0;
+}
+
+// A word that a peer's thread has written matches no wait.
+static void note_wait(Arrivals *self) {
+  for (uint32_t back = 1, count = self->wait_count; back <= TIMED_WAITS; back++) {
+    typeof(*self->waits) *wait = &self->waits[(count - back) % TIMED_WAITS];
+    if (wait->value != self->waited_for || !wait->call) continue;
+    struct waited *found = waited_by(wait->call);
+    found->ns = self->waited_ns;
+    found->call = wait->call;
+    return;
   }
 }
 
-static void *keep_ending_long_waits(void *Py_UNUSED(nothing)) {
-  pthread_mutex_lock(&lock);
-  while (all) {
-    for (Arrivals *each = all; each; each = each->next) end_long_wait(each);
-    pthread_mutex_unlock(&lock);
-    nanosleep(&(struct timespec){0, NAP_NS}, NULL);
-    pthread_mutex_lock(&lock);
+static bool look(struct sampled *sampled, int64_t looked_at, int64_t now) {
+  Arrivals *self = (Arrivals *)((char *)sampled - offsetof(Arrivals, sampled));
+  uint32_t own = *self->words[0].on_host, awaited = self->awaited;
+  int64_t waited_ns = (self->waited_for == own ? self->waited_ns : 0) + now - looked_at;
+  bool has_moved = self->waited_for != own;
+  self->waited_for = own, self->waited_ns = 0;
+  if (is_behind(awaited, own)) return false;
+  for (int k = 1; k < self->count; k++) {
+    uint32_t theirs = *self->words[k].on_host;
+    if (!is_behind(theirs, own)) continue;
+    if (!self->waited_ns) self->waited_ns = waited_ns, note_wait(self);
+    // Also those that are queued behind it, or a failed group would take this long for each.
+    if (waited_ns > LONGEST_WAIT_NS)
+      atomic_compare_exchange_strong(self->words[k].on_host, &theirs, awaited + 1);
   }
-  has_thread = false;
-  pthread_mutex_unlock(&lock);
-  return NULL;
+  return self->waited_ns || own != awaited || has_moved;
 }
 
 static bool read_words(Arrivals *self, PyObject *words) {
@@ -66,25 +84,18 @@ static PyObject *arrivals_new(PyTypeObject *type, PyObject *arguments, PyObject 
   Arrivals *self = (Arrivals *)type->tp_alloc(type, 0);
   if (!self || !read_words(self, words)) return Py_XDECREF(self), NULL;
   self->owner = Py_NewRef(owner);
-  pthread_mutex_lock(&lock);
-  self->next = all, all = self;
-  bool is_watched = has_thread = has_thread || start_thread(keep_ending_long_waits, NULL);
-  pthread_mutex_unlock(&lock);
-  if (is_watched) return (PyObject *)self;
-  Py_DECREF(self);
-  return PyErr_Format(PyExc_OSError, "a thread could not be started");
+  self->sampled.look = look;
+  if (!start_sampling(&self->sampled)) Py_CLEAR(self);
+  return (PyObject *)self;
 }
 
 static void arrivals_dealloc(Arrivals *self) {
   if (self->owner) {
-    pthread_mutex_lock(&lock);
-    Arrivals **link = &all;
-    while (*link != self) link = &(*link)->next;
-    *link = self->next;
-    pthread_mutex_unlock(&lock);
+    stop_sampling(&self->sampled);
     // Nobody could end a wait from now on.
     for (int k = 1; k < self->count; k++)
-      if (is_behind(*self->words[k].on_host, self->awaited)) *self->words[k].on_host = self->awaited;
+      if (is_behind(*self->words[k].on_host, self->awaited))
+        *self->words[k].on_host = self->awaited;
     Py_DECREF(self->owner);
   }
   Py_TYPE(self)->tp_free(self);

@@ -33,7 +33,8 @@ static int launch_together(struct message **messages, int count, void *const *ca
       TRY(follow(&messages[k]->channel->order, stream, end.capture));
   }
   if (waits_for_sender(messages[0]) && messages[count - 1]->channel == first)
-    TRY(arrive(first->arrivals, device, first->launched_end + 1, true, stream));
+    TRY(arrive(first->arrivals, device, first->launched_end + 1, true,
+               messages[0]->timed.label.call, stream));
   if (first->ring) TRY(launch_on_rings(messages, count, stream));
   for (int k = 0; k < count; k++) {
     const struct message *message = messages[k];

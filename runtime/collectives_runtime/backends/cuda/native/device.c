@@ -121,12 +121,6 @@ void leave_context(Device *device, void *previous) {
   if (previous != device->context) device->driver.cuCtxSetCurrent(previous);
 }
 
-int64_t now_ns(void) {
-  struct timespec now;
-  clock_gettime(CLOCK_MONOTONIC, &now);
-  return now.tv_sec * INT64_C(1000000000) + now.tv_nsec;
-}
-
 bool start_thread(void *(*run)(void *), void *argument) {
   sigset_t all, previous;  // signals are for Python's threads
   sigfillset(&all);

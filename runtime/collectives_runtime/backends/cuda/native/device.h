@@ -98,7 +98,6 @@ int launch_copies(Device *device, const struct copy *copies, int count, void *st
 void *enter_context(Device *device);
 void leave_context(Device *device, void *previous);
 
-int64_t now_ns(void);
 // Nobody joins it.
 bool start_thread(void *(*run)(void *), void *argument);
 

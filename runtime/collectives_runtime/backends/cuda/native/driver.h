@@ -4,6 +4,7 @@
 
 #define PY_SSIZE_T_CLEAN
 #include "launcher.h"
+#include "record.h"
 
 // CUstreamBatchMemOpParams.
 struct memory_operation {
@@ -25,12 +26,14 @@ enum { WAIT_VALUE_32 = 1, WRITE_VALUE_32 = 2, AT_LEAST = 0 };
   X(cuGraphKernelNodeSetParams, void *node, const void *parameters)                              \
   X(cuLaunchKernel, void *function, unsigned blocks, unsigned, unsigned, unsigned threads,       \
     unsigned, unsigned, unsigned shared_bytes, void *stream, void **parameters, void **extra)    \
+  X(cuMemcpyDtoHAsync, void *to, const void *from, size_t bytes, void *stream)                   \
   X(cuMemsetD8Async, void *address, unsigned char value, size_t bytes, void *stream)             \
   X(cuStreamBatchMemOp, void *stream, unsigned count, struct memory_operation *, unsigned flags)  \
   X(cuStreamCreateWithPriority, void **stream, unsigned flags, int priority)                     \
   X(cuStreamDestroy, void *stream)                                                               \
   X(cuStreamGetCaptureInfo, void *stream, int *status, uint64_t *id, void *, void *, void *)     \
   X(cuStreamGetId, void *stream, uint64_t *id)                                                   \
+  X(cuStreamQuery, void *stream)                                                                 \
   X(cuStreamWaitEvent, void *stream, void *event, unsigned flags)                                \
   X(cuStreamWriteValue32, void *stream, void *address, uint32_t value, unsigned flags)           \
   X(cuThreadExchangeStreamCaptureMode, int *mode)

@@ -17,6 +17,8 @@ struct kernel_launcher {
   char **input, **output;
   int64_t *number, *input_translation, *output_translation;
   uint32_t *shift_count;
+  struct timed *timed;
+  Timer *timer;
   struct shift (*shifts)[2];
   // None, or a function from an address to its translation table.
   PyObject *translation;
@@ -51,7 +53,7 @@ static enum launch_outcome launch_collective(struct launcher *launcher, struct l
         translate(self->translation, out->address, self->output_translation)))
     return FAILED;
   *self->input = x->address, *self->output = out->address;
-  *self->number = call->number;
+  *self->number = call->number, *self->timed = take_timed(self->timer, call->number);
   pack_shifts(self, x, out);
   return start(&self->kernel, call->stream) ? LAUNCHED : DECLINED;
 }
@@ -176,14 +178,14 @@ PyObject *for_packing(PyObject *Py_UNUSED(module), PyObject *arguments) {
 PyObject *for_kernel(PyObject *Py_UNUSED(module), PyObject *none, PyObject *keywords) {
   static char *names[] = {"fault",  "input",       "output",   "number",     "input_translation",
                           "output_translation",    "shift_count", "shifts",  "translation",
-                          "kernel", "owner",       NULL};
+                          "kernel", "owner", "timed", "timer", NULL};
   struct kernel_launcher self = {.launcher = {launch_collective}};
   PyObject *owner;
   if (!PyArg_ParseTupleAndKeywords(
-          none, keywords, "$O&O&O&O&O&O&O&O&OO&O", names, ADDRESS(fault), ADDRESS(input),
+          none, keywords, "$O&O&O&O&O&O&O&O&OO&OO&O", names, ADDRESS(fault), ADDRESS(input),
           ADDRESS(output), ADDRESS(number), ADDRESS(input_translation), ADDRESS(output_translation),
           ADDRESS(shift_count), ADDRESS(shifts), &self.translation, as_kernel, &self.kernel,
-          &owner))
+          &owner, ADDRESS(timed), &self.timer))
     return NULL;
   return as_capsule(&self, sizeof self, keywords);
 }

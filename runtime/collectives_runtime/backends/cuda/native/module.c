@@ -2,6 +2,7 @@
 
 #include "arrivals.h"
 #include "channel.h"
+#include "stamps.h"
 
 int as_launch(PyObject *description, void *pointer) {
   struct launch *call = pointer;
@@ -73,7 +74,7 @@ PyMODINIT_FUNC PyInit_cuda_runtime(void) {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "cuda_runtime", .m_size = -1,
                                    .m_methods = functions};
   PyTypeObject *types[] = {&DeviceType, &QueueType, &RequestType, &ChannelType,
-                           &CommunicatorType, &ArrivalsType};
+                           &CommunicatorType, &ArrivalsType, &CollectorType};
   PyObject *module = PyModule_Create(&definition);
   for (size_t k = 0; module && k < sizeof types / sizeof *types; k++)
     if (PyModule_AddType(module, types[k]) < 0) Py_CLEAR(module);

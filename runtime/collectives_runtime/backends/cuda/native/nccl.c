@@ -7,9 +7,10 @@ enum { BYTES = 1, INVALID_USAGE = 5 };
 // As Collective in nccl/communicator.py.
 enum collective { ALL_REDUCE, REDUCE, REDUCE_SCATTER, ALL_GATHER, BROADCAST, SENDS_AND_RECVS };
 
-static int launch_mark(Communicator *self, int64_t number, struct mark mark, void *stream) {
+static int launch_mark(Communicator *self, int64_t number, struct mark mark, struct timed timed,
+                       void *stream) {
   const Device *device = self->queue->device;
-  void *parameters[] = {&self->marks, &self->counts, &number, &mark, &self->queue->status};
+  void *parameters[] = {&self->marks, &self->counts, &number, &mark, &self->queue->status, &timed};
   return device->driver.cuLaunchKernel(device->mark, 1, 1, 1, 1, 1, 1, 0, stream, parameters, NULL);
 }
 
@@ -27,12 +28,15 @@ static int mark(Communicator *self, int64_t number, bool is_inside, void *stream
   Device *device = self->queue->device;
   uint64_t capture;
   TRY(find_capture(device, stream, &capture));
+  if (is_inside) self->timed = take_timed(self->queue->timer, number);
+  if (is_inside && !capture && self->timed.label.call && self->eager_times)
+    expect_call(self->eager_times, self->timed.label);
   // A stream's own write is cheaper, but every replay would write the same word, and look stuck.
   if (!capture) return mark_eagerly(self, (uint32_t)number << 1 | is_inside, stream);
   // All ranks capture together, so the count of their calls names the graph.
   uint32_t name = capture == self->capture ? 0 : self->call_count | 1u << 31;
   if (!is_inside) self->capture = capture;
-  return launch_mark(self, number, (struct mark){name, is_inside, false}, stream);
+  return launch_mark(self, number, (struct mark){name, is_inside, false}, self->timed, stream);
 }
 
 // With the GIL held, before a call's first mark.
@@ -64,7 +68,9 @@ int launch_on_nccl(Communicator *self, bool is_send, const struct message *messa
   const struct nccl *nccl = &self->nccl;
   int64_t number = message->request->number;
   if (self->has_ended) return -INVALID_USAGE;
-  TRY(launch_mark(self, number, (struct mark){message->fingerprint, true, true}, stream));
+  struct mark before = {message->fingerprint, true, true};
+  struct mark after = {message->fingerprint, false, true};
+  TRY(launch_mark(self, number, before, message->timed, stream));
   TRY(-nccl->ncclGroupStart());
   void *header = is_send ? &self->counts->fingerprint : &self->marks->heard;
   __auto_type post = is_send ? nccl->ncclSend : nccl->ncclRecv;
@@ -73,7 +79,7 @@ int launch_on_nccl(Communicator *self, bool is_send, const struct message *messa
     error = post(message->data, message->bytes, BYTES, is_send, self->handle, stream);
   int at_end = nccl->ncclGroupEnd();
   TRY(-(error ?: at_end));
-  return launch_mark(self, number, (struct mark){message->fingerprint, false, true}, stream);
+  return launch_mark(self, number, after, message->timed, stream);
 }
 
 struct nccl_launcher {
@@ -158,7 +164,17 @@ static enum launch_outcome launch_nccl(struct launcher *launcher, struct launch 
   return succeeds(self->communicator->queue, error) ? LAUNCHED : FAILED;
 }
 
+// A communicator of one direction never needs them.
+static bool prepare_eager_times(Communicator *self) {
+  struct times *times = self->queue->timer->times;
+  if (!times || self->eager_times) return true;
+  self->eager_times =
+      new_eager_times(times, &self->marks->eager, &self->queue->status->abort, &self->has_ended);
+  return self->eager_times;
+}
+
 static PyObject *communicator_launcher(Communicator *self, PyObject *arguments) {
+  if (!prepare_eager_times(self)) return NULL;
   struct nccl_launcher launcher = {{launch_nccl}, .communicator = self};
   Py_ssize_t bytes;
   if (!PyArg_ParseTuple(arguments, "ipIniiiy#y#", &launcher.collective, &launcher.is_marked,
@@ -218,6 +234,7 @@ static int communicator_traverse(Communicator *self, visitproc visit, void *arg)
 
 static void communicator_dealloc(Communicator *self) {
   PyObject_GC_UnTrack(self);
+  free_eager_times(self->eager_times);
   Py_XDECREF(self->queue);
   Py_XDECREF(self->terms);
   Py_TYPE(self)->tp_free(self);

@@ -2,6 +2,7 @@
 // Nor does it compare calls, so each leaves a term for faults/comparison.py.
 #pragma once
 
+#include "eager_times.h"
 #include "request.h"
 
 #define FOR_EACH_NCCL_FUNCTION(X)                                                                  \
@@ -58,6 +59,10 @@ typedef struct {
   struct marks *marks;
   // On the device.
   struct counts *counts;
+  // Of the collective that is being issued.
+  struct timed timed;
+  // NULL if nothing is recorded.
+  struct eager_times *eager_times;
   // Set before it is aborted or destroyed, which frees `handle`.
   volatile char has_ended;
 } Communicator;

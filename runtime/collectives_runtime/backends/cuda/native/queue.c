@@ -79,7 +79,8 @@ static int enter(Queue *self, struct footprint plan, struct launch *call, uint64
   if (self->share && plan.blocks) TRY(keep_to_share(self, plan.blocks, *stream, capture));
   // Every replay of a graph would write the same number.
   if (!plan.tells_arrival || !self->arrivals || capture) return 0;
-  return arrive(self->arrivals, self->device, call->number, waits, *stream);
+  return arrive(self->arrivals, self->device, 2 * call->number, waits,
+                call_of(self->timer, call->number), *stream);
 }
 
 // Gives a reference to the call's end.
@@ -97,6 +98,7 @@ static bool finish(Queue *self, struct launch *call, void *stream, uint64_t capt
   int error;
   LOCKED(self->device, error = leave(self, stream, capture, &end));
   bool is_done = succeeds(self, error);
+  if (capture) expect_no_end(self->timer, call->number);
   // A graph's arrays are the user's to keep. PyTorch keeps a tensor for the stream that it is on.
   if (is_done && !capture && !call->are_all_tensors) {
     PyObject *owners = owners_of(call);
@@ -225,19 +227,20 @@ static PyObject *queue_is_idle(Queue *self, PyObject *Py_UNUSED(nothing)) {
 
 static PyObject *queue_new(PyTypeObject *type, PyObject *none, PyObject *keywords) {
   static char *names[] = {"device", "status", "share", "explain", "after_failure",
-                          "await_connections", NULL};
+                          "await_connections", "timer", NULL};
   Device *device;
   struct status *status;
   int share;
-  PyObject *explain, *after_failure, *await;
-  if (!PyArg_ParseTupleAndKeywords(none, keywords, "$O!O&iOOO", names, &DeviceType, &device,
-                                   as_address, &status, &share, &explain, &after_failure, &await))
+  PyObject *explain, *after_failure, *await, *timer;
+  if (!PyArg_ParseTupleAndKeywords(none, keywords, "$O!O&iOOOO", names, &DeviceType, &device,
+                                   as_address, &status, &share, &explain, &after_failure, &await,
+                                   &timer))
     return NULL;
   Queue *self = (Queue *)type->tp_alloc(type, 0);
   if (!self) return NULL;
   self->device = device, self->status = status, self->share = share;
   self->explain = Py_NewRef(explain), self->after_failure = Py_NewRef(after_failure);
-  self->await_connections = Py_NewRef(await);
+  self->await_connections = Py_NewRef(await), self->timer = (Timer *)Py_NewRef(timer);
   LOCKED(device, self->next = device->queues; device->queues = self);
   return (PyObject *)self;
 }
@@ -260,6 +263,7 @@ static void queue_dealloc(Queue *self) {
   PyObject_GC_UnTrack(self);
   LOCKED(self->device, unlist(self));
   Py_XDECREF(self->arrivals);
+  Py_DECREF(self->timer);
   Py_DECREF(self->explain), Py_DECREF(self->after_failure), Py_DECREF(self->await_connections);
   Py_TYPE(self)->tp_free(self);
 }

@@ -12,6 +12,7 @@ typedef struct Queue {
   PyObject_HEAD
   Device *device;
   struct status *status;
+  Timer *timer;
   // `explain(error)` raises. `after_failure(request, number)` does if the call may be lost.
   PyObject *explain, *after_failure;
   // Called before a collective, while some channel of the device is connecting.

@@ -10,6 +10,7 @@ struct message {
   char *data;
   uint64_t bytes;
   uint32_t fingerprint;
+  struct timed timed;
   // What spreads a recv's bytes over an array with gaps. Ours to free.
   struct copy *copies;
   int copy_count;

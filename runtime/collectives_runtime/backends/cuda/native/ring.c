@@ -14,6 +14,7 @@ struct kernel_message {
 struct kernel_direction {
   void *ring, *side, *lock;
   uint32_t is_send, peer, blocks, count;
+  struct timed timed;
   struct kernel_message messages[MESSAGES_PER_LAUNCH];
 };
 
@@ -45,7 +46,8 @@ static int fill(struct kernel_arguments *arguments, struct message **left, int *
     if (direction == end) {
       void *lock = message->request->capture || channel->was_captured ? channel->lock : NULL;
       *direction = (struct kernel_direction){channel->ring, channel->own_on_device, lock,
-                                             channel->is_send, .peer = channel->peer};
+                                             channel->is_send, .peer = channel->peer,
+                                             .timed = message->timed};
       directions++;
     }
     if (direction->count == MESSAGES_PER_LAUNCH) {

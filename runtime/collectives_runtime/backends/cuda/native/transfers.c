@@ -22,6 +22,7 @@ static bool describe(Request *request, PyObject *messages, const struct launch *
     *message = (struct message){request, (Channel *)Py_NewRef(given[0]), operand->address,
                                 PyLong_AsLongLong(given[1]),
                                 .fingerprint = PyLong_AsUnsignedLongMask(given[2])};
+    message->timed = take_timed(request->queue->timer, request->number);
     if (!message->channel->is_send && operand->copy_count) {
       size_t bytes = operand->copy_count * sizeof(struct copy);
       if (!(message->copies = malloc(bytes))) return PyErr_NoMemory();
@@ -84,6 +85,7 @@ static enum launch_outcome launch_transfers(struct launcher *launcher, struct la
   Request *request = new_request(queue, call, PyTuple_GET_SIZE(self->messages), !capture);
   if (!request) return FAILED;
   request->capture = capture;
+  if (capture) expect_no_end(queue->timer, call->number);
   bool is_done = describe(request, self->messages, call) &&
                  ((call->is_async && !capture) || connect_all(request));
   if (is_done) {

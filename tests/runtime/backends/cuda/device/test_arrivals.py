@@ -21,12 +21,12 @@ def beside_a_peer(member):
 def test_a_large_call_starts_once_its_peer_has_arrived(gpus, is_async):
     (a,) = gpus.group(1)
     words = beside_a_peer(a)
-    before, words[1] = gpus.driver.enqueue(a.stream), 1
+    before, words[1] = gpus.driver.enqueue(a.stream), 2
     call, _ = a.collective(tells_arrival=True, owned_bytes=LARGE, is_async=is_async)
     (arrival,) = gpus.driver.launched("arrival")
     assert arrival.details["waits"] and arrival.follows(before) and call.follows(arrival)
     wait_until(call.done.is_set)
-    assert words.tolist() == [1, 1]
+    assert words.tolist() == [2, 2]
 
 
 def test_a_rank_with_little_to_move_tells_of_its_arrival_and_does_not_wait(gpus):
@@ -34,7 +34,7 @@ def test_a_rank_with_little_to_move_tells_of_its_arrival_and_does_not_wait(gpus)
     words = beside_a_peer(a)
     a.collective(tells_arrival=True, owned_bytes=LARGE - 1)
     a.synchronize()
-    assert words.tolist() == [1, 0]
+    assert words.tolist() == [2, 0]
 
 
 def test_kernels_start_without_a_peer_that_never_comes_and_so_have_their_deadline(gpus):
@@ -44,7 +44,7 @@ def test_kernels_start_without_a_peer_that_never_comes_and_so_have_their_deadlin
         a.collective(tells_arrival=True, owned_bytes=LARGE)
     held_up.set()
     wait_until(lambda: words[1])
-    assert words[1] == 100
+    assert words[1] == 201
     a.synchronize()
 
 

@@ -24,6 +24,7 @@ struct GroupMarks : Marks {
 struct Counts {
   u64 count, started, fingerprint, replayed, digest;
   u32 eager;  // once there is a graph: the mark at the end of the latest eager collective
+  Stopwatch watch;
 };
 
 struct Mark {
@@ -32,7 +33,7 @@ struct Mark {
   u16 is_inside, is_message;
 };
 
-KERNEL mark(Marks* marks, Counts* counts, i64 number, Mark mark, Status* status) {
+KERNEL mark(Marks* marks, Counts* counts, i64 number, Mark mark, Status* status, Timed timed) {
   const Counts before = *counts;  // all in one trip, beside the next
   const u64 count = atomicAdd(&counts->count, 1ull) + 1;
   u64 fault = count % 2 == mark.is_inside ? 0 : SIDE_BY_SIDE;
@@ -56,4 +57,6 @@ KERNEL mark(Marks* marks, Counts* counts, i64 number, Mark mark, Status* status)
   }
   if (fault && !load_relaxed(&status->fault)) status->report(fault, number, 0);
   marks->count = count;
+  if (mark.is_inside) counts->watch.start(timed);
+  else counts->watch.stop(timed, &status->abort);
 }

@@ -27,3 +27,5 @@ KERNEL verify_peers(const __grid_constant__ Arguments args) {
   }
   args.status->verified = verified;
 }
+
+KERNEL read_clock(u64* now) { *now = nanoseconds(); }

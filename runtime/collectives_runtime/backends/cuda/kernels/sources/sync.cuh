@@ -56,6 +56,7 @@ class Sync {
   const Arguments& args;
 
   explicit Sync(const Arguments& args) : args(args) {
+    if (keeps_time()) ticket_ = args.timed.take_ticket();
     // Apart, so that the compiler prepares all else before the wait. A refusal sets FAILED.
     if (__builtin_expect(args.locking & LOCKS, false)) {
       await_previous_kernel();
@@ -63,12 +64,17 @@ class Sync {
     }
     await_previous_kernel();
     counter_ = load_for_warp(&args.own->counter);  // lanes that vote must agree on a failure
+    if (keeps_time()) args.timed.begin(ticket_, nanoseconds(), IN_KERNELS);
   }
 
   // Every thread's last step.
   void end(bool is_done) const {
     if (!is_done) fail();
     else if (__builtin_expect(args.locking & UNLOCKS, false)) args.own->lock.give_back(gridDim.x);
+    if (!is_last_warp() || !args.timed.label.call) return;
+    // Even with no data of its own, this warp has heard from every peer.
+    is_done = __all_sync(~0u, is_done);
+    if (keeps_time()) args.timed.end(ticket_, is_done ? nanoseconds() : 0, sequence());
   }
 
   bool failed_before() const { return counter_ & FAILED; }
@@ -222,11 +228,14 @@ class Sync {
   static constexpr u32 POLLS_PER_LOOK = 2048;
 
   u64 counter_;
+  u32 ticket_;
+
+  static bool is_last_warp() { return thread_index() + WARP >= thread_count(); }
+  bool keeps_time() const { return thread_index() + 1 == thread_count() && args.timed.label.call; }
 
   // The grid's last warp, which has no data unless the grid is full.
   bool checks_headers() const {
-    return CHECKED && thread_index() + WARP >= thread_count() && lane_id() < RANKS &&
-           lane_id() != args.me();
+    return CHECKED && is_last_warp() && lane_id() < RANKS && lane_id() != args.me();
   }
 
   u64 call_word() const { return static_cast<u64>(args.fingerprint) << 32 | (u32)sequence(); }

@@ -41,6 +41,7 @@ struct Direction {
   Side* side;
   Lock* lock;  // this end's, once a graph holds one of its messages
   u32 is_send, peer, blocks, count;
+  Timed timed;
   Message messages[MESSAGES_PER_LAUNCH];
 };
 
@@ -155,16 +156,13 @@ class Slice {
   }
 };
 
-KERNEL transfer(const __grid_constant__ Transfers args) {
+inline bool run(const Transfers& args, const Direction& direction, u32 block) {
   __shared__ u64 start;
-  u32 block = blockIdx.x, index = 0;
-  while (block >= args.directions[index].blocks) block -= args.directions[index++].blocks;
-  const Direction& direction = args.directions[index];
   const i64 number = direction.messages[0].number;
   if (direction.lock && !direction.lock->take(number)) {
     if (!threadIdx.x && !load_relaxed(&args.status->fault))
       args.status->report(SIDE_BY_SIDE, number, 0);
-    return;
+    return false;
   }
 #pragma unroll 1
   for (u32 k = 0; k < direction.count; ++k) {
@@ -172,8 +170,24 @@ KERNEL transfer(const __grid_constant__ Transfers args) {
 #pragma unroll 1
     for (u32 lane = block; lane < message.lanes; lane += direction.blocks) {
       const Slice slice(args, direction, message, lane);
-      if (!(direction.is_send ? slice.move<true>(start) : slice.move<false>(start))) return;
+      if (!(direction.is_send ? slice.move<true>(start) : slice.move<false>(start))) return false;
     }
   }
   if (direction.lock) direction.lock->give_back(direction.blocks);
+  return true;
+}
+
+KERNEL transfer(const __grid_constant__ Transfers args) {
+  u32 block = blockIdx.x, index = 0;
+  while (block >= args.directions[index].blocks) block -= args.directions[index++].blocks;
+  const Timed& timed = args.directions[index].timed;
+  // This thread is idle while the first one waits for the peer.
+  const bool keeps_time = !block && threadIdx.x + 1 == blockDim.x && timed.label.call;
+  u32 ticket = 0;
+  if (keeps_time) {
+    const u64 now = nanoseconds();
+    timed.begin(ticket = timed.take_ticket(), now, IN_KERNELS);
+  }
+  const bool is_done = run(args, args.directions[index], block);
+  if (keeps_time) timed.end(ticket, is_done ? nanoseconds() : 0, 0);
 }

@@ -4,6 +4,7 @@
 #include "lists.cuh"
 #include "lock.cuh"
 #include "shifts.cuh"
+#include "stamps.cuh"
 
 // One per rank and group, mapped by every peer.
 struct Workspace {
@@ -99,6 +100,7 @@ struct Arguments {
     Shift shifts[MAX_SHIFTS][2];
     EpilogueArrays epilogue;
   };
+  Timed timed;
   Peer peers[MAX_RANKS];
   // For a mapped array: what to add to its address to get each peer's address of it. Else null.
   const i64* input_translation;
