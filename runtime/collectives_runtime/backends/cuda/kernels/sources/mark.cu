@@ -34,8 +34,9 @@ struct Mark {
 };
 
 KERNEL mark(Marks* marks, Counts* counts, i64 number, Mark mark, Status* status, Timed timed) {
-  const Counts before = *counts;  // all in one trip, beside the next
-  const u64 count = atomicAdd(&counts->count, 1ull) + 1;
+  const Counts before = *counts;  // all in one trip
+  // If two starts race and count as one, the second end finds the wrong parity.
+  const u64 count = counts->count = before.count + 1;
   u64 fault = count % 2 == mark.is_inside ? 0 : SIDE_BY_SIDE;
   if (mark.is_inside) {
     if (number > 0) marks->started = counts->started = before.started + 1;
