@@ -1,4 +1,4 @@
-# Accepting a machine without GPUs: seven collectives, beside plain mpi4py. Give each rank a core.
+# Accepting a machine without GPUs: seven collectives, against plain mpi4py. Give each rank a core.
 backend: host
 collective: [all_reduce, reduce_scatter, all_gather, all_to_all, broadcast, reduce, permute]
 sizes: {from: 4KiB, to: 16MiB, factor: 16}

@@ -1,4 +1,4 @@
-# Accepting a GPU machine: seven collectives over the whole range of sizes, beside NCCL.
+# Accepting a GPU machine: seven collectives over the whole range of sizes, against NCCL.
 backend: cuda
 collective: [all_reduce, reduce_scatter, all_gather, all_to_all, broadcast, reduce, permute]
 sizes: {from: 1KiB, to: 1GiB, factor: 4}

@@ -1,4 +1,4 @@
-# all_reduce_rms_norm beside FlashInfer's fused kernels, and beside our all-reduce and PyTorch's
+# all_reduce_rms_norm against FlashInfer's fused kernels, and against our all-reduce and PyTorch's
 # with a norm kernel after them. The targets, at 2 and 4 ranks: up to 32 rows, 1.3 times as fast as
 # FlashInfer back to back and 1.1 times after compute; and never slower than the best of the three.
 backend: cuda

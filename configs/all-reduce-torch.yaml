@@ -1,4 +1,4 @@
-# All-reduce beside PyTorch's symmetric-memory kernels, which run on their own buffers.
+# All-reduce against PyTorch's symmetric-memory kernels, which run on their own buffers.
 # The baseline at each size is the faster of its one-shot and two-shot kernels.
 # They hang when 8 ranks share a GPU, and are skipped there.
 backend: cuda

@@ -1,4 +1,4 @@
-# Our kernels beside NCCL's, in a graph: on ordinary arrays, and on group.empty arrays beside
+# Our kernels against NCCL's, in a graph: on ordinary arrays, and on group.empty arrays against
 # NCCL's symmetric windows. Ranks that share a GPU need NCCL 2.30 or later for any ratio.
 backend: cuda
 tuned: false

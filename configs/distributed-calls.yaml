@@ -1,5 +1,5 @@
-# The eager calls of pipelines and expert layers, through torch.distributed: our back end beside
-# NCCL's on GPUs, and beside Gloo on CPUs. It needs an even number of ranks.
+# The eager calls of pipelines and expert layers, through torch.distributed: our back end against
+# NCCL's on GPUs, and against Gloo on CPUs. It needs an even number of ranks.
 tuned: false
 arrays: tensor
 sizes: 1KiB

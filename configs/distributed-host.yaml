@@ -1,4 +1,4 @@
-# torch.distributed on CPUs: our back end beside Gloo. Give each rank a core of its own.
+# torch.distributed on CPUs: our back end against Gloo. Give each rank a core of its own.
 backend: host
 tuned: false
 algorithm: [dist-collectives, dist-gloo]

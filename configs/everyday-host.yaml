@@ -1,4 +1,4 @@
-# What an mpi4py program does all day, beside mpi4py. Give each rank a core of its own.
+# What an mpi4py program does all day, against mpi4py. Give each rank a core of its own.
 backend: host
 tuned: false
 dtype: float64

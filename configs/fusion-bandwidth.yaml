@@ -1,4 +1,4 @@
-# Fusions that read 256 MiB and write 256 MiB, beside jax.jit and a copy of as many bytes.
+# Fusions that read 256 MiB and write 256 MiB, against jax.jit and a copy of as many bytes.
 name: memory-bound fusions
 backend: cuda
 algorithm: [fused, jax.jit, copy]

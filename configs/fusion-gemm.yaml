@@ -1,4 +1,4 @@
-# ceil(floor(x * scale) @ weights) beside jax.jit, by the time that the GPU is busy.
+# ceil(floor(x * scale) @ weights) against jax.jit, by the time that the GPU is busy.
 name: GEMM fusions
 backend: cuda
 algorithm: [fused, jax.jit]

@@ -1,5 +1,5 @@
-# The cost of a small call on CPUs: a tensor beside a NumPy array ("ordinary"), and a new result
-# beside a call with `out` ("direct"). Give each rank a core of its own.
+# The cost of a small call on CPUs: a tensor against a NumPy array ("ordinary"), and a new result
+# against a call with `out` ("direct"). Give each rank a core of its own.
 name: host, eager call
 backend: host
 tuned: false

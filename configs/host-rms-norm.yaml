@@ -1,4 +1,4 @@
-# all_reduce_rms_norm on CPUs, beside an all-reduce that plain NumPy follows.
+# all_reduce_rms_norm on CPUs, against an all-reduce that plain NumPy follows.
 name: norm on CPUs
 backend: host
 tuned: false

@@ -1,4 +1,4 @@
-# All-reduce on CPUs beside plain mpi4py. Give each rank a core of its own.
+# All-reduce on CPUs against plain mpi4py. Give each rank a core of its own.
 backend: host
 tuned: false
 collective: all_reduce

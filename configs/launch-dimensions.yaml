@@ -1,4 +1,4 @@
-# Computed launch dimensions beside the best of a sweep of kernels and grids, and a fixed grid.
+# Computed launch dimensions against the best of a sweep of kernels and grids, and a fixed grid.
 backend: cuda
 tuned: false
 collective: all_reduce

@@ -1,4 +1,4 @@
-# The other collectives: a small call beside all-reduce, and a large one against the memory's limit.
+# The other collectives: a small call against all-reduce, and a large one against the memory's limit.
 backend: cuda
 tuned: false
 timing: graph

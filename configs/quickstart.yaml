@@ -1,4 +1,4 @@
-# A first look, on a laptop or on GPUs: two collectives beside plain mpi4py.
+# A first look, on a laptop or on GPUs: two collectives against plain mpi4py.
 collective: [all_reduce, all_gather]
 sizes: {from: 1KiB, to: 16MiB, factor: 4}
 algorithm: [auto, mpi]

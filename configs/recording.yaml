@@ -1,4 +1,4 @@
-# What the record behind `collectives inspect` costs on GPUs, beside a world of the same ranks that
+# What the record behind `collectives inspect` costs on GPUs, against a world of the same ranks that
 # was started with COLLECTIVES_RECORD=off. The limits are 5% of a 1 KiB all-reduce in a graph, 0.2 µs
 # of an eager call, and 0.5% of a training step.
 backend: cuda

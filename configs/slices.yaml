@@ -1,4 +1,4 @@
-# Windows and all_gather_slice beside what one writes without them.
+# Windows and all_gather_slice against what one writes without them.
 tuned: false
 
 cases:

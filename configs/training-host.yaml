@@ -1,4 +1,4 @@
-# Training steps on CPUs: our back end beside Gloo, and beside no communication at all. Give each
+# Training steps on CPUs: our back end against Gloo, and against no communication at all. Give each
 # rank a core of its own. The target is that no step is slower than on Gloo.
 backend: host
 tuned: false

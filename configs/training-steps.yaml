@@ -1,5 +1,5 @@
-# Training steps on GPUs: our back end beside NCCL's, with our kernels off as across hosts, and
-# beside no communication at all.
+# Training steps on GPUs: our back end against NCCL's, with our kernels off as across hosts, and
+# against no communication at all.
 backend: cuda
 tuned: false
 algorithm: [dist-collectives, dist-no-kernels, dist-nccl, alone]

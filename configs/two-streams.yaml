@@ -1,4 +1,4 @@
-# An eager call that alternates between two streams, beside one that does not ("direct").
+# An eager call that alternates between two streams, against one that does not ("direct").
 name: two streams
 backend: cuda
 tuned: false
