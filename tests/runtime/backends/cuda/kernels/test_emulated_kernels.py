@@ -47,10 +47,11 @@ def wrong_all_reduces(group, algorithm, dtype="float32", op="sum", counts=(5000,
             inputs = random_inputs(call, seed)
             expected = reduce_in_order(inputs, op).tobytes()
             mapped_ranks = [group.size, group.size, 0, 1][seed % 4]
+            # They outlive all ranks' kernels, since one that lacks a barrier writes late.
+            outs = [x if rank % 2 else np.full_like(x, 77) for rank, x in enumerate(inputs)]
 
-            def work(rank, inputs=inputs, mapped_ranks=mapped_ranks, run=run):
-                out = inputs[rank] if rank % 2 else None
-                return run(rank, inputs[rank], out, mapped=rank < mapped_ranks).tobytes()
+            def work(rank, inputs=inputs, outs=outs, mapped_ranks=mapped_ranks, run=run):
+                return run(rank, inputs[rank], outs[rank], mapped=rank < mapped_ranks).tobytes()
 
             wrong += group.on_each_rank(work) != [expected] * group.size
     return wrong
