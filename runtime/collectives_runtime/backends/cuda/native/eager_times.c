@@ -37,7 +37,7 @@ struct eager_times *new_eager_times(struct times *times, const volatile uint32_t
                                     const volatile char *has_ended) {
   struct eager_times *self = PyMem_RawMalloc(sizeof *self);
   if (!self) return (void *)PyErr_NoMemory();
-  *self = (struct eager_times){{look}, times, word, is_aborted, .has_ended = has_ended};
+  *self = (struct eager_times){{.look = look}, times, word, is_aborted, .has_ended = has_ended};
   if (start_sampling(&self->sampled)) return self;
   free_eager_times(self);
   return NULL;

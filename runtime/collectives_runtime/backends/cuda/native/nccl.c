@@ -19,8 +19,8 @@ static int mark_eagerly(Communicator *self, uint32_t word, void *stream) {
   const struct driver *driver = &self->queue->device->driver;
   if (word % 2 || !self->capture)
     return driver->cuStreamWriteValue32(stream, &self->marks->eager, word, 0);
-  struct memory_operation writes[] = {{WRITE_VALUE_32, &self->counts->eager, word},
-                                      {WRITE_VALUE_32, &self->marks->eager, word}};
+  struct memory_operation writes[] = {{WRITE_VALUE_32, &self->counts->eager, .value = word},
+                                      {WRITE_VALUE_32, &self->marks->eager, .value = word}};
   return driver->cuStreamBatchMemOp(stream, 2, writes, 0);
 }
 

@@ -79,7 +79,7 @@ static int collect(Collector *self, uint32_t *count) {
     else if (!read_stamp(self, &part, now)) self->unfinished[kept++] = part;
   }
   for (; self->next_ticket != end; self->next_ticket++) {
-    struct unfinished part = {self->next_ticket};
+    struct unfinished part = {.ticket = self->next_ticket};
     if (read_stamp(self, &part, now)) continue;
     if (kept < MOST_UNFINISHED) self->unfinished[kept++] = part;
     else lose(self, &part);
