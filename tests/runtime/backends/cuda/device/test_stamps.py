@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import threading
 import time
 
 import numpy as np
@@ -11,7 +12,7 @@ from collectives_runtime.backends.cuda.extension import native
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.faults.record import JobPlace, Record
 from collectives_runtime.ops.specs import check_call
-from tests.support.emulator import EmulatedGroup
+from tests.support.emulator import EmulatedGroup, on_device
 from tests.support.fake_gpus import ALL_REDUCE, address, wait_until
 
 LATE = 0.03
@@ -71,6 +72,20 @@ def test_a_kernel_s_time_holds_its_wait_and_ranks_name_the_call_alike(timed, alg
     assert all(abs(call.started - time.monotonic()) < 60 for call in calls)
     assert len({record.times["recent"][0]["id"] for record in records}) == 1
     assert not any(map(running, records))
+
+
+@pytest.mark.parametrize("locking", [0, abi.LOCKS | abi.UNLOCKS])
+@pytest.mark.parametrize("algorithm", ["one-shot", "two-shot"])
+def test_a_kernel_whose_peer_never_comes_ends_and_is_not_counted(timed, algorithm, locking):
+    group, x = EmulatedGroup(2, timeout=0.01), on_device(np.ones(4, "float32"))
+    record = timed(group._healths[0].recorder)
+    plan = group.plan(check_call("all_reduce", (4,), "float32", 2), algorithm, 0)
+    group.launches[0][0].arguments[0].locking = locking
+    (call := threading.Thread(target=plan, args=[x], kwargs={"out": x}, daemon=True)).start()
+    wait_until(lambda: not call.is_alive())
+    assert group.statuses[0].fault == abi.DEADLINE
+    assert not running(record)
+    assert (record.times["issued"], record.times["finished"]) == (1, 0)
 
 
 def test_each_replay_through_nccl_counts_and_the_capture_does_not(gpus, timed):

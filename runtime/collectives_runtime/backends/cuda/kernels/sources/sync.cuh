@@ -67,13 +67,18 @@ class Sync {
     if (keeps_time()) args.timed.begin(ticket_, nanoseconds(), IN_KERNELS);
   }
 
-  // Every thread's last step.
+  // Every thread's last step. One that has failed leaves without meeting any other, because the
+  // rest of its warp may be waiting for it elsewhere, as in `give_back`.
   void end(bool is_done) const {
-    if (!is_done) fail();
-    else if (__builtin_expect(args.locking & UNLOCKS, false)) args.own->lock.give_back(gridDim.x);
+    if (!is_done) {
+      fail();
+      if (keeps_time()) args.timed.end(ticket_, 0, sequence());
+      return;
+    }
+    if (__builtin_expect(args.locking & UNLOCKS, false)) args.own->lock.give_back(gridDim.x);
     if (!is_last_warp() || !args.timed.label.call) return;
-    // Even with no data of its own, this warp has heard from every peer.
-    is_done = __all_sync(~0u, is_done);
+    // Even with no data of its own, this warp has heard from every peer. A lane that left gives 0.
+    is_done = __ballot_sync(~0u, true) == ~0u;
     if (keeps_time()) args.timed.end(ticket_, is_done ? nanoseconds() : 0, sequence());
   }
 
