@@ -1,4 +1,4 @@
-"""Calls on NCCL, held to our numeric contract given a deadline, and compared."""
+"""Calls on NCCL, held to our numeric contract, given a deadline, and compared."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
