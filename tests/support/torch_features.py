@@ -192,6 +192,20 @@ def uneven_pieces():
 
 
 @feature
+def planned_calls_that_need_the_slow_path():
+    """Here because `x` and `out` overlap. Their shapes still do not matter."""
+    by_rank = torch.cat([own(1, 3, rank=rank) for rank in range(SIZE)])
+    for async_op in (False, False, True):
+        x = own(SIZE, 3)
+        if work := dist.all_to_all_single(x, x, async_op=async_op):
+            work.wait()
+        assert_close(x, by_rank)
+        x = own(SIZE, 3)
+        dist.all_gather_into_tensor(x, x[NEXT : NEXT + 1])
+        assert_close(x, by_rank)
+
+
+@feature
 def objects():
     gathered, settings = [None] * SIZE, [{"rate": RANK}]
     dist.all_gather_object(gathered, "x" * RANK)

@@ -264,7 +264,12 @@ class FlightRecorder:
 
     def retract(self) -> None:
         """Forget the call just recorded, which was refused before anything was sent."""
-        stored, numbers = self._find(self.current), self._numbers
+        numbers, entries = self._numbers, self.entries
+        # Most often no other thread has recorded since, and nothing needs to be searched.
+        if entries and entries[-1][0] == numbers.current and entries[-1][1].recorder is self:
+            stored: StoredEntry | None = entries.pop()
+        elif stored := self._find(numbers.current):
+            entries.remove(stored)
         self.timer.expect_no_end(numbers.current)
         if numbers.current > 0:
             numbers.count -= 1
@@ -272,7 +277,6 @@ class FlightRecorder:
             numbers.transfer_count -= 1
         numbers.current = numbers.count
         if stored:
-            self.entries.remove(stored)
             activity = _spelt_out(stored)[1]
             activity.counter.calls -= 1
             activity.counter.bytes -= activity.nbytes

@@ -200,11 +200,11 @@ static PyObject *interrupted(Dispatcher *self) {
 
 // A call that has been recorded, and not launched.
 static PyObject *hand_over(Dispatcher *self, const struct call *call) {
-  if (!call->counts) {
+  if (!call->counts && !call->findings.is_flat) {
     PyObject *arguments[] = {call->given_x, call->given_out, call->is_async ? Py_True : Py_False};
     return PyObject_Vectorcall(self->otherwise, arguments, 3, NULL);
   }
-  // This plan's slow path has other counts, so the caller must find one for these.
+  // This plan's slow path has other counts or shapes, so the caller must find one for these.
   PyObject *recorder = PyObject_GetAttr(self->health, names.recorder);
   bool done = recorder && is_same(PyObject_CallMethodNoArgs(recorder, names.retract), Py_None);
   Py_XDECREF(recorder);
