@@ -72,15 +72,14 @@ class Record:
     def __init__(self, place: JobPlace, path: Path | None = None) -> None:
         """Without a `path` it is in this process's memory alone."""
         self.path, self._lock, self._main_thread = path, threading.RLock(), threading.get_ident()
-        #: Of a file that is not mapped, and so is written at every beat.
+        self._file = file = record_folder.create(path, RECORD.itemsize) if path else None
+        #: The same if it is not mapped, and so is written at every beat.
         self._copy_to: int | None = None
-        if path and record_folder.is_safe_to_map(
-            file := record_folder.create(path, RECORD.itemsize)
-        ):
+        if file is not None and record_folder.is_safe_to_map(file):
             self.memory = mmap.mmap(file, RECORD.itemsize)
         else:
             self.memory = mmap.mmap(-1, RECORD.itemsize, mmap.MAP_PRIVATE)
-            self._copy_to = file if path else None
+            self._copy_to = file
         whole = np.frombuffer(self.memory, RECORD)
         self._all, self._header, self.times = whole[0], whole[0]["header"], whole[0]["times"]
         self.times_address = whole["times"].ctypes.data
@@ -158,6 +157,8 @@ class Record:
         if (now := time.monotonic()) < self._next_beat:
             return
         self._next_beat = now + _BEAT_SECONDS
+        if self._file is not None:  # the user's code may have read it, as in saving its logs
+            record_folder.lock(self._file)
         before, self._progress = self._progress, progress(self.times)
         if before == self._progress:
             with contextlib.suppress(Exception):  # no odd frame of the user's may end the job

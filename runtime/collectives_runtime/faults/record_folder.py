@@ -36,11 +36,10 @@ def file_name(job: str, rank: int) -> str:
 
 
 def create(path: Path, nbytes: int) -> int:
-    """The descriptor of a new file with all its blocks. It is locked until this process ends."""
+    """The descriptor of a new file with all its blocks. It is locked."""
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     descriptor = os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
-    with contextlib.suppress(OSError):  # not every file system has locks
-        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    lock(descriptor)
     try:
         os.posix_fallocate(descriptor, 0, nbytes)
     except OSError:
@@ -50,8 +49,14 @@ def create(path: Path, nbytes: int) -> int:
     return descriptor
 
 
+def lock(descriptor: int) -> None:
+    """Until this process ends, or closes any descriptor of the file."""
+    with contextlib.suppress(OSError):  # not every file system has locks
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+
 def is_locked(descriptor: int) -> bool:
-    """By another process. Closing any descriptor of its own record would unlock that."""
+    """By another process."""
     try:
         os.lockf(descriptor, os.F_TEST, 0)
     except OSError as error:

@@ -1,5 +1,6 @@
 """A rank's record on disk: when it stays, and that no disk can fail the job."""
 
+import json
 import os
 import sys
 import sysconfig
@@ -71,6 +72,14 @@ def test_a_file_that_is_not_mapped_is_written_at_each_beat(tmp_path, monkeypatch
     assert inspect(tmp_path)["sites"] == []
     record.beat()
     assert [site["calls"] for site in inspect(tmp_path)["sites"]] == [3]
+
+
+def test_a_rank_that_has_read_its_own_file_still_counts_as_running(tmp_path):
+    record = Record(JobPlace("job", 0, 1), tmp_path / "a.record")
+    record.path.read_bytes()
+    record.beat()
+    done = run_command([sys.executable, "-m", "collectives", "inspect", tmp_path, "--json"]).check()
+    assert [rank["state"] for rank in json.loads(done.stdout)["ranks"]] == ["running"]
 
 
 def test_shapes_and_lines_beyond_the_room_share_sites():
