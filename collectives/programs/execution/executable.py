@@ -162,7 +162,7 @@ class Executable:
             return
         in_step = any(uses_nccl)
         self._run = replay = GraphReplay(
-            self._loader.launch, self._communicator, self._communicators, in_step=in_step
+            self._loader.launch, self._communicator, self._communicators, plans, in_step=in_step
         )
         for communicator in self._communicators:
             # A graph holds the mappings of arrays that may be freed, and keeps NCCL from closing.

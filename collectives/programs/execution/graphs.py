@@ -8,6 +8,7 @@ from typing import Any
 import cupy
 
 from collectives_runtime.backends.cuda.device.memory import DeviceMemory
+from collectives_runtime.backends.cuda.device.order import DeviceOrder, tells_arrival
 from collectives_runtime.backends.cuda.device.streams import using_stream
 from collectives_runtime.backends.cuda.kernels.ragged import fits_ragged_kernel
 from collectives_runtime.execution.plan import Plan
@@ -57,11 +58,12 @@ class GraphReplay:
         launch: Launcher,
         communicator: Communicator,
         used: Collection[Communicator],
+        plans: Collection[Plan],
         *,
         in_step: bool,
     ) -> None:
         """NCCL needs all ranks to capture together. So a program that runs `in_step` ignores its
-        own rank's addresses, and is always staged. Its collectives are in the groups `used`."""
+        own rank's addresses, and is always staged. Its `plans` are in the groups `used`."""
         self.replays = 0
         self._launch, self._communicator, self._in_step = launch, communicator, in_step
         self._graphs: OrderedDict[tuple[int, ...], Any] = OrderedDict()
@@ -69,6 +71,10 @@ class GraphReplay:
         self._launches: int | None = None
         #: By group: how many collectives a call has, once a capture has counted them.
         self._calls = {group.health.recorder: 0 for group in used}
+        #: Of the groups in which a peer that launches step by step may wait for this rank's stream.
+        self._awaited: list[DeviceOrder] = []
+        if not in_step and any(tells_arrival(p.call, part) for p in plans for part in p.parts):
+            self._awaited = [g.order for g in used if isinstance(g.order, DeviceOrder)]
         self._misses = 0
         self._staged: tuple[list[Array], list[Array]] | None = None
 
@@ -106,6 +112,8 @@ class GraphReplay:
             self._graphs[key] = graph = self._capture(arguments, results)
             self._calls = {recorder: recorder.count - count for recorder, count in before.items()}
         self._graphs.move_to_end(key)
+        for order in self._awaited:
+            order.tell_arrival()
         graph.launch(cupy.cuda.get_current_stream())
         self.replays += 1
         return True

@@ -28,6 +28,15 @@ from .monitor import DeviceMonitor
 from .streams import foreign_stream, using_stream
 
 
+def tells_arrival(call: Call, dimensions: LaunchDimensions) -> bool:
+    """Whether it may be so large on some rank that its stream waits: see native/arrivals.h."""
+    # No rank's operands and results are more than twice the pieces of all.
+    most_bytes = 2 * sum(info.nbytes for info in call.operands)
+    most_bytes *= call.group_size if call.spec.fans_out else 1
+    may_be_large = call.spec.is_uneven or most_bytes >= native.LARGE_CALL_BYTES
+    return bool(dimensions.kernel and may_be_large)
+
+
 class DeviceOrder(Order):
     """It takes nothing from the GPU until a call does. It is also one of its lanes' `native`."""
 
@@ -53,11 +62,12 @@ class DeviceOrder(Order):
             blocks = self._share if len(thunk.pairings) > 1 else dimensions.blocks or 0
         else:
             blocks = self._share if dimensions.algorithm == "nccl" and not uses_loopback() else 0
-        # No rank's operands and results are more than twice the pieces of all.
-        most_bytes = 2 * sum(info.nbytes for info in call.operands)
-        most_bytes *= call.group_size if call.spec.fans_out else 1
-        may_be_large = call.spec.is_uneven or most_bytes >= native.LARGE_CALL_BYTES
-        return _OnStream(thunk, self, blocks, bool(dimensions.kernel and may_be_large))
+        return _OnStream(thunk, self, blocks, tells_arrival(call, dimensions))
+
+    def tell_arrival(self) -> None:
+        """At all calls so far, on the current stream. It waits for nobody."""
+        launch = self.memory.streams.launch(self.health.recorder.count, None, 0, is_async=False)
+        self.queue.enter(launch, 0, True)
 
     def pack_natively(self, inner: object, bucket: Bucket) -> object:
         if not bucket.row_bytes:

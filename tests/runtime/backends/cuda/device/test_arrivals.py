@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from collectives_runtime.backends.cuda.extension import native
+from collectives_runtime.backends.cuda.extension import LaunchArguments, native
 from tests.support.fake_gpus import address, wait_until
 
 LARGE = native.LARGE_CALL_BYTES
@@ -54,6 +54,14 @@ def test_a_graph_waits_in_its_kernels(gpus):
     gpus.driver.begin_capture(a.stream)
     a.collective(tells_arrival=True, owned_bytes=LARGE)
     assert "arrival" not in [node.name for node in gpus.driver.end_capture(a.stream).nodes]
+
+
+def test_a_rank_can_tell_of_all_the_calls_of_a_graph_at_once(gpus):
+    (a,) = gpus.group(1)
+    words = beside_a_peer(a)
+    a.queue.enter(LaunchArguments(a.stream, 5), 0, True)
+    a.synchronize()
+    assert words.tolist() == [10, 0]
 
 
 def test_only_a_large_recv_by_itself_waits_for_its_sender(gpus):
