@@ -2,6 +2,7 @@
 
 import statistics
 from collections import Counter
+from collections.abc import Callable
 
 from collectives.bench.driver import Columns
 from collectives.bench.harness.arrays import torch_tensors
@@ -11,9 +12,11 @@ from collectives.bench.harness.job import Job
 class GpuMemory:
     """Counts from when it is made. Every method is collective."""
 
-    def __init__(self, job: Job, algorithm: str) -> None:
+    def __init__(self, job: Job, algorithm: str, call: Callable[[], object]) -> None:
+        """`call` makes a collective, at which NCCL lets go of an earlier step's tensors."""
         self._job, self._algorithm, self._cuda = job, algorithm, torch_tensors(job).torch.cuda
         self._untracked_before = self._untracked()
+        call()
         self._tensors_before = self._tensors("current")
 
     def reset_peak(self) -> None:

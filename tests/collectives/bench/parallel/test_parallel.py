@@ -131,8 +131,8 @@ def test_a_contender_s_memory_is_its_own_tensors_and_all_that_its_back_end_has_t
         once=lambda key, make: kept[key] if key in kept else kept.setdefault(key, make()),
     )
 
-    def measure(algorithm, tensors, from_driver=0, from_pool=0):
-        memory = GpuMemory(job, algorithm)
+    def measure(algorithm, tensors, from_driver=0, from_pool=0, stale=0):
+        memory = GpuMemory(job, algorithm, lambda: setattr(gpu, "current", gpu.current - stale))
         gpu.peak = gpu.current + tensors
         gpu.current += tensors // 2
         gpu.reserved += 2 * tensors
@@ -142,7 +142,7 @@ def test_a_contender_s_memory_is_its_own_tensors_and_all_that_its_back_end_has_t
 
     assert measure("ours", 200, 30, 10) == {"peak_bytes": 240, "backend_bytes": 40}
     assert measure("theirs", 200, 70) == {"peak_bytes": 270, "backend_bytes": 70}
-    assert measure("ours", 100) == {"peak_bytes": 140, "backend_bytes": 40}
+    assert measure("ours", 100, stale=50) == {"peak_bytes": 140, "backend_bytes": 40}
 
 
 def test_peak_memory_is_shown_in_the_rows_the_summary_and_the_report(tmp_path, capsys):
