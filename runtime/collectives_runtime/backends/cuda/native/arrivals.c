@@ -53,10 +53,11 @@ static void note_wait(Arrivals *self) {
 static bool look(struct sampled *sampled, int64_t looked_at, int64_t now) {
   Arrivals *self = (Arrivals *)((char *)sampled - offsetof(Arrivals, sampled));
   uint32_t own = *self->words[0].on_host, awaited = self->awaited;
+  // A peer that gave up on us has written our word, and our stream may be waiting all the same.
+  if (is_behind(awaited, own)) own = awaited;
   int64_t waited_ns = (self->waited_for == own ? self->waited_ns : 0) + now - looked_at;
   bool has_moved = self->waited_for != own;
   self->waited_for = own, self->waited_ns = 0;
-  if (is_behind(awaited, own)) return false;
   for (int k = 1; k < self->count; k++) {
     uint32_t theirs = *self->words[k].on_host;
     if (!is_behind(theirs, own)) continue;

@@ -35,7 +35,7 @@ static void *keep_sampling(void *Py_UNUSED(nothing)) {
 // A forked child has no thread, and shares its parent's record.
 static void forget_all(void) {
   pthread_mutex_init(&sampler_lock, NULL);
-  all = NULL;
+  all = NULL, has_thread = false;
 }
 
 __attribute__((constructor)) static void prepare_for_forks(void) {

@@ -48,6 +48,16 @@ def test_kernels_start_without_a_peer_that_never_comes_and_so_have_their_deadlin
     a.synchronize()
 
 
+def test_a_wait_ends_though_a_peer_has_written_over_our_word(gpus):
+    (a,) = gpus.group(1)
+    words = beside_a_peer(a)
+    a.collective(tells_arrival=True, owned_bytes=LARGE)
+    wait_until(lambda: words[0])
+    words[0] = 1000
+    a.synchronize()
+    assert words[1]
+
+
 def test_a_graph_waits_in_its_kernels(gpus):
     (a,) = gpus.group(1)
     beside_a_peer(a)
