@@ -3,6 +3,9 @@
 Each call gives a rank one term, and the terms of all ranks add up to 0 if they agree. The sums go
 up a tree in batches, beside the collectives, and its root tells back how many were 0. So a rank
 sends one number for a call however large the group, and the watchdog does that for a busy one.
+
+Terms stay in bytes where they can: each of NumPy's operations hands over the GIL, and so costs a
+thread that is making calls far more than the operation itself.
 """
 
 import contextlib
@@ -10,6 +13,7 @@ import itertools
 import threading
 import time
 import zlib
+from array import array
 from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
@@ -28,54 +32,68 @@ BATCH_SECONDS = 0.15
 #: A call that is not confirmed for this long may have taken another transport on some rank.
 _STALLED_SECONDS = 0.4
 _EAGER_POLLS = 16
+_TERM_BYTES = 8
 _SUMS, _AGREED, _QUESTION, _ANSWER = "sums", "agreed", "question", "answer"
 _COUNTS = "Some rank expects other counts than it is sent, or the ranks differ in an earlier call."
 
 
 class Terms(NamedTuple):
-    """What a rank has done since it was last asked."""
+    """What a rank has done since it was last asked. A term is an integer in a float64: a value on
+    which ranks must agree, times the rank's `weight_of`."""
 
-    #: For each call: its number, its fingerprint, and a balance of what it sends and expects, which
-    #: adds up to 0 over the ranks if each gets what it expects.
-    calls: np.ndarray
-    #: For each step of a graph: a digest of all steps so far, or NaN for one that was not read in
-    #: time. A later digest stands for those too.
-    replays: np.ndarray
+    #: Of the calls, as int64.
+    numbers: bytes
+    #: A call's value is its fingerprint. Its term also has a balance of what it sends and expects.
+    calls: bytes
+    #: For each step of a graph, from a digest of all steps so far. It is NaN for one that was not
+    #: read in time, for which a later one stands.
+    replays: bytes
+
+
+def weight_of(position: int, size: int) -> int:
+    """They add up to 0."""
+    return 1 if position else 1 - size
 
 
 class _Series:
-    """Terms that come in the same order on all ranks. They are integers that a float holds."""
+    """Terms that come in the same order on all ranks."""
 
     def __init__(self, children: int) -> None:
         #: Those not yet added: this rank's own, and then the sums of each child's subtree.
-        self._waiting = [np.empty(0)] * (1 + children)
+        self._waiting = [bytearray() for _ in range(1 + children)]
         #: How many terms this rank has had, how many sums it has made, and how many are known good.
         self.count = self.added = self.agreed = 0
 
-    def extend(self, source: int, terms: np.ndarray) -> None:
-        if terms.size:
-            self._waiting[source] = np.concatenate((self._waiting[source], terms))
-            self.count += 0 if source else terms.size
+    def extend(self, source: int, terms: bytes) -> None:
+        self._waiting[source] += terms
+        self.count += 0 if source else len(terms) // _TERM_BYTES
 
     @property
     def is_ready(self) -> bool:
-        return all(map(len, self._waiting))
+        return all(self._waiting)
 
-    def add_up(self) -> np.ndarray:
+    def add_up(self) -> bytes:
         """As far as all sources have come."""
-        length = min(map(len, self._waiting))
-        sums = sum((terms[:length] for terms in self._waiting), np.zeros(length))
-        self._waiting = [terms[length:] for terms in self._waiting]
-        self.added += length
+        length, sources = min(map(len, self._waiting)), len(self._waiting)
+        sums = b"".join(terms[:length] for terms in self._waiting)
+        if length and sources > 1:
+            sums = np.frombuffer(sums).reshape(sources, -1).sum(axis=0).tobytes()
+        for terms in self._waiting:
+            del terms[:length]
+        self.added += length // _TERM_BYTES
         return sums
 
     def judge(self) -> bool:
         """At the root. Whether all new sums are good."""
-        start, sums = self.added, self.add_up()
-        wrong = np.flatnonzero(np.abs(sums) > 0)
-        if (good := np.flatnonzero(sums[: wrong[0] if wrong.size else None] == 0)).size:
-            self.agreed = start + int(good[-1]) + 1
-        return not wrong.size
+        start, packed = self.added, self.add_up()
+        if packed and packed == bytes(len(packed)):
+            self.agreed = self.added
+        elif packed:
+            wrong = np.flatnonzero(np.abs(sums := np.frombuffer(packed)) > 0)
+            if (good := np.flatnonzero(sums[: wrong[0] if wrong.size else None] == 0)).size:
+                self.agreed = start + int(good[-1]) + 1
+            return not wrong.size
+        return True
 
 
 class CallComparison:
@@ -85,12 +103,11 @@ class CallComparison:
         self._health, position, size = health, health.position, len(health.members)
         self._parent = (position - 1) // FAN_OUT if position else None
         self._children = range(size)[position * FAN_OUT + 1 :][:FAN_OUT]
-        self._weight = 1.0 if position else 1.0 - size
         self._series = self._calls, self._replays = [_Series(len(self._children)) for _ in range(2)]
         self._sources = {health.members[c]: at for at, c in enumerate(self._children, 1)}
         self._take: Callable[[], Terms | None] | None = None
         #: Of the calls that are not yet known to agree, and since when the first has been first.
-        self._numbers, self._stalled_since = np.empty(0, np.int64), 0.0
+        self._numbers, self._stalled_since = array("q"), 0.0
         #: That of a call which waits on the host, before it can leave a term.
         self._meeting: int | None = None
         #: The call about which this rank has asked the next one, and that rank's fingerprint of it.
@@ -146,7 +163,7 @@ class CallComparison:
 
         health, polls = self._health, itertools.count()
         health.channel.expect()
-        with health.serving(int(next(iter(self._numbers), health.recorder.count))):
+        with health.serving(next(iter(self._numbers), health.recorder.count)):
             health.wait(has_come)
 
     def first_in_doubt(self) -> int | None:
@@ -157,7 +174,7 @@ class CallComparison:
             self._collect()
             if self._replays.count > self._replays.agreed:
                 return 0
-            return next(map(int, self._numbers), None)
+            return next(iter(self._numbers), None)
 
     def finish(self) -> None:
         if not self._health.refusal and (pending := self.pending()):
@@ -172,16 +189,15 @@ class CallComparison:
 
     def _collect(self) -> None:
         if terms := self._take and self._take():
-            numbers, fingerprints, balances = terms.calls.T
-            self._calls.extend(0, fingerprints * self._weight + balances)
-            self._replays.extend(0, terms.replays * self._weight)
-            if numbers.size and not self._numbers.size:
+            self._calls.extend(0, terms.calls)
+            self._replays.extend(0, terms.replays)
+            if terms.numbers and not self._numbers:
                 self._stalled_since = clock.now()
-            self._numbers = np.concatenate((self._numbers, numbers))
+            self._numbers.frombytes(terms.numbers)
         for sender, (kind, content) in self._health.channel.take_routine(self._health):
             if kind == _SUMS:
                 for series, packed in zip(self._series, content, strict=True):
-                    series.extend(self._sources[sender], np.frombuffer(zlib.decompress(packed)))
+                    series.extend(self._sources[sender], packed and zlib.decompress(packed))
             elif kind == _AGREED:
                 self._calls.agreed, self._replays.agreed = content
                 self._tell_children()
@@ -197,8 +213,8 @@ class CallComparison:
         if self._parent is None:
             return self._judge()
         if is_awaited or self._children or now > self._next_batch:
-            batch = [zlib.compress(series.add_up().tobytes(), 1) for series in self._series]
-            self._tell([self._parent], _SUMS, batch)
+            sums = (series.add_up() for series in self._series)
+            self._tell([self._parent], _SUMS, [part and zlib.compress(part, 1) for part in sums])
             self._next_batch = now + BATCH_SECONDS
         return None
 
@@ -209,7 +225,7 @@ class CallComparison:
             self._tell_children()
         self._has_found = not (calls_agree and replays_agree)
         if not calls_agree:
-            return Fault(Cause.MISMATCH, int(self._numbers[0]), detail=_COUNTS)
+            return Fault(Cause.MISMATCH, self._numbers[0], detail=_COUNTS)
         return None if replays_agree else Fault(Cause.OTHER_GRAPH, self._health.recorder.count)
 
     def _tell_children(self) -> None:
@@ -223,7 +239,7 @@ class CallComparison:
         for number in [number for number in self._questions if number <= health.recorder.count]:
             self._questions.remove(number)
             self._tell([(health.position - 1) % size], _ANSWER, (number, self._fingerprint(number)))
-        stalled = int(self._numbers[0]) if self._numbers.size else self._meeting
+        stalled = self._numbers[0] if self._numbers else self._meeting
         if stalled is None or clock.now() < self._stalled_since + _STALLED_SECONDS:
             return None
         if stalled != self._asked:

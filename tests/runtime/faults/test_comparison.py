@@ -10,7 +10,7 @@ import pytest
 import collectives as cc
 from collectives_runtime.bootstrap.threads import Cluster
 from collectives_runtime.faults import clock, comparison
-from collectives_runtime.faults.comparison import CallComparison, Terms
+from collectives_runtime.faults.comparison import CallComparison, Terms, weight_of
 from collectives_runtime.faults.health import Health
 from tests.support.fault_tools import error_from, health_of, wait_until
 
@@ -30,7 +30,10 @@ class Rank:
 
     def _take(self):
         calls, replays = ([terms.pop(0) for _ in terms[:]] for terms in (self._calls, self.replays))
-        return Terms(np.array(calls, np.int64).reshape(-1, 3), np.array(replays, float))
+        numbers, fingerprints, balances = np.array(calls, np.int64).reshape(-1, 3).T
+        weight = float(weight_of(self.health.position, len(self.health.members)))
+        parts = numbers, fingerprints * weight + balances, np.array(replays) * weight
+        return Terms(*(part.tobytes() for part in parts))
 
 
 @pytest.fixture

@@ -39,13 +39,18 @@ static int mark(Communicator *self, int64_t number, bool is_inside, void *stream
   return launch_mark(self, number, (struct mark){name, is_inside, false}, self->timed, stream);
 }
 
-// With the GIL held, before a call's first mark.
-static bool note_call(Communicator *self, struct term term) {
-  Py_ssize_t size = PyByteArray_GET_SIZE(self->terms);
-  if (PyByteArray_Resize(self->terms, size + sizeof term) < 0) return false;
-  memcpy(PyByteArray_AS_STRING(self->terms) + size, &term, sizeof term);
-  self->call_count++;
+static bool append(PyObject *bytes, const void *word) {
+  Py_ssize_t size = PyByteArray_GET_SIZE(bytes);
+  if (PyByteArray_Resize(bytes, size + 8) < 0) return false;
+  memcpy(PyByteArray_AS_STRING(bytes) + size, word, 8);
   return true;
+}
+
+// With the GIL held, before a call's first mark. The weight is that of comparison.py.
+static bool note_call(Communicator *self, struct term call) {
+  double sum = call.fingerprint * (self->rank ? 1 : 1 - self->size) + call.balance;
+  self->call_count++;
+  return append(self->numbers, &call.number) && append(self->terms, &sum);
 }
 
 // Of 32 bits.
@@ -201,9 +206,10 @@ static PyObject *communicator_mark(Communicator *self, PyObject *arguments) {
 }
 
 static PyObject *communicator_take_terms(Communicator *self, PyObject *Py_UNUSED(nothing)) {
-  PyObject *taken = self->terms, *fresh = PyByteArray_FromStringAndSize(NULL, 0);
-  if (fresh) self->terms = fresh;
-  return fresh ? taken : NULL;
+  // Copied and emptied before the tuple is made, since a collection could let another thread call.
+  PyObject *numbers = PyBytes_FromObject(self->numbers), *terms = PyBytes_FromObject(self->terms);
+  if (numbers && terms) PyByteArray_Resize(self->numbers, 0), PyByteArray_Resize(self->terms, 0);
+  return Py_BuildValue("NN", numbers, terms);
 }
 
 static bool find_functions(PyObject *find, struct nccl *table) {
@@ -219,7 +225,8 @@ static PyObject *communicator_new(PyTypeObject *type, PyObject *none, PyObject *
                                           &find, as_address, &self->handle, &self->rank,
                                           &self->size, as_address, &self->marks, as_address,
                                           &self->counts) &&
-      find_functions(find, &self->nccl) && (self->terms = PyByteArray_FromStringAndSize(NULL, 0))) {
+      find_functions(find, &self->nccl) && (self->terms = PyByteArray_FromStringAndSize(NULL, 0)) &&
+      (self->numbers = PyByteArray_FromStringAndSize(NULL, 0))) {
     self->queue = (Queue *)Py_NewRef(queue);
     return (PyObject *)self;
   }
@@ -236,6 +243,7 @@ static void communicator_dealloc(Communicator *self) {
   PyObject_GC_UnTrack(self);
   free_eager_times(self->eager_times);
   Py_XDECREF(self->queue);
+  Py_XDECREF(self->numbers);
   Py_XDECREF(self->terms);
   Py_TYPE(self)->tp_free(self);
 }

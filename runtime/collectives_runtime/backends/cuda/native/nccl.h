@@ -40,7 +40,7 @@ struct mark {
   uint16_t is_inside, is_message;
 };
 
-// A row of Terms.calls.
+// What a call's term is made of.
 struct term {
   int64_t number, fingerprint, balance;
 };
@@ -51,8 +51,8 @@ typedef struct {
   struct nccl nccl;
   void *handle;
   int rank, size;
-  // A bytearray of those not yet taken, and how many there have been.
-  PyObject *terms;
+  // Bytearrays for the calls not yet taken, as in Terms, and how many there have been.
+  PyObject *numbers, *terms;
   uint32_t call_count;
   // Of the latest collective that was captured.
   uint64_t capture;

@@ -15,6 +15,7 @@ from collectives_runtime.backends.messages import Folding, Message, clear
 from collectives_runtime.execution.lanes import Lanes
 from collectives_runtime.execution.schedulers import Scheduler
 from collectives_runtime.execution.thunks import Thunk
+from collectives_runtime.faults.comparison import weight_of
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
@@ -57,7 +58,8 @@ class NcclBackend(Backend):
                 # Ranks that cannot answer while they work have to compare before each call.
                 self._compares_first = not is_threaded
                 if is_threaded:
-                    comparison.start(TermReader(nccl.native, nccl.marks, nccl).take)
+                    reader = TermReader(nccl.native, nccl.marks, weight_of(me, size), nccl)
+                    comparison.start(reader.take)
             # One meeting of the group then stands for one of each pair.
             peers = range(size) if _is_all_to_all(call) else [me]
             self._nccl.is_connected[list(peers)] = True

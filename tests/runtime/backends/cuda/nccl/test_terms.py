@@ -5,11 +5,16 @@ import pytest
 
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.backends.cuda.nccl.terms import TermReader
+from collectives_runtime.faults.comparison import weight_of
 from tests.support.fake_gpus import ALL_REDUCE, SENDS_AND_RECVS
 
 
 def reader_of(member):
-    return TermReader(member.communicator, member.marks[None])
+    return TermReader(member.communicator, member.marks[None], 1)
+
+
+def replays_of(reader):
+    return np.frombuffer(reader.take().replays)
 
 
 def captured(gpus, member, calls=1):
@@ -19,15 +24,18 @@ def captured(gpus, member, calls=1):
     return gpus.driver.end_capture(member.stream)
 
 
-def test_each_call_leaves_one_term_and_its_steps_none(gpus):
-    (a,) = gpus.group(1)
+@pytest.mark.parametrize("position", [0, 2])
+def test_each_call_leaves_one_term_and_its_steps_none(gpus, position):
+    a = gpus.group(3)[position]
     a.launch(a.nccl_launcher(ALL_REDUCE, fingerprint=2**32 - 1))
     a.communicator.mark(a.stream, 2, 9, True)
     a.launch(a.nccl_launcher(ALL_REDUCE, is_marked=False))
     a.communicator.mark(a.stream, 2, 9, False)
     captured(gpus, a)
     reader = reader_of(a)
-    assert reader.take().calls.tolist() == [[1, 2**32 - 1, 0], [2, 9, 0], [3, 7, 0]]
+    numbers, calls, _ = reader.take()
+    assert np.frombuffer(numbers, np.int64).tolist() == [1, 2, 3]
+    assert (np.frombuffer(calls) / weight_of(position, 3)).tolist() == [2**32 - 1, 9, 7]
     assert reader.take() is None
 
 
@@ -43,7 +51,7 @@ def test_balances_cancel_only_if_each_rank_expects_what_it_is_sent(gpus, due, ba
         gpus.driver.begin_capture(member.stream)  # so that nothing runs
         member.launch(member.nccl_launcher(SENDS_AND_RECVS), [x], [x], slices)
         gpus.driver.end_capture(member.stream)
-        total += reader_of(member).take().calls[0, 2]
+        total += np.frombuffer(reader_of(member).take().calls).item()
     assert (total == 0) == balances
 
 
@@ -61,7 +69,7 @@ def test_digests_follow_the_order_of_graphs_and_eager_calls(gpus, ours, theirs):
                 gpus.driver.replay(graphs[name], member.stream)
         member.synchronize()
         assert not member.status.fault
-        digests.append(reader_of(member).take().replays)
+        digests.append(replays_of(reader_of(member)))
     assert len(digests[0]) == 2 * len(ours.replace("e", ""))
     assert (digests[0][-1] == digests[1][-1]) == (ours == theirs)
 
@@ -72,9 +80,9 @@ def test_slots_that_were_overwritten_or_are_on_their_way_are_not_read(gpus):
     reader._read, marks.replayed = last - abi.REPLAY_SLOTS - 10, last
     for step in range(reader._read, last):
         marks.replays[step % abi.REPLAY_SLOTS] = step % 2**32 << 32 | 3
-    np.testing.assert_array_equal(reader.take().replays, [np.nan] * 9 + [3] * abi.REPLAY_SLOTS)
+    np.testing.assert_array_equal(replays_of(reader), [np.nan] * 9 + [3] * abi.REPLAY_SLOTS)
     marks.replays[last % abi.REPLAY_SLOTS] = last % 2**32 << 32 | 4
-    assert reader.take().replays.tolist() == [4]
+    assert replays_of(reader).tolist() == [4]
 
 
 def test_a_graph_that_starts_inside_another_fails_the_group(gpus):
