@@ -144,7 +144,12 @@ DDP = """
 @pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="needs PyTorch")
 def test_ddp_in_place_of_gloo(tmp_path):
     variables = {"COLLECTIVES_REPLACE": "gloo", "COLLECTIVES_RECORD_DIR": str(tmp_path)}
-    run_job(DDP, 2, launcher="bare", env=variables | {"CUDA_VISIBLE_DEVICES": ""})
+    run_job(
+        DDP,
+        2,
+        launcher="bare",
+        env=variables | {"CUDA_VISIBLE_DEVICES": "", "PRELOAD": "torch._dynamo"},
+    )
     report = inspect(tmp_path)
     site = site_at(report, DDP, "gradients")
     assert (site["collective"], site["calls"], site["late_rank"]) == ("all_reduce", 6, 1)
