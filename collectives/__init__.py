@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from collectives_runtime.ops.offset_map import indices_spec_for_dynamic_slice
 
     from . import ops
+    from .api.experts import Dispatched, MoeAllToAll
     from .api.group import Group
     from .api.simulation import simulate
     from .api.slices import call, dynamic_slice
@@ -29,8 +30,10 @@ _HOMES = {
     "ArgumentError": "collectives_runtime.errors",
     "CollectiveError": "collectives_runtime.errors",
     "CollectiveTimeout": "collectives_runtime.errors",
+    "Dispatched": "collectives.api.experts",
     "Group": "collectives.api.group",
     "MismatchError": "collectives_runtime.errors",
+    "MoeAllToAll": "collectives.api.experts",
     "Program": "collectives.programs",
     "Topology": "collectives_runtime.algorithms.topology",
     "Work": "collectives_runtime.execution.work",
@@ -47,8 +50,10 @@ __all__ = [
     "ArgumentError",
     "CollectiveError",
     "CollectiveTimeout",
+    "Dispatched",
     "Group",
     "MismatchError",
+    "MoeAllToAll",
     "Program",
     "Topology",
     "Work",

@@ -21,9 +21,12 @@ from collectives_runtime.faults.flight_recorder import CallRecord, Counter
 from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.groups.objects import PLAIN_NUMBERS, Objects, takes_number
 from collectives_runtime.groups.plan_cache import MISSES, CallKey, PlanCache
+from collectives_runtime.groups.token_buffers import TokenBuffers
+from collectives_runtime.ops.experts import check_experts
 from collectives_runtime.ops.specs import as_pairs
 from collectives_runtime.ops.uneven import as_counts
 
+from .experts import MoeAllToAll
 from .group_numbers import new_number
 
 if TYPE_CHECKING:
@@ -377,6 +380,38 @@ class Group:
         indices = input_offsets, send_sizes, output_offsets, recv_sizes
         plan, inputs = self._cache.for_ragged(x, out, indices, algorithm)
         return (plan.start if async_op else plan.run)(inputs, out, self._caller(1))
+
+    def moe_all_to_all(
+        self,
+        *,
+        num_experts: int,
+        top_k: int,
+        max_tokens: int,
+        hidden: int,
+        dtype: Any,
+        layout: str = "rank",
+        align: int = 1,
+        algorithm: str = "auto",
+    ) -> MoeAllToAll:
+        """Buffers, with calls that take up to `max_tokens` tokens of each rank to their experts and
+        back. Collective. Each position has an equal run of the experts.
+
+        In the `layout` "rank" a token gets one row on each rank that it goes to. In the layout
+        "expert" it gets one for each expert, whose rows start at a multiple of `align`."""
+        with self._checking("moe_all_to_all"):
+            experts = check_experts(
+                num_experts=num_experts,
+                top_k=top_k,
+                max_tokens=max_tokens,
+                hidden=hidden,
+                dtype=dtype,
+                layout=layout,
+                align=align,
+                algorithm=algorithm,
+                group_size=self.size,
+                number=collectives_issued(self) + 1,
+            )
+            return MoeAllToAll(self, TokenBuffers(self._communicator, experts))
 
     def broadcast(
         self,

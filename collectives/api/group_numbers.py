@@ -1,14 +1,12 @@
-"""Numbers that stand for groups where only tensors can be passed, as in a compiled graph."""
+"""Numbers that stand for groups, and for their `moe_all_to_all`s, where only tensors can be passed,
+as in a compiled graph."""
 
 import itertools
 import threading
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    from .group import Group
+from typing import Any
 
 
 @dataclass(eq=False)
@@ -19,14 +17,14 @@ class Number:
     tensor: Any
 
 
-_groups: "weakref.WeakValueDictionary[int, Group]" = weakref.WeakValueDictionary()
+_groups: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()
 _numbers: "weakref.WeakSet[Number]" = weakref.WeakSet()
 _unused = itertools.count()
 _lock = threading.Lock()
 _new_tensor: Callable[[int], Any] | None = None
 
 
-def new_number(group: "Group") -> Number:
+def new_number(group: object) -> Number:
     with _lock:
         value = next(_unused)
         number = Number(value, _new_tensor(value) if _new_tensor else None)
@@ -44,6 +42,6 @@ def hold_numbers_in(new_tensor: Callable[[int], Any]) -> None:
             number.tensor = new_tensor(number.value)
 
 
-def group_numbered(number: int) -> "Group | None":
+def group_numbered(number: int) -> Any:
     """None once nothing refers to it."""
     return _groups.get(number)

@@ -107,6 +107,23 @@ staged:
     source: [workspace.cuh, round_number % 2]
     mutant: [staged.pml, (round) % 2, "0"]
 
+tokens:
+  dispatch's handshake:
+    source: [tokens_direct.cu, "peers.learn(sync, translation) && send_tokens(", sync.shake_hands<2>]
+    mutant: [tokens.pml, "shake_hands() /* dispatch's */", "d_step { send_header() }"]
+  dispatch's barrier:
+    source: [tokens_direct.cu, "send_tokens(sync, call, peers) && sync.finish()"]
+    mutant: [tokens.pml, "meet() /* dispatch's */", skip]
+  combine's handshake:
+    source: [tokens_direct.cu, "if (!peers.learn(sync, translation)) return sync.end(false);"]
+    mutant: [tokens.pml, "shake_hands() /* combine's */", "d_step { send_header() }"]
+  combine's barrier:
+    source: [tokens_direct.cu, sync.end(sync.finish());]
+    mutant: [tokens.pml, "meet() /* combine's */", skip]
+  wait for the notes:
+    source: [tokens_push.cu, "sync.hear_header(threadIdx.x, coming[threadIdx.x]);"]
+    mutant: [tokens.pml, hear_header() /* with the notes */, skip]
+
 lock:
   refusal:
     source: [lock.cuh, "is_ours = !found || found == name;"]

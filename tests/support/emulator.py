@@ -25,6 +25,7 @@ from collectives_runtime.backends.cuda.kernels.launches import (
 )
 from collectives_runtime.backends.cuda.kernels.ragged import RaggedThunk, ragged_variant
 from collectives_runtime.backends.cuda.kernels.thunks import KernelThunk, ListThunk
+from collectives_runtime.backends.cuda.kernels.tokens import exchange_arguments, exchange_kernel
 from collectives_runtime.bootstrap.threads import Cluster
 from collectives_runtime.execution.address_computation import AddressComputationThunk, pairings_of
 from collectives_runtime.execution.plan import Plan
@@ -221,6 +222,20 @@ class EmulatedGroup:
 
         thunk = RaggedThunk(call, routing, launch, self._peers[rank], self.memories[rank], recorder)
         return self.on_stream(call, LaunchDimensions("ragged", 2, 32), thunk, rank)
+
+    def token_exchange(self, call, routing, algorithm, rank, recorder):
+        """A thunk, for a group of simulated ranks to run in place of its own."""
+        peers, memory = self._peers[rank], self.memories[rank]
+        variant, name = exchange_kernel(routing, algorithm, peers)
+        arguments, table = exchange_arguments(call, routing, peers)
+        function = load(replace(variant, position=-1), name, edit=self._edit)
+        self.launches[rank] = [EmulatedLaunch(function, 2, 64, arguments, table)]
+
+        def translation(address):
+            return self._same_addresses.ctypes.data if self.mapped[rank] else 0
+
+        kernel = KernelThunk(self.launches[rank], memory, recorder, translation)
+        return ListThunk(kernel, [table], routing.counts, memory)
 
     def on_stream(self, call, dimensions, thunk, rank, pairings=()):
         memory, health = self.memories[rank], self._healths[rank]

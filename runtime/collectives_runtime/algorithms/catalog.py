@@ -78,7 +78,16 @@ PULL = replace(
     slices=False,
 )
 RAGGED = Kernel(
-    name="ragged", serves=lambda spec: spec.is_uneven, moving_source="ragged", is_ragged=True
+    name="ragged",
+    serves=lambda spec: spec.is_uneven and not spec.routes_tokens,
+    moving_source="ragged",
+    is_ragged=True,
+)
+TOKEN_PUSH = Kernel(
+    name="token-push", serves=lambda spec: spec.routes_tokens, moving_source="tokens_push"
+)
+TOKEN_DIRECT = replace(
+    TOKEN_PUSH, name="token-direct", moving_source="tokens_direct", shakes_hands=True
 )
 UNCHECKED = replace(
     ONE_SHOT,
@@ -87,8 +96,9 @@ UNCHECKED = replace(
     takes_members=False,
     is_checked=False,
 )
+_KERNELS = ONE_SHOT, TWO_SHOT_PUSH, TWO_SHOT, PULL, RAGGED, TOKEN_PUSH, TOKEN_DIRECT, UNCHECKED
 #: By name, from the smallest messages to the largest.
-CATALOG = {k.name: k for k in (ONE_SHOT, TWO_SHOT_PUSH, TWO_SHOT, PULL, RAGGED, UNCHECKED)}
+CATALOG = {kernel.name: kernel for kernel in _KERNELS}
 
 HOST_ALGORITHMS = ("mpi", "shared-memory")
 #: They pick one of our GPU kernels in another way than "auto" does.
@@ -127,7 +137,7 @@ def parse_algorithm(text: Any, spec: OpSpec) -> LaunchDimensions:
         names = ("auto", "nccl", *HOST_ALGORITHMS, PEER_MEMORY)
         return LaunchDimensions(one_of(text, names, "algorithm"))
     kernels = [kernel.name for kernel in CATALOG.values() if kernel.serves(spec)]
-    if spec.is_uneven:  # also what the call takes without its counts
+    if RAGGED.serves(spec):  # also what the call takes without its counts
         kernels += ONE_SHOT.name, PULL.name
     pinned = re.fullmatch(r"(.*)@(\d{1,6})x(\d{1,6})", text) if isinstance(text, str) else None
     if not pinned:

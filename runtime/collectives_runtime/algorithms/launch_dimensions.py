@@ -6,6 +6,7 @@ from typing import NamedTuple
 from collectives_runtime.arguments import ceil_div
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.calls import Call, OpSpec
+from collectives_runtime.ops.experts import ExpertSpec, TokenRouting
 from collectives_runtime.ops.routes import FusedReduction, Routing
 from collectives_runtime.ops.specs import AllReduce
 
@@ -14,6 +15,8 @@ from .catalog import (
     ONE_SHOT,
     PACKET,
     RAGGED,
+    TOKEN_DIRECT,
+    TOKEN_PUSH,
     TWO_SHOT,
     TWO_SHOT_PUSH,
     WARP,
@@ -35,6 +38,9 @@ UNSHARED_BLOCKS = 32
 XLA_THREADS = 512
 _SPREAD_THREADS = 128
 
+#: A header of token-push has a bit for each token, and what all ranks push must fit the mailbox.
+_MOST_PUSHED_TOKENS, _MOST_PUSHED_BYTES = 64, 7 * MiB
+
 #: XLA's limits on bytes x group size. They are the NVLink defaults, which we have not measured.
 XLA_ONE_SHOT_LIMIT, XLA_TWO_SHOT_LIMIT = 2 * MiB, 32 * MiB
 
@@ -43,7 +49,8 @@ class Traffic(NamedTuple):
     """All that planning asks of a call."""
 
     spec: OpSpec
-    #: The elements of one rank's input that travel. 0 in an uneven call, which has one plan.
+    #: The elements of one rank's input that travel. All ranks must find the same, so an exchange
+    #: of tokens counts the most that there could be, and another uneven call 0.
     num_elements: int
     itemsize: int
     group_size: int
@@ -58,6 +65,11 @@ class Traffic(NamedTuple):
             packets = routing.piece // routing.epilogue.width * rows.packets
             if rows.team <= MAX_TEAM and packets <= MAX_FUSED_PACKETS:
                 return cls(call.spec, packets * PACKET // itemsize, itemsize, call.group_size, rows)
+        if isinstance(routing, TokenRouting):
+            packets = sum(ceil_div(nbytes, PACKET) for nbytes in routing.row_bytes)
+            packets += 0 if routing.returns else routing.experts.top_k
+            warps = routing.experts.max_tokens * ceil_div(packets, WARP)
+            return cls(call.spec, warps * WARP, PACKET, call.group_size)
         pieces = 0 if call.spec.is_uneven else call.group_size if call.spec.splits else 1
         return cls(call.spec, pieces * routing.piece, itemsize, call.group_size)
 
@@ -103,10 +115,17 @@ def _by_rule(
     if asked.algorithm == "fixed-8x512":
         asked = replace(asked, blocks=8, threads=512)
     elif asked.algorithm == "auto":
-        too_large = traffic.busiest_link > XLA_TWO_SHOT_LIMIT
+        too_large = traffic.busiest_link > XLA_TWO_SHOT_LIMIT and not traffic.spec.is_uneven
         if topology.link == "pcie" or (topology.link == "nvlink" and too_large):
             return None
-    kernel = RAGGED if traffic.spec.is_uneven else asked.kernel or _best_kernel(traffic, topology)
+    kernel = asked.kernel or _best_kernel(traffic, topology)
+    if RAGGED.serves(traffic.spec):
+        kernel = RAGGED
+    elif kernel is TOKEN_PUSH and not _fits_token_push(traffic):
+        raise ArgumentError(
+            f"{kernel.name!r} takes a max_tokens of up to {_MOST_PUSHED_TOKENS}, and "
+            f"{_MOST_PUSHED_BYTES // MiB} MiB of tokens from all ranks; use 'auto'"
+        )
     if asked.blocks is None:
         return _grid(kernel, traffic, topology)
     if asked.blocks > resident:
@@ -137,13 +156,25 @@ def kernel_obstacle(group: tuple[int, ...], topology: Topology) -> str | None:
     return None
 
 
+def _fits_token_push(traffic: Traffic) -> bool:
+    is_few = (
+        isinstance(spec := traffic.spec, ExpertSpec)
+        and spec.experts.max_tokens <= _MOST_PUSHED_TOKENS
+    )
+    return is_few and traffic.busiest_link <= _MOST_PUSHED_BYTES
+
+
 def _best_kernel(traffic: Traffic, topology: Topology) -> Kernel:
     spec, nbytes, size = traffic.spec, traffic.nbytes, traffic.group_size
+    if spec.routes_tokens and not _fits_token_push(traffic):
+        return TOKEN_DIRECT
     kernels = kernels_for(spec)
     smallest, largest = kernels[0], kernels[-1]
     if topology.link != "shared":
         return smallest if traffic.busiest_link <= XLA_ONE_SHOT_LIMIT else largest
     # Measured with all ranks on one H100, where pushes win while all of them fit well in its L2.
+    if spec.routes_tokens:
+        return smallest if nbytes * size * size <= 10 * MiB else largest
     if not spec.has_one_total:
         per_rank = nbytes * size if spec.joins and not spec.splits else nbytes
         return smallest if per_rank * size <= 6 * MiB else largest

@@ -14,6 +14,7 @@ from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.ops.buckets import BUCKET_THRESHOLD, Bucket
 from collectives_runtime.ops.calls import Call
+from collectives_runtime.ops.experts import TokenRouting
 from collectives_runtime.ops.routes import FusedReduction, Ragged, Routing
 
 from .world_info import WorldInfo
@@ -71,6 +72,12 @@ class Backend(ABC):
         self, call: Call, routing: FusedReduction, dimensions: LaunchDimensions
     ) -> Thunk | None:
         """A thunk that also runs the epilogue. With None, that follows a plain all-reduce."""
+        return None
+
+    def prepare_tokens(
+        self, call: Call, routing: TokenRouting, dimensions: LaunchDimensions
+    ) -> Thunk | None:
+        """The exchange of a dispatch or combine. With None, it is made of other collectives."""
         return None
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:

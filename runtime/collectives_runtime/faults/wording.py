@@ -34,6 +34,12 @@ def bad_slice(
     return f"slice {index} of rank {sender} is rows {start} to {start + size} of {array}, {trouble}"
 
 
+def bad_expert(rank: int, token: int, expert: int, count: int) -> str:
+    return (
+        f"token {token} of rank {rank} names expert {expert}; use 0 to {count - 1}, or -1 for none"
+    )
+
+
 def headline(error: BaseException) -> str:
     first_line = str(error).partition("\n")[0].removesuffix(":")
     return type(error).__name__ + (f": {first_line}" if first_line else "")

@@ -14,6 +14,13 @@ from collectives_runtime.faults.health import Health
 from collectives_runtime.memory.foreign import borrow, inspect
 from collectives_runtime.memory.windows import info_of
 from collectives_runtime.ops.calls import ArrayInfo, Call, OpSpec, check_axis
+from collectives_runtime.ops.experts import (
+    ExpertCombine,
+    ExpertDispatch,
+    ExpertOptions,
+    check_combine,
+    check_dispatch,
+)
 from collectives_runtime.ops.fused import RMS_NORM, check_rms_norm
 from collectives_runtime.ops.routes import SliceTable
 from collectives_runtime.ops.specs import COLLECTIVES, check_call, check_list
@@ -201,6 +208,20 @@ class PlanCache:
             return check_rms_norm(x, residual, weight, eps, self._size, algorithm)
 
         return self._cached(RMS_NORM, lambda: (_keys(inputs), repr(eps), algorithm), check)
+
+    def for_dispatch(self, experts: ExpertOptions, inputs: Sequence[Any]) -> Plan:
+        def check() -> Call:
+            return check_dispatch(experts, list(map(info_of, inputs, ExpertDispatch.INPUTS)))
+
+        return self._cached(ExpertDispatch.name, lambda: (experts, _keys(inputs)), check)
+
+    def for_combine(self, experts: ExpertOptions, tokens: int, results: Sequence[Any]) -> Plan:
+        """`results` is empty if they are in the outbox."""
+
+        def check() -> Call:
+            return check_combine(experts, tokens, *(info_of(each, "results") for each in results))
+
+        return self._cached(ExpertCombine.name, lambda: (experts, tokens, _keys(results)), check)
 
     def _for_list(self, spec: OpSpec, call_key: CallKey, xs: Sequence[Any]) -> Plan:
         name, algorithm, *values = call_key

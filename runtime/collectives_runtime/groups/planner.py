@@ -15,6 +15,7 @@ from collectives_runtime.algorithms.profiles import Choice, Profile
 from collectives_runtime.backends.checked import Checked
 from collectives_runtime.backends.interface import Backend
 from collectives_runtime.backends.steps import MoveThenFold, RaggedInSteps, ReduceThenEpilogue
+from collectives_runtime.backends.token_steps import TokensInSteps, WithOwnSteps
 from collectives_runtime.backends.world_info import WorldInfo
 from collectives_runtime.execution.address_computation import AddressComputationThunk, pairings_of
 from collectives_runtime.execution.deferred_results import DeferredResults
@@ -25,6 +26,7 @@ from collectives_runtime.execution.schedulers import Exchanging, Scheduler
 from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
+from collectives_runtime.ops.experts import TokenRouting
 from collectives_runtime.ops.routes import FusedReduction, Ragged, Routing
 from collectives_runtime.ops.specs import spec_of
 from collectives_runtime.ops.transfers import link_of
@@ -141,8 +143,12 @@ class Planner:
     def _fitted(
         self, backend: Backend, dimensions: LaunchDimensions, call: Call, routing: Routing
     ) -> Thunk:
+        plain = partial(self._fitted, backend, dimensions)
+        if isinstance(routing, TokenRouting):
+            exchange = backend.prepare_tokens(call, routing, dimensions)
+            exchange = exchange or TokensInSteps(call, routing, plain, self._memory, self._health)
+            return WithOwnSteps(call, routing, exchange, self._memory, self._me)
         if isinstance(routing, FusedReduction):
-            plain = partial(self._fitted, backend, dimensions)
             fused = backend.prepare_fused(call, routing, dimensions)
             return fused or ReduceThenEpilogue(call, routing, plain, self._memory)
         prepare = partial(backend.prepare, dimensions=dimensions)

@@ -1,7 +1,7 @@
 """The memory of NumPy arrays and CPU tensors."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
@@ -12,6 +12,7 @@ from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.buckets import Bucket
 from collectives_runtime.ops.epilogues import Epilogue, run_with_numpy
 from collectives_runtime.ops.numerics import reduce_in_order
+from collectives_runtime.ops.row_steps import RowStep
 
 from .foreign import Array
 from .interface import Memory, as_bytes
@@ -35,6 +36,9 @@ class HostKernels(LocalKernels):
 
     def load_epilogue(self, epilogue: Epilogue) -> OnArrays:
         return partial(run_with_numpy, epilogue)
+
+    def load_row_step(self, step: RowStep) -> Callable[..., None]:
+        return lambda *arrays: step.function(*arrays, *step.numbers)
 
     def divide(self, array: Array, divisor: int) -> None:
         with np.errstate(all="ignore"):

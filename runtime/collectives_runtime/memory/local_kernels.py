@@ -9,6 +9,8 @@ import numpy as np
 
 from collectives_runtime.ops.buckets import Bucket
 from collectives_runtime.ops.epilogues import Epilogue
+from collectives_runtime.ops.experts import OwnStep
+from collectives_runtime.ops.row_steps import RowStep
 
 from .foreign import Array
 
@@ -56,3 +58,14 @@ class LocalKernels(ABC):
     @abstractmethod
     def load_epilogue(self, epilogue: Epilogue) -> OnArrays:
         """For dense arrays that are not empty, and are apart unless it `may_overwrite` them."""
+
+    @abstractmethod
+    def load_row_step(self, step: RowStep) -> Callable[..., None]:
+        """A function of the step's arrays, none of which is empty."""
+
+    def adjoin(
+        self, inner: object, steps: Sequence[OwnStep], counts: tuple[int, int], precede: bool
+    ) -> object:
+        """A launcher that runs `steps` before the launcher `inner` or after it, or None. `counts`
+        are of the call's inputs and results."""
+        return None

@@ -132,6 +132,8 @@ class OpSpec(ABC):
     has_several_results: ClassVar[bool] = False
     #: Whether it has counts, which may change on every call, so that no plan may depend on them.
     is_uneven: ClassVar[bool] = False
+    #: Whether it is such a call, and takes tokens to their experts or back.
+    routes_tokens: ClassVar[bool] = False
     #: Whether the caller must give `out`.
     needs_out: ClassVar[bool] = False
 

@@ -15,11 +15,14 @@ from collectives_runtime.backends.cuda.extension import native
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.backends.cuda.kernels.compiler import HOPPER, KernelVariant, compile_module
 from collectives_runtime.backends.cuda.kernels.launches import local_grid
+from collectives_runtime.backends.cuda.kernels.tokens import StepLaunch, adjoined
 from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.local_kernels import LocalKernels, OnArrays
 from collectives_runtime.memory.windows import region_of
 from collectives_runtime.ops.buckets import Bucket
 from collectives_runtime.ops.epilogues import Epilogue
+from collectives_runtime.ops.experts import OwnStep
+from collectives_runtime.ops.row_steps import RowStep
 
 from . import discovery, driver
 from .copies import copy_arguments
@@ -149,6 +152,26 @@ class DeviceKernels(LocalKernels):
             launcher.launch(self._streams.current())
 
         return run
+
+    def load_row_step(self, step: RowStep) -> Callable[..., None]:
+        addresses = [ctypes.c_uint64() for _ in step.arrays]
+        launcher = self._bound(StepLaunch.of(step, addresses))
+
+        def run(*arrays: Array) -> None:
+            for address, array in zip(addresses, arrays, strict=True):
+                address.value = address_of(array)
+            launcher.launch(self._streams.current())
+
+        return run
+
+    def adjoin(
+        self, inner: object, steps: Sequence[OwnStep], counts: tuple[int, int], precede: bool
+    ) -> object:
+        return adjoined(inner, steps, counts, precede, self._bound)
+
+    def _bound(self, step: StepLaunch) -> driver.Launcher:
+        function = self.function(step.variant, step.name)
+        return driver.Launcher(function, *step.grid, *step.arguments, early=self.launches_early)
 
     def _packer(self, table: abi.List, packed: int, nbytes: int, unpacks: bool) -> driver.Launcher:
         rest = ctypes.c_uint64(packed), ctypes.c_uint32(nbytes), ctypes.c_uint32(unpacks)

@@ -12,7 +12,7 @@ from collectives_runtime.errors import CollectiveError
 from collectives_runtime.faults.comparison import CallComparison
 from collectives_runtime.faults.diagnosis import SAME_GRAPHS, Cause, Fault
 from collectives_runtime.faults.health import Health, backoff
-from collectives_runtime.faults.wording import bad_slice, counts_differ
+from collectives_runtime.faults.wording import bad_expert, bad_slice, counts_differ
 from collectives_runtime.memory.streams import Request
 
 from . import driver, ipc
@@ -120,6 +120,11 @@ class DeviceMonitor:
         if status.fault == abi.OTHER_COUNT:
             detail = counts_differ(sender, self._health.rank, size, due=start)
             return Fault(Cause.COUNTS, status.number, detail=detail)
+        if status.fault == abi.NO_SUCH_EXPERT:
+            return Fault(Cause.RANGE, status.number, detail=bad_expert(sender, index, start, size))
+        if status.fault == abi.NOT_MAPPED:
+            detail = f"the buffers of rank {sender} could not be mapped; pass algorithm='nccl'"
+            return Fault(Cause.RANGE, status.number, detail=detail)
         array = "x" if status.fault == abi.OUTSIDE_INPUT else "out"
         overlaps = status.fault == abi.OVERLAPPING
         detail = bad_slice(sender, index, array, start, size, overlaps=overlaps)

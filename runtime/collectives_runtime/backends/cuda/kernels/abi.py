@@ -43,7 +43,7 @@ STAMPS = 1 << 16
 STAMPS_BYTES = CACHE_LINE + STAMPS * 3 * PACKET
 
 DEADLINE, MISMATCH, OTHER_COUNT, OUTSIDE_INPUT, OUTSIDE_OUTPUT, OVERLAPPING = range(1, 7)
-SIDE_BY_SIDE = 7
+SIDE_BY_SIDE, NO_SUCH_EXPERT, NOT_MAPPED = range(7, 10)
 LOCKS, UNLOCKS = 1, 2
 #: A communicator of NCCL's remembers so many steps of graphs.
 REPLAY_SLOTS = 8192
@@ -158,6 +158,24 @@ class Table(ctypes.Structure):
         *fields(c_int64, "sender_places input_rows output_rows row_bytes"),
         ("own", c_int64 * MAX_KERNEL_RANKS * 4),
     )
+
+
+class TokenSizes(ctypes.Structure):
+    _fields_ = fields(
+        c_uint32, "tokens max_tokens top_k experts_per_rank row_bytes scale_bytes id_bytes unused"
+    )
+
+
+class Dispatch(TokenSizes):
+    _fields_ = fields(c_uint64 * 4, "inputs") + fields(c_uint64 * 6, "outputs")
+
+
+class Combine(TokenSizes):
+    _fields_ = fields(c_uint64 * 2, "inputs outputs")
+
+
+class Extent(ctypes.Structure):
+    _fields_ = fields(c_uint32, "rows row_bytes")
 
 
 class Constant(ctypes.Structure):

@@ -24,6 +24,7 @@ from collectives_runtime.memory.foreign import Array
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.buckets import Bucket
 from collectives_runtime.ops.calls import Call
+from collectives_runtime.ops.experts import TokenRouting
 from collectives_runtime.ops.routes import FusedReduction, Reduction, Routing
 
 from . import abi
@@ -31,6 +32,7 @@ from .compiler import KernelVariant
 from .launches import LaunchAddresses, Peers, arguments_for, variant_for
 from .ragged import RaggedThunk, fits_ragged_kernel, ragged_variant
 from .thunks import KernelThunk, ListThunk
+from .tokens import exchange_arguments, exchange_kernel
 from .workspace import PeerMemory
 
 
@@ -94,6 +96,16 @@ class KernelBackend(Backend):
         kernel = self._launches(call, routing, dimensions)
         return ListThunk.fused(kernel, routing.epilogue, self._memory)
 
+    def prepare_tokens(
+        self, call: Call, routing: TokenRouting, dimensions: LaunchDimensions
+    ) -> Thunk:
+        peers = self.peer_memory.peers
+        variant, name = exchange_kernel(routing, dimensions.algorithm, peers)
+        launch = _launcher_of(variant, dimensions, self._order, name)
+        arguments, table = exchange_arguments(call, routing, peers)
+        kernel = self._thunk_of([launch(arguments, table)], dimensions)
+        return ListThunk(kernel, [table], routing.counts, self._memory)
+
     def allocate(self, nbytes: int) -> Array | None:
         if not self.is_open:
             return None
@@ -120,9 +132,11 @@ class KernelBackend(Backend):
         variant = replace(variant_for(call, routing, dimensions, peers), listed=bool(members))
         launch = _launcher_of(variant, dimensions, self._order)
         every = arguments_for(call, routing, dimensions, peers)
+        return self._thunk_of([launch(arguments, *members) for arguments in every], dimensions)
+
+    def _thunk_of(self, launches: Sequence[Launcher], dimensions: LaunchDimensions) -> KernelThunk:
         shakes_hands = dimensions.kernel and dimensions.kernel.shakes_hands
         translation = self.peer_memory.translation if shakes_hands else None
-        launches = [launch(arguments, *members) for arguments in every]
         return KernelThunk(launches, self._memory, self._health.recorder, translation)
 
 
@@ -134,11 +148,11 @@ def ragged_thunk(
 
 
 def _launcher_of(
-    variant: KernelVariant, dimensions: LaunchDimensions, order: DeviceOrder
+    variant: KernelVariant, dimensions: LaunchDimensions, order: DeviceOrder, name: str = ""
 ) -> Callable[..., Launcher]:
     """Loads the kernel, and gives a function of its arguments."""
     kernels, grid = order.memory.kernels, (dimensions.blocks or 1, dimensions.threads or 1)
-    function = kernels.function(variant)
+    function = kernels.function(variant, name)
     return partial(_OnWorkspace, order.queue, function, *grid, early=kernels.launches_early)
 
 

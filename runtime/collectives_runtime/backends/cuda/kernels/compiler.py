@@ -31,6 +31,8 @@ class KernelVariant:
     ranks: int = 1
     element: str = "u8"
     operator: str = "SUM"
+    #: The type to which sums of tokens are rounded.
+    result: str = "float"
     scatter: bool = False
     checked: bool = True
     #: Whether it takes the members of a bucket.
@@ -67,6 +69,7 @@ class KernelVariant:
             "PEER_ATOMICS": int(self.peer_atomics),
             "ELEMENT": self.element,
             "OPERATOR": self.operator,
+            "RESULT": self.result,
             "SCATTER": int(self.scatter),
             "CHECKED": int(self.checked),
             "LISTED": int(self.listed),

@@ -82,12 +82,12 @@ class KernelThunk(Thunk):
 
 
 class ListThunk(Thunk):
-    """A kernel that finds its arrays in a table: a bucket's members, or an epilogue's arrays."""
+    """A kernel that finds its arrays in a table, such as that of a bucket's members."""
 
     def __init__(
         self,
         kernel: KernelThunk,
-        tables: Sequence[abi.List | abi.EpilogueArrays],
+        tables: Sequence[abi.List | abi.EpilogueArrays | abi.TokenSizes],
         counts: tuple[int, int],
         memory: Memory,
     ) -> None:

@@ -90,19 +90,20 @@ static enum launch_outcome launch_packed(struct launcher *launcher, struct launc
   return outcome != LAUNCHED || start(&self->unpack, call->stream) ? outcome : FAILED;
 }
 
-// A kernel that goes over the result of `inner`, in place.
-struct finishing_launcher {
+// A local kernel beside `inner`. A list's launcher around it gives it the call's arrays.
+struct adjoining_launcher {
   struct launcher launcher, *inner;
-  // Two of the kernel's arguments.
-  char **source, **target;
   struct kernel kernel;
+  // One that precedes it is launched again if `inner` declines.
+  int precedes;
 };
 
-static enum launch_outcome launch_finishing(struct launcher *launcher, struct launch *call) {
-  struct finishing_launcher *self = (struct finishing_launcher *)launcher;
+static enum launch_outcome launch_adjoining(struct launcher *launcher, struct launch *call) {
+  struct adjoining_launcher *self = (struct adjoining_launcher *)launcher;
+  if (self->precedes && !start(&self->kernel, call->stream)) return DECLINED;
   enum launch_outcome outcome = self->inner->launch(self->inner, call);
-  *self->source = *self->target = call->out->address;
-  return outcome != LAUNCHED || start(&self->kernel, call->stream) ? outcome : FAILED;
+  if (outcome != LAUNCHED || self->precedes) return outcome;
+  return start(&self->kernel, call->stream) ? LAUNCHED : FAILED;
 }
 
 // The end of ragged.cu's Table, in rows.
@@ -190,11 +191,11 @@ PyObject *for_kernel(PyObject *Py_UNUSED(module), PyObject *none, PyObject *keyw
   return as_capsule(&self, sizeof self, keywords);
 }
 
-PyObject *for_finishing(PyObject *Py_UNUSED(module), PyObject *arguments) {
-  struct finishing_launcher self = {.launcher = {launch_finishing}};
+PyObject *for_adjoining(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  struct adjoining_launcher self = {.launcher = {launch_adjoining}};
   PyObject *owner;
-  if (!PyArg_ParseTuple(arguments, "O&O&O&O&O", as_launcher, &self.inner, ADDRESS(source),
-                        ADDRESS(target), as_kernel, &self.kernel, &owner))
+  if (!PyArg_ParseTuple(arguments, "O&O&pO", as_launcher, &self.inner, as_kernel, &self.kernel,
+                        &self.precedes, &owner))
     return NULL;
   return capsule_of_copy(&self, sizeof self, arguments);
 }

@@ -59,10 +59,10 @@ def dividing(summing: object, result: ArrayInfo, ranks: int, order: DeviceOrder)
     """A launcher that follows the launcher `summing` with a division of its result."""
     kernels, form = order.memory.kernels, simplest_form(result.dtype, "avg")[0]
     count = result.nbytes // form.itemsize
-    arguments = list(map(ctypes.c_uint64, (0, 0, 1, count, ranks)))
-    kernel = kernels.launcher(kernels.load_fold(form, "avg"), count, *arguments)
-    arrays = map(ctypes.addressof, arguments[:2])
-    return native.for_finishing(summing, *arrays, kernel.addresses, kernel)
+    out, *sizes = map(ctypes.c_uint64, (0, 1, count, ranks))
+    kernel = kernels.launcher(kernels.load_fold(form, "avg"), count, out, out, *sizes)
+    divided = native.for_adjoining(summing, kernel.addresses, False, kernel)
+    return native.for_list(divided, 0, 1, 0, ctypes.addressof(out))
 
 
 class Converting(Thunk):

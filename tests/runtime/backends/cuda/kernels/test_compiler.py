@@ -17,6 +17,9 @@ pytest.importorskip("cuda.bindings.nvrtc")
 NAMES = sorted(path.stem for path in SOURCES.glob("*.cu"))
 #: These are compiled with an epilogue.
 FUSED = {("one_shot", 80), ("two_shot", 90), ("two_shot_push", 100)}
+#: A kernel of each file that has none of its own name.
+OTHER_NAMES = {"setup": "greet_peers", "wire": "from_wire", "row_steps": "sum_rows"}
+OTHER_NAMES |= {"tokens_push": "combine_tokens", "tokens_direct": "combine_tokens"}
 
 
 def is_cubin_of(cubin, name):
@@ -32,8 +35,7 @@ def test_every_kernel_compiles(name, architecture, ranks):
     if name == "epilogue" or (name, architecture) in FUSED:
         epilogue = rms_norm(1000, BFLOAT16, BFLOAT16, 1e-6)
         module = replace(module, scatter=False, epilogue=epilogue, spans_blocks=ranks == 2)
-    kernel = {"setup": "greet_peers", "wire": "from_wire"}.get(name, name)
-    assert is_cubin_of(compile_module(module, architecture), kernel)
+    assert is_cubin_of(compile_module(module, architecture), OTHER_NAMES.get(name, name))
 
 
 @pytest.mark.parametrize(("index", "dtype"), list(enumerate(REDUCIBLE)), ids=str)

@@ -34,7 +34,8 @@ struct Workspace {
 };
 static_assert(sizeof(Workspace) <= WORKSPACE_BYTES);
 
-// A slice of a ragged call that was refused. Its index is the sender's.
+// A slice of a ragged call that was refused. Its index is the sender's. Of a token that was refused,
+// the last two are its id and the number of experts.
 struct Refused {
   i64 sender, index;
   i64 start;  // or the size that was expected
@@ -63,7 +64,7 @@ struct Status {
   }
 };
 constexpr u64 DEADLINE = 1, MISMATCH = 2, OTHER_COUNT = 3, OUTSIDE_INPUT = 4, OUTSIDE_OUTPUT = 5,
-              OVERLAPPING = 6, SIDE_BY_SIDE = 7;
+              OVERLAPPING = 6, SIDE_BY_SIDE = 7, NO_SUCH_EXPERT = 8, NOT_MAPPED = 9;
 
 // What this rank has to do with one position of the group, which may be its own. In a reduction,
 // the piece that is sent is the slice which that position reduces, and its total is what returns.

@@ -1,0 +1,97 @@
+"""The memory of a `moe_all_to_all`: one allocation that peers map, and the arrays in it."""
+
+import sys
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
+
+from collectives_runtime.algorithms.launch_dimensions import CACHE_LINE
+from collectives_runtime.memory.tensors import is_tensor
+from collectives_runtime.memory.windows import owner_of
+from collectives_runtime.ops.calls import ArrayInfo, Call
+from collectives_runtime.ops.experts import (
+    INT32,
+    ExpertDispatch,
+    ExpertOptions,
+    Operands,
+    check_combine,
+    check_dispatch,
+)
+from collectives_runtime.ops.numerics import FLOAT8, FLOAT32
+
+from .communicator import Communicator
+
+#: By the names that ops/experts.py gives them. They are tensors if the call's are.
+Arrays = dict[str, Any]
+
+
+class TokenBuffers:
+    def __init__(self, communicator: Communicator, experts: ExpertOptions) -> None:
+        """Collective. It also opens the back end and loads its kernels, so a graph can hold the
+        first calls."""
+        self._communicator, self._memory, self.experts = communicator, communicator.memory, experts
+        choices = [ArrayInfo((0, experts.top_k), dtype) for dtype in (INT32, FLOAT32)]
+        x, float8 = (ArrayInfo((0, experts.hidden), dtype) for dtype in (experts.dtype, FLOAT8[0]))
+        scales = ArrayInfo((0, experts.most_scale_bytes), np.dtype("uint8"))
+        plain = check_dispatch(experts, [x, *choices])
+        scaled = check_dispatch(experts, [float8, *choices, scales])
+        communicator.plan(plain)  # which checks the algorithm before anything is sent
+        communicator.agree_on("moe_all_to_all", f"{experts}, algorithm={experts.algorithm}")
+        for call in plain, check_combine(experts, 0, experts.results):
+            communicator.plan_ahead(call)
+        nbytes = max(sum(map(_room, self._contents(call).values())) for call in (plain, scaled))
+        self._bytes = communicator.empty(nbytes, "uint8")
+        self._arrays: dict[Hashable, tuple[Arrays, tuple[Any, ...]]] = {}
+        self._outboxes: dict[bool, Any] = {}
+
+    def for_dispatch(self, call: Call, x: Any) -> tuple[Arrays, tuple[Any, ...]]:
+        """All the arrays, and those among them that are the call's results."""
+        key = call.fingerprint, is_tensor(owner_of(x))
+        if key not in self._arrays:
+            arrays, start = {"outbox": self.outbox_for(x)}, 0
+            for name, info in self._contents(call).items():
+                arrays.setdefault(name, self._view(start, info, x))
+                start += _room(info)
+            outs = tuple(arrays[name] for name in ExpertDispatch(self.experts).named_results(call))
+            self._arrays[key] = {"results": arrays["outbox"], **arrays}, outs
+        return self._arrays[key]
+
+    def outbox_for(self, like: Any) -> Any:
+        if (key := is_tensor(owner_of(like))) not in self._outboxes:
+            self._outboxes[key] = self._view(0, self.experts.outbox, like)
+        return self._outboxes[key]
+
+    def new_result(self, like: Any, tokens: int) -> Any:
+        shape, memory = (tokens, self.experts.hidden), self._memory
+        if is_tensor(owner_of(like)):
+            return memory.result_for(like, shape, self.experts.dtype)
+        with memory.streams.scope(()):
+            return memory.allocate(shape, self.experts.dtype)
+
+    def free(self) -> None:
+        """Collective, unless the group has ended, and let go of them."""
+        if self._communicator.usable:
+            self._communicator.free(self._bytes)
+
+    def _contents(self, dispatch: Call) -> Operands:
+        """In the order in which they lie. Where the rows are not sorted, results are the outbox."""
+        experts = self.experts
+        results = {"results": experts.results} if experts.is_sorted else {}
+        return (
+            {"outbox": experts.outbox} | results | ExpertDispatch(experts).named_results(dispatch)
+        )
+
+    def _view(self, start: int, info: ArrayInfo, like: Any) -> Any:
+        raw = self._bytes[start : start + info.nbytes]
+        if not is_tensor(owner_of(like)):
+            return self._memory.view_as(raw, *info)
+        torch = sys.modules["torch"]
+        # No stream has to wait for another, which a capture would not allow.
+        capsule = raw.__dlpack__(stream=-1 if self._memory.is_device else None)
+        with torch.inference_mode(False):  # it outlives the mode of this call
+            return torch.from_dlpack(capsule).view(getattr(torch, info.dtype.name)).view(info.shape)
+
+
+def _room(info: ArrayInfo) -> int:
+    return info.nbytes + -info.nbytes % CACHE_LINE

@@ -1,0 +1,311 @@
+"""Expert dispatch and combine.
+
+The exchange between ranks knows one layout: a rank's inbox has a slot for each token of each rank.
+A rank sorts its inbox by expert, and weighs the experts' results, in steps of its own.
+"""
+
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from collectives_runtime.arguments import as_int, one_of
+from collectives_runtime.errors import ArgumentError
+
+from .calls import ArrayInfo, Call, OpSpec
+from .numerics import BFLOAT16, FLOAT8, FLOAT32, as_dtype
+from .routes import Routing
+from .row_steps import RowStep, count_by_expert, place_by_expert, scatter_rows, sum_rows
+from .uneven import rows_of
+
+INT32 = np.dtype("int32")
+_RESULT_TYPES = np.dtype("float16"), BFLOAT16, FLOAT32
+#: Kernels count rows, ids, and the bytes of a row in 32 bits.
+_MOST_ROWS, _MOST_HIDDEN = 2**31 - 1, 2**28
+
+#: In the order of a call's operands.
+Operands = dict[str, ArrayInfo]
+
+
+@dataclass(frozen=True, eq=False)
+class ExpertOptions:
+    """What the ranks of a `moe_all_to_all` agree on."""
+
+    num_experts: int
+    top_k: int
+    max_tokens: int
+    hidden: int
+    dtype: np.dtype
+    layout: str
+    align: int
+    algorithm: str
+    group_size: int
+    #: Of the call that made it, which tells it from others.
+    number: int
+
+    @property
+    def per_rank(self) -> int:
+        return self.num_experts // self.group_size
+
+    @property
+    def slots(self) -> int:
+        return self.group_size * self.max_tokens
+
+    @property
+    def is_sorted(self) -> bool:
+        return self.layout == "expert"
+
+    @property
+    def rows(self) -> int:
+        """Of `got.tokens`, with room for any routing."""
+        if not self.is_sorted:
+            return self.slots
+        most = self.slots * min(self.top_k, self.per_rank) + self.per_rank * (self.align - 1)
+        return most - most % self.align
+
+    @property
+    def most_scale_bytes(self) -> int:
+        """Of a token. They take the room that float8 leaves."""
+        return max(self.hidden, 256)
+
+    @property
+    def results(self) -> ArrayInfo:
+        return ArrayInfo((self.rows, self.hidden), self.dtype)
+
+    @property
+    def outbox(self) -> ArrayInfo:
+        """What goes back, by slot. A sum of several experts' rows is not rounded on its way."""
+        return ArrayInfo((self.slots, self.hidden), FLOAT32) if self.is_sorted else self.results
+
+    @property
+    def tables(self) -> Operands:
+        """What a dispatch leaves besides rows."""
+        choices = self.slots, self.top_k
+        return {
+            "inbox_ids": ArrayInfo(choices, INT32),
+            "inbox_weights": ArrayInfo(choices, FLOAT32),
+            # A token's slot at each position, and each slot's own number; -1 where no row travels.
+            "went": ArrayInfo((self.max_tokens, self.group_size), INT32),
+            "came": ArrayInfo((self.slots, 1), INT32),
+            "places": ArrayInfo(choices, INT32),
+            "counts": ArrayInfo((self.per_rank,), INT32),
+            "offsets": ArrayInfo((self.per_rank,), INT32),
+        }
+
+    def __str__(self) -> str:
+        names = "num_experts", "top_k", "max_tokens", "hidden", "dtype", "layout", "align"
+        return ", ".join(f"{name}={getattr(self, name)}" for name in names)
+
+
+def check_experts(
+    *, dtype: Any, layout: Any, algorithm: Any, group_size: int, number: int, **sizes: Any
+) -> ExpertOptions:
+    experts = ExpertOptions(
+        **{name: as_int(value, name, minimum=1) for name, value in sizes.items()},
+        dtype=as_dtype(dtype),
+        layout=one_of(layout, ("rank", "expert"), "layout"),
+        algorithm=algorithm,
+        group_size=group_size,
+        number=number,
+    )
+    if experts.num_experts % group_size:
+        raise ArgumentError(
+            f"{experts.num_experts} experts do not split evenly over {group_size} ranks; "
+            f"use a multiple of {group_size}"
+        )
+    if experts.dtype not in _RESULT_TYPES:
+        raise ArgumentError(
+            f"dtype is {experts.dtype}; use float16, bfloat16 or float32. It is that of the "
+            "results, also where float8 is dispatched"
+        )
+    if experts.align > 1 and not experts.is_sorted:
+        raise ArgumentError("align places each expert's rows; drop it, or pass layout='expert'")
+    most = max(experts.rows, experts.slots * experts.top_k, experts.num_experts)
+    if most > _MOST_ROWS or experts.hidden > _MOST_HIDDEN:
+        raise ArgumentError(f"{experts} is too large for 32-bit indices; ask for less")
+    return experts
+
+
+class OwnStep(NamedTuple):
+    step: RowStep
+    #: Its arrays, as indices in the call's inputs and then its results.
+    operands: tuple[int, ...]
+
+
+class TokenRouting(Routing):
+    """Rows go where their experts are, or come back and are added. So it has no `link`."""
+
+    def __init__(
+        self,
+        experts: ExpertOptions,
+        tokens: int,
+        rows: Sequence[ArrayInfo],
+        counts: tuple[int, int],
+        *,
+        returns: bool,
+    ) -> None:
+        """`rows` are the arrays of which a token has a row on the wire. The exchange takes so many
+        `counts` of the call's first inputs and results."""
+        super().__init__(experts.group_size, 0, lambda source, target: None, clears=False)
+        self.experts, self.tokens, self.counts, self.returns = experts, tokens, counts, returns
+        self.row_bytes = [ArrayInfo(shape[1:], dtype).nbytes for shape, dtype in rows]
+
+
+@dataclass(frozen=True)
+class ExpertSpec(OpSpec):
+    """Its results are the buffers of a `moe_all_to_all`, of which peers map the first ones."""
+
+    is_uneven = routes_tokens = fans_out = has_several_results = needs_out = True
+
+    experts: ExpertOptions
+
+    @abstractmethod
+    def named_inputs(self, call: Call) -> Operands: ...
+
+    @abstractmethod
+    def named_results(self, call: Call) -> Operands: ...
+
+    @abstractmethod
+    def own_steps(self, call: Call, position: int) -> list[OwnStep]:
+        """They follow a dispatch's exchange, and precede a combine's."""
+
+    def results(self, call: Call, position: int) -> tuple[ArrayInfo, ...]:
+        return tuple(self.named_results(call).values())
+
+    def operand_name(self, call: Call, side: str, index: int) -> str:
+        return list(self.named_inputs(call) if side == "x" else self.named_results(call))[index]
+
+    def _step(
+        self, call: Call, function: Callable[..., None], names: str, *numbers: int
+    ) -> OwnStep:
+        operands = self.named_inputs(call) | self.named_results(call)
+        arrays = tuple(operands[name] for name in names.split())
+        indices = tuple(map(list(operands).index, names.split()))
+        return OwnStep(RowStep(function, arrays, numbers), indices)
+
+    def _spelled(self, call: Call, arrays: Sequence[object]) -> str:
+        origin = f"moe_all_to_all of call {self.experts.number}"
+        return self.spell(call, [*map(str, arrays), origin], {})
+
+
+class ExpertDispatch(ExpertSpec):
+    name = "dispatch"
+    INPUTS = "x", "expert_ids", "weights", "scales"
+
+    def named_inputs(self, call: Call) -> Operands:
+        return dict(zip(self.INPUTS, call.operands, strict=False))
+
+    def named_results(self, call: Call) -> Operands:
+        def with_rows(names: Sequence[str], rows: int) -> Operands:
+            infos = (ArrayInfo((rows, *shape[1:]), dtype) for shape, dtype in _sent_rows(call))
+            return dict(zip(names, infos, strict=False))
+
+        experts, tables = self.experts, self.experts.tables
+        results = _picked(tables, "inbox_ids inbox_weights went came")
+        results |= with_rows(("inbox", "inbox_scales"), experts.slots)
+        if experts.is_sorted:
+            results |= tables | with_rows(("sorted", "sorted_scales"), experts.rows)
+        return results
+
+    def routing(self, call: Call, position: int) -> TokenRouting:
+        rows, tokens = _sent_rows(call), call.operand.shape[0]
+        counts = len(call.operands), 4 + len(rows)
+        return TokenRouting(self.experts, tokens, rows, counts, returns=False)
+
+    def own_steps(self, call: Call, position: int) -> list[OwnStep]:
+        if not self.experts.is_sorted:
+            return []
+        first, align = position * self.experts.per_rank, self.experts.align
+        copies = "inbox places sorted", "inbox_scales places sorted_scales"
+        return [
+            self._step(call, count_by_expert, "inbox_ids counts", first),
+            self._step(call, place_by_expert, "inbox_ids counts offsets places", first, align),
+            *(self._step(call, scatter_rows, names) for names in copies[: len(_sent_rows(call))]),
+        ]
+
+    def describe(self, call: Call, most_arrays: int | None = None) -> str:
+        return self._spelled(call, _sent_rows(call))
+
+    def signature(self, call: Call) -> str:
+        return self._spelled(call, list(map(rows_of, _sent_rows(call))))
+
+
+@dataclass(frozen=True)
+class ExpertCombine(ExpertSpec):
+    """It has no `results` among its inputs if the experts have written them in the outbox."""
+
+    name = "combine"
+    INPUTS = "went", "came", "results", "places", "inbox_weights"
+
+    tokens: int
+
+    def named_inputs(self, call: Call) -> Operands:
+        return dict(zip(self.INPUTS, call.operands, strict=False))
+
+    def named_results(self, call: Call) -> Operands:
+        out = ArrayInfo((self.tokens, self.experts.hidden), self.experts.dtype)
+        return {"got.results": self.experts.outbox, "out": out}
+
+    def routing(self, call: Call, position: int) -> TokenRouting:
+        return TokenRouting(self.experts, self.tokens, [self.experts.outbox], (2, 2), returns=True)
+
+    def own_steps(self, call: Call, position: int) -> list[OwnStep]:
+        if self.experts.is_sorted:
+            return [self._step(call, sum_rows, "results places inbox_weights got.results")]
+        if "results" in self.named_inputs(call):
+            return [self._step(call, scatter_rows, "results came got.results")]
+        return []
+
+    def describe(self, call: Call, most_arrays: int | None = None) -> str:
+        return self._spelled(call, [self.named_results(call)["out"]])
+
+    def signature(self, call: Call) -> str:
+        return self._spelled(call, [])
+
+
+def check_dispatch(experts: ExpertOptions, inputs: Sequence[ArrayInfo]) -> Call:
+    x, ids, weights, *scales = inputs
+    if x.shape[1:] != (experts.hidden,):
+        raise ArgumentError(f"x is {x}; give it the shape (tokens, {experts.hidden})")
+    if (tokens := x.shape[0]) > experts.max_tokens:
+        raise ArgumentError(
+            f"x has {tokens} tokens, and max_tokens is {experts.max_tokens}; dispatch them in "
+            "parts, or make a moe_all_to_all for more"
+        )
+    if x.dtype not in (FLOAT8 if scales else (experts.dtype,)):
+        raise ArgumentError(f"x is {x}; pass {experts.dtype} without scales, or float8 with them")
+    choices = tokens, experts.top_k
+    if ids.shape != choices or ids.dtype not in (INT32, np.dtype("int64")):
+        raise ArgumentError(f"expert_ids is {ids}; pass int32 or int64 of shape {choices}")
+    if weights != (choices, FLOAT32):
+        raise ArgumentError(f"weights is {weights}; pass float32 of shape {choices}")
+    for info in scales:
+        row = ArrayInfo(info.shape[1:], as_dtype(info.dtype))
+        if info.shape[:1] != (tokens,) or not 0 < row.nbytes <= experts.most_scale_bytes:
+            raise ArgumentError(
+                f"scales is {info}; give it a row of 1 to {experts.most_scale_bytes} bytes for "
+                f"each of the {tokens} tokens"
+            )
+    return Call(ExpertDispatch(experts), tuple(inputs), experts.group_size, {}, experts.algorithm)
+
+
+def check_combine(experts: ExpertOptions, tokens: int, results: ArrayInfo | None = None) -> Call:
+    """`results` is None if they are in the outbox."""
+    if results and results != experts.results:
+        raise ArgumentError(f"results is {results}; pass {experts.results}, as got.results is")
+    inputs = _picked(experts.tables, "went came") | ({"results": results} if results else {})
+    if experts.is_sorted:
+        inputs |= _picked(experts.tables, "places inbox_weights")
+    spec = ExpertCombine(experts, tokens)
+    return Call(spec, tuple(inputs.values()), experts.group_size, {}, experts.algorithm)
+
+
+def _sent_rows(dispatch: Call) -> tuple[ArrayInfo, ...]:
+    """`x`, and any scales."""
+    return dispatch.operands[::3]
+
+
+def _picked(operands: Mapping[str, ArrayInfo], names: str) -> Operands:
+    return {name: operands[name] for name in names.split()}

@@ -1,0 +1,47 @@
+"""Which kernel takes tokens to their experts, and on what grid."""
+
+import pytest
+
+from collectives_runtime.algorithms.choice import parts_on_gpus
+from collectives_runtime.algorithms.topology import Topology
+from collectives_runtime.errors import ArgumentError
+from collectives_runtime.ops.experts import check_combine, check_experts
+
+SHARED = Topology(link="shared", ranks_per_gpu=4)
+
+
+def dimensions(topology, max_tokens, tokens=0, hidden=7168, algorithm="auto"):
+    sizes = {"num_experts": 8, "top_k": 2, "max_tokens": max_tokens, "hidden": hidden, "align": 1}
+    experts = check_experts(
+        **sizes, dtype="bfloat16", layout="rank", algorithm=algorithm, group_size=4, number=1
+    )
+    (found,) = parts_on_gpus(check_combine(experts, tokens), (0, 1, 2, 3), topology)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("topology", "max_tokens", "algorithm", "blocks"),
+    [
+        (SHARED, 1, "token-push", 4),
+        (SHARED, 32, "token-push", 33),
+        (SHARED, 64, "token-direct", 33),
+        (SHARED, 4096, "token-direct", 33),
+        (Topology(), 32, "token-push", 32),
+        (Topology(), 64, "token-direct", 32),
+        (Topology(), 4096, "token-direct", 32),
+        (Topology(peer_atomics=False), 1, "token-direct", 4),
+        (Topology(link="pcie"), 1, "nccl", None),
+        (Topology(hosts=(0, 0, 1, 1)), 1, "nccl", None),
+    ],
+)
+def test_all_ranks_choose_alike_whatever_their_tokens(topology, max_tokens, algorithm, blocks):
+    found = dimensions(topology, max_tokens)
+    assert (found.algorithm, found.blocks) == (algorithm, blocks)
+    assert dimensions(topology, max_tokens, tokens=max_tokens) == found
+
+
+@pytest.mark.parametrize(("max_tokens", "hidden"), [(65, 8), (64, 16384)])
+def test_a_push_takes_no_more_than_its_header_and_the_mailbox_hold(max_tokens, hidden):
+    assert dimensions(SHARED, max_tokens, hidden=hidden).algorithm == "token-direct"
+    with pytest.raises(ArgumentError, match="up to 64, and 7 MiB"):
+        dimensions(SHARED, max_tokens, hidden=hidden, algorithm="token-push")

@@ -1,0 +1,141 @@
+"""The kernels of expert dispatch and combine, on CPU threads, under simulated ranks."""
+
+import ctypes
+import threading
+import time
+from itertools import product
+
+import numpy as np
+import pytest
+
+import collectives as cc
+from collectives_runtime.backends.cuda.kernels import abi
+from collectives_runtime.backends.cuda.kernels.tokens import StepLaunch, adjoined
+from collectives_runtime.backends.simulated import SimulatedBackend
+from collectives_runtime.groups import planner
+from collectives_runtime.memory.host import HostKernels
+from tests.support.emulator import EmulatedGroup, EmulatedLaunch, load
+from tests.support.experts import ROUTINGS, Layer, options
+
+ALGORITHMS = ["token-push", "token-direct"]
+#: Or each rank would compile every kernel.
+_compiling = threading.Lock()
+
+
+def bound(step):
+    with _compiling:
+        function = load(step.variant, step.name)
+    blocks, threads = step.grid
+    is_sorting = step.name.endswith("by_expert")
+    return EmulatedLaunch(function, blocks if is_sorting else 2, min(threads, 64), *step.arguments)
+
+
+def load_row_step(kernels, step):
+    def run(*arrays):
+        addresses = [ctypes.c_uint64(array.ctypes.data) for array in arrays]
+        bound(StepLaunch.of(step, addresses)).launch()
+
+    return run
+
+
+@pytest.fixture
+def emulate(monkeypatch):
+    """Gives an EmulatedGroup of 3, whose kernels simulated ranks then use."""
+
+    def start(algorithm, **settings):
+        def prepare_tokens(backend, call, routing, dimensions):
+            health = backend._bootstrap.health
+            with _compiling:
+                return gpus.token_exchange(call, routing, algorithm, health.rank, health.recorder)
+
+        gpus = EmulatedGroup(3, **settings)
+        gpus.mapped = [True] * 3
+        monkeypatch.setattr(SimulatedBackend, "prepare_tokens", prepare_tokens)
+        return gpus
+
+    monkeypatch.setattr(HostKernels, "load_row_step", load_row_step)
+    monkeypatch.setattr(HostKernels, "adjoin", lambda _, *given: adjoined(*given, bound))
+    monkeypatch.setattr(planner, "DeferredResults", lambda scheduler, *_: scheduler)
+    return start
+
+
+def on_ranks(given, work):
+    def rank(world):
+        with world.moe_all_to_all(**given) as moe:
+            world.barrier()  # all have compiled
+            return work(world, moe)
+
+    return cc.simulate(rank, 3, timeout=200)
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "changes"),
+    [
+        *product(ALGORITHMS, [{"hidden": 1096}, {"hidden": 7, "top_k": 35, "max_tokens": 40}]),
+        ("token-push", {"hidden": 264, "layout": "expert", "align": 4, "max_tokens": 25}),
+        ("token-push", {"hidden": 5, "layout": "expert"}),
+    ],
+    ids=str,
+)
+def test_random_routings_match_plain_loops(emulate, algorithm, changes):
+    gpus, given = emulate(algorithm), options(3, **changes)
+    most = given["max_tokens"]
+    layers = [Layer(3, given, seed, routing) for seed, routing in enumerate(ROUTINGS)]
+    layers += [Layer(3, given, 3, tokens=[most, 0, 1]), Layer(3, given, 4, scales=(5,))]
+
+    def work(world, moe):
+        return [layer.wrong_on(world, moe, in_place=at % 2) for at, layer in enumerate(layers)]
+
+    assert on_ranks(given, work) == [[set()] * len(layers)] * 3
+    assert not any(status.fault for status in gpus.statuses)
+
+
+@pytest.mark.parametrize("layout", ["rank", "expert"])
+def test_a_rank_s_own_kernels_serve_the_way_through_nccl(emulate, layout):
+    given = options(3, layout=layout)
+    layers = Layer(3, given, 0, tokens=[9, 0, 1]), Layer(3, given, 1, scales=())
+    wrong = on_ranks(given, lambda world, moe: [layer.wrong_on(world, moe) for layer in layers])
+    assert wrong == [[set(), set()]] * 3
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_a_slow_rank_s_got_outlasts_the_others_next_dispatch(emulate, algorithm):
+    emulate(algorithm)
+    first, second = (Layer(3, options(3), seed, tokens=[9] * 3) for seed in range(2))
+
+    def work(world, moe):
+        got = moe.dispatch(*first.inputs[world.rank])
+        time.sleep(0.1 * (world.rank == 1))
+        return first.wrong_in(got, world.rank) | second.wrong_on(world, moe)
+
+    assert on_ranks(options(3), work) == [set()] * 3
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("expert", [-2, 9, 2**32])
+def test_an_id_out_of_range_names_its_token(emulate, algorithm, expert):
+    gpus, layer = emulate(algorithm, timeout=0.02), Layer(3, options(3), 0, tokens=[9] * 3)
+    layer.inputs[1][1][5, 2] = expert
+    gpus.statuses[1].timeout_ns *= 1000
+    on_ranks(options(3), lambda world, moe: moe.dispatch(*layer.inputs[world.rank]))
+    status = gpus.statuses[1]
+    assert (status.fault, *status.refused) == (abi.NO_SUCH_EXPERT, 1, 5, expert, 9)
+
+
+def test_buffers_that_are_not_mapped_fail_the_call(emulate):
+    gpus, layer = emulate("token-direct"), Layer(3, options(3), 0)
+    gpus.mapped[2] = False
+    on_ranks(options(3), lambda world, moe: moe.dispatch(*layer.inputs[world.rank]))
+    assert {(status.fault, status.refused[0]) for status in gpus.statuses} == {(abi.NOT_MAPPED, 2)}
+
+
+def test_results_that_are_not_due_fail_the_call_and_do_not_stay_in_the_mailbox(emulate):
+    gpus, layer = emulate("token-push"), Layer(3, options(3), 0, "all to the last expert", [9] * 3)
+
+    def work(world, moe):
+        got = moe.dispatch(*layer.inputs[world.rank])
+        got._arrays["went"][4] = np.where(world.rank == 0, -1, got._arrays["went"][4])
+        moe.combine(got.results, got)
+
+    on_ranks(options(3), work)
+    assert [status.fault for status in gpus.statuses] == [abi.MISMATCH, 0, 0]
