@@ -6,15 +6,18 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from collectives.soak.buffers import VERSIONS
 from collectives.soak.operands import SoakOperands
 from collectives_runtime.ops.epilogues import rms_norm, run_with_numpy
-from collectives_runtime.ops.numerics import FLOAT32
+from collectives_runtime.ops.numerics import BFLOAT16, FLOAT32
 
 #: A call that still takes `algorithm` and `async_op`.
 Bound = Callable[..., Any]
 
 #: One fits a part of a warp, and one may span blocks.
 _NORM_WIDTHS = 27, 2100
+#: Of experts. The tokens of 8 ranks fill several warps.
+_HIDDEN, _TOP_K, _EXPERTS_PER_RANK, _MAX_TOKENS = 264, 3, 2, 12
 
 
 def _all_reduce(o: SoakOperands) -> Bound:
@@ -101,6 +104,39 @@ def _ragged_all_to_all(o: SoakOperands) -> Bound:
     return partial(o.group.ragged_all_to_all, x, out, *indices)
 
 
+def _experts(o: SoakOperands) -> Bound:
+    """They give back what they get. Each version has another routing."""
+    layout = ("rank", "expert")[o.elements % 2]
+    num_experts = _EXPERTS_PER_RANK * o.size
+    moe = o.moe_all_to_all(
+        num_experts=num_experts,
+        top_k=_TOP_K,
+        max_tokens=_MAX_TOKENS,
+        hidden=_HIDDEN,
+        dtype=BFLOAT16,
+        layout=layout,
+    )
+    tokens = o.counts(uneven=True)[o.me] % (_MAX_TOKENS + 1)
+
+    def rows(width: int, dtype: np.dtype) -> np.ndarray:
+        return o.draw(_MAX_TOKENS * width, dtype)[o.me].reshape(VERSIONS, -1, width)[:, :tokens]
+
+    x, weights = rows(_HIDDEN, BFLOAT16), rows(_TOP_K, FLOAT32)
+    ids = rows(_TOP_K, np.dtype("int32")) % (num_experts + 1) - 1
+    factors = (weights * (ids >= 0)).sum(axis=2)
+    if layout == "rank":
+        factors = sum((ids // _EXPERTS_PER_RANK == owner).any(axis=2) for owner in range(o.size))
+    y = (x.astype(FLOAT32) * factors[:, :, None].astype(FLOAT32)).astype(BFLOAT16)
+    inputs = [o.given(a.reshape(VERSIONS, -1)).reshape(a.shape[1:]) for a in (x, ids, weights)]
+    out = o.result(y.reshape(VERSIONS, -1)).reshape(y.shape[1:])
+
+    def call(algorithm: str) -> None:
+        got = moe.dispatch(*inputs)
+        moe.combine(got.tokens, got, out)
+
+    return call
+
+
 def _broadcast(o: SoakOperands) -> Bound:
     data = o.draw(o.elements)
     x, out = o.perhaps_in_place(data[o.me], data[o.root])
@@ -151,6 +187,7 @@ class _Kind(NamedTuple):
     weight: int
     #: The GPU kernels that it may ask for by name.
     kernels: tuple[str, ...] = ()
+    always_blocks: bool = False
 
 
 _TOTALS, _MOVES = ("one-shot", "two-shot-push", "two-shot"), ("one-shot", "pull")
@@ -174,6 +211,7 @@ KINDS = {
     "uneven scatter": _Kind(partial(_scatter, uneven=True), 1),
     "uneven all_to_all": _Kind(partial(_all_to_all, uneven=True), 1),
     "ragged_all_to_all": _Kind(_ragged_all_to_all, 2),
+    "dispatch and combine": _Kind(_experts, 3, ("token-direct",), always_blocks=True),
     "exchange": _Kind(_exchange, 4),
     "send and recv": _Kind(_send_and_recv, 2),
 }

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from collectives.api.experts import MoeAllToAll
 from collectives.api.group import Group
 from collectives.soak.buffers import VERSIONS, CheckedBuffer
 
@@ -16,8 +17,16 @@ class SoakOperands:
     """What is drawn is the same on all members. Where an array lies is each rank's own choice."""
 
     def __init__(
-        self, step: "SoakStep", index: int, group: Group, buffer: CheckedBuffer, luck: random.Random
+        self,
+        step: "SoakStep",
+        index: int,
+        group: Group,
+        buffer: CheckedBuffer,
+        luck: random.Random,
+        moes: dict[object, MoeAllToAll],
     ) -> None:
+        """`moes` are those that earlier steps have made."""
+        self._moes, self._algorithm = moes, step.algorithm
         self.group, self.me, self.size = group, group.rank, group.size
         self.elements, self.op, self._dtype = step.elements, step.op, step.dtype
         self._index, self._buffer, self._own_luck = index, buffer, luck
@@ -36,6 +45,11 @@ class SoakOperands:
         if uneven:
             return self._shared_luck.integers(even, size=self.size, endpoint=True).tolist()
         return [even] * self.size
+
+    def moe_all_to_all(self, **options: Any) -> MoeAllToAll:
+        if (key := (self.group, self._algorithm, *options.values())) not in self._moes:
+            self._moes[key] = self.group.moe_all_to_all(**options, algorithm=self._algorithm)
+        return self._moes[key]
 
     def reduced(self, data: np.ndarray) -> np.ndarray:
         return (np.bitwise_xor if self.op == "xor" else np.add).reduce(data)

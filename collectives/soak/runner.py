@@ -9,6 +9,7 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from collectives.api.experts import MoeAllToAll
 from collectives.api.group import Group
 from collectives.soak.buffers import VERSIONS, CheckedBuffer
 from collectives.soak.host import HostSoaker
@@ -75,6 +76,7 @@ class _Rank:
                 self._groups[members] = cleanup.enter_context(group)
         self._ordinary = world.xp.empty(_BUFFER_BYTES, "uint8")
         self._mapped = {key: g.empty(_BUFFER_BYTES, "uint8") for key, g in self._groups.items()}
+        self._moes: dict[object, MoeAllToAll] = {}
 
     def run(self, seed: int, calls: int) -> Iterator[SoakOutcome]:
         """Yields this rank's outcome so far, at the same points on all ranks."""
@@ -87,6 +89,8 @@ class _Rank:
                 yield outcome
 
     def free(self) -> None:
+        for moe in self._moes.values():
+            moe.close()
         for members, memory in self._mapped.items():
             self._groups[members].free(memory)
 
@@ -146,7 +150,8 @@ class _Rank:
                 buffer = (
                     mapped[step.members] if step.is_mapped and luck.random() < 0.9 else ordinary
                 )
-                call = KINDS[step.kind].bind(SoakOperands(step, index, group, buffer, luck))
+                operands = SoakOperands(step, index, group, buffer, luck, self._moes)
+                call = KINDS[step.kind].bind(operands)
                 if call and step.lag is None:
                     actions.append(partial(call, algorithm=step.algorithm))
                 elif call and step.lag is not None:

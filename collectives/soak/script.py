@@ -64,7 +64,7 @@ def stretches(
     seed: int, calls: int, size: int, *, on_gpu: bool, has_kernels: bool
 ) -> Iterator[Stretch]:
     """Exactly `calls` calls. A shorter script is the start of a longer one, pass for pass."""
-    uncapturable = () if has_kernels else ("ragged_all_to_all",)
+    uncapturable = () if has_kernels else ("ragged_all_to_all", "dispatch and combine")
     for number in count():
         if not calls:
             return
@@ -101,6 +101,8 @@ def _steps(
             elements=max(1, nbytes // dtype.itemsize),
             algorithm=luck.choice(KINDS[kind].kernels) if names_kernel else "auto",
             is_mapped=luck.random() < 0.5,
-            lag=luck.randrange(4) if luck.random() < 0.05 else None,
+            lag=luck.randrange(4)
+            if luck.random() < 0.05 and not KINDS[kind].always_blocks
+            else None,
             seed=luck.getrandbits(64),
         )
