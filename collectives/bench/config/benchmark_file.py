@@ -20,6 +20,7 @@ _OTHER_KINDS = {
     "transformers": "training",
     "parallelism": "parallel",
     "rms_norms": "norms",
+    "experts": "experts",
 }
 
 

@@ -89,7 +89,7 @@ def _flashinfer(setup: NormSetup, method: str, variant: str) -> Prepared:
     job = setup.job
     if job.world.backend != "cuda":
         raise ArgumentError("FlashInfer needs GPUs")
-    call = load_shim("flashinfer").bind(job, setup.operands, variant, setup.capacity)
+    call = load_shim("flashinfer").bind_norm(job, setup.operands, variant, setup.capacity)
     return setup.prepared(method, call, lambda: {"ran": f"flashinfer {variant}"})
 
 

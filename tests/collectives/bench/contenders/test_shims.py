@@ -26,10 +26,10 @@ def test_another_release_of_flashinfer_is_refused_without_being_imported(tmp_pat
     (tmp_path / "flashinfer/__init__.py").write_text("raise SystemExit('imported')")
     monkeypatch.syspath_prepend(tmp_path)
     with pytest.raises(ArgumentError, match="this FlashInfer has no data/include"):
-        build.build_shim("bfloat16", 2, 90)
+        build.build_norms_shim("bfloat16", 2, 90)
     header.write_text("while (!ready) {}")
     with pytest.raises(ArgumentError, match=r"differs where its waits .* flashinfer-python=="):
-        build.build_shim("bfloat16", 2, 90)
+        build.build_norms_shim("bfloat16", 2, 90)
 
 
 @pytest.mark.skipif(
@@ -37,5 +37,5 @@ def test_another_release_of_flashinfer_is_refused_without_being_imported(tmp_pat
     reason="needs the GPU library FlashInfer, and nvcc",
 )
 def test_the_shim_compiles_and_reports_what_flashinfer_throws():
-    entry = load_shim("flashinfer").load_entry("bfloat16", 2, 90)
+    entry = load_shim("flashinfer").load_norm_entry("bfloat16", 2, 90)
     assert b"hidden_dim" in entry(*[None] * 7, 0, 2, 1, 4097, True, True, 1e-6)

@@ -1,0 +1,1 @@
+"""Timing expert dispatch and combine."""
