@@ -10,7 +10,6 @@ from tests.support.jobs import ROOT, run_job, run_python
 EXAMPLES = ROOT / "examples"
 SCRIPTS = [
     "data_parallel",
-    "expert_dispatch",
     "halo_exchange",
     "layerwise_reduce_scatter",
     "pipeline",
@@ -35,16 +34,10 @@ def test_on_any_back_end(world, main):
 
 
 @pytest.mark.parametrize("ranks", [1, 2, 9])
-@pytest.mark.parametrize("main", ["expert_dispatch", "halo_exchange", "pipeline"], indirect=True)
+@pytest.mark.parametrize("main", ["halo_exchange", "pipeline"], indirect=True)
 def test_on_few_and_many_ranks(main, ranks):
     """Nine give a tile with four neighbours, and more stages than microbatches."""
     cc.simulate(main, ranks)
-
-
-def test_every_layer_of_experts_routes_differently(capsys):
-    example = load("expert_dispatch")
-    cc.simulate(example["main"], 4)
-    assert f"with {example['LAYERS']} routings" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

@@ -4,6 +4,7 @@ from collectives.torch_plugin import register
 
 from .creation import group_of
 from .default_group import process_group
+from .experts import combine, dispatch
 from .functional import (
     all_gather,
     all_gather_slice,
@@ -20,6 +21,8 @@ __all__ = [
     "all_reduce",
     "all_reduce_rms_norm",
     "all_to_all",
+    "combine",
+    "dispatch",
     "group_of",
     "permute",
     "process_group",

@@ -73,8 +73,8 @@ def _register(kind: Any) -> None:
     and gives one for `x` and for each that is."""
 
     def run(x: Tensor, number: Tensor, size: int, algorithm: str, *options: Any) -> Any:
-        group = GroupForTorch(_group_of(number))
-        return kind.run(group, _plain(x), algorithm, *options)
+        group = GroupForTorch(numbered(number))
+        return kind.run(group, plain(x), algorithm, *options)
 
     def fake(x: Tensor, number: Tensor, size: int, algorithm: str, *options: Any) -> Any:
         return kind.fake(x, size, *options)
@@ -85,27 +85,34 @@ def _register(kind: Any) -> None:
         ctx.name_of_call, ctx.input_shape = kind.name, x.shape
         ctx.save_for_backward(number, *kind.to_save(output, *options))
         if type(number) is Tensor:  # and not a tracer's. The caller may drop the group.
-            ctx.group = _group_of(number)
+            ctx.group = numbered(number)
 
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         of_x, *of_others = kind.gradients(_Backward(ctx), *grads, *ctx.options)
         return of_x, None, None, None, *of_others, *[None] * len(ctx.options)
 
     common = "Tensor x, Tensor group, SymInt size, str algorithm"
-    _library.define(f"{kind.name}({common}, {kind.options}) -> {kind.results}")
-    _library.impl(kind.name, run, "CompositeExplicitAutograd")
-    operator = getattr(operators, kind.name).default
+    define(
+        f"{kind.name}({common}, {kind.options}) -> {kind.results}", run, fake, remember, backward
+    )
+
+
+def define(schema: str, run: Any, fake: Any, remember: Any, backward: Any) -> None:
+    name = _library.define(schema)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    operator = getattr(operators, name).default
     torch.library.register_fake(operator, fake, lib=_library)
     torch.library.register_autograd(operator, backward, setup_context=remember, lib=_library)
     # A rank whose graph has no use for a result must still make the call, and in its place.
     _register_effectful_op(operator, _EffectType.ORDERED)
 
 
-def _plain(x: Tensor) -> Tensor:
+def plain(x: Tensor) -> Tensor:
     return x.detach().contiguous()
 
 
-def _group_of(number: Tensor) -> Group:
+def numbered(number: Tensor) -> Any:
+    """The group or `moe_all_to_all`."""
     if (group := group_numbered(int(number))) is None:
         raise ArgumentError("the group of this call is gone; keep it until the backward has run")
     return group
@@ -142,7 +149,7 @@ class _AllReduceRmsNorm:
     def run(
         group: Group, x: Tensor, algorithm: str, residual: Tensor, weight: Tensor, eps: float
     ) -> tuple[Tensor, Tensor]:
-        operands = x, _plain(residual), _plain(weight)
+        operands = x, plain(residual), plain(weight)
         return group.all_reduce_rms_norm(*operands, eps=eps, algorithm=algorithm)
 
     @staticmethod

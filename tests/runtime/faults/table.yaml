@@ -18,6 +18,10 @@ A slice of `ragged_all_to_all` lies outside an array:
 Two of its slices overlap in `out`:
 - test_a_bad_slice_is_an_error_and_never_a_stray_write
 - test_any_two_slices_that_share_a_row_of_the_output_fail_the_call
+A token names an expert that does not exist:
+- test_a_bad_call_on_one_rank_is_refused_before_anything_is_sent
+- test_an_id_out_of_range_names_its_token
+- test_a_fault_is_named
 One of several pending calls fails:
 - test_an_error_belongs_to_the_call_that_caused_it
 - test_a_pending_recv_has_a_deadline
@@ -108,7 +112,7 @@ A mismatch in NCCL, or ranks take different transports:
 - test_no_rank_gets_past_a_mismatch
 Ranks replay different graphs, or graphs and eager calls in different orders:
 - test_ranks_that_replay_in_another_order_have_a_mismatch
-A graph runs beside another one of its group, or beside an eager call:
+A graph runs at the same time as another one of its group, or as an eager call:
 - test_a_call_beside_a_graph_is_an_error
 - test_graphs_take_turns_and_one_that_starts_inside_another_is_shut_out
 A result is wrong, and nothing raises the error:
