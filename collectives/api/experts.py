@@ -7,6 +7,7 @@ from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any, Self
 
 from collectives_runtime.errors import ArgumentError
+from collectives_runtime.groups.plan_cache import PlanCache
 from collectives_runtime.groups.token_buffers import Arrays, TokenBuffers
 
 from .group_numbers import new_number
@@ -62,8 +63,9 @@ class MoeAllToAll:
     [[[5.5]], [[11.0]]]
     """
 
-    def __init__(self, group: "Group", buffers: TokenBuffers) -> None:
-        self._group, self._cache, self._experts = group, group._cache, buffers.experts
+    def __init__(self, group: "Group", buffers: TokenBuffers, cache: PlanCache) -> None:
+        """Each number of tokens has its plans, which would crowd the group's out of one `cache`."""
+        self._group, self._cache, self._experts = group, cache, buffers.experts
         self._buffers: TokenBuffers | None = buffers
         #: The `got` that is valid, and how many tokens this rank gave for it.
         self._latest: tuple[Dispatched | None, int] = None, 0
@@ -97,6 +99,7 @@ class MoeAllToAll:
     def close(self) -> None:
         """Give up the buffers. Their memory goes with its last reference."""
         buffers, self._buffers, self._latest = self._buffers, None, (None, 0)
+        self._cache.clear()
         if buffers:
             buffers.free()
 

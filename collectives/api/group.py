@@ -411,7 +411,8 @@ class Group:
                 group_size=self.size,
                 number=collectives_issued(self) + 1,
             )
-            return MoeAllToAll(self, TokenBuffers(self._communicator, experts))
+            buffers = TokenBuffers(self._communicator, experts)
+        return MoeAllToAll(self, buffers, PlanCache(self._communicator))
 
     def broadcast(
         self,

@@ -137,6 +137,16 @@ def test_ranks_that_differ_have_a_mismatch(world, where):
     assert ("top_k=5" if where == "options" else "moe_all_to_all of call 3") in str(error)
 
 
+def test_it_ends_with_its_group(world):
+    inputs = [upload(world, array) for array in Layer(2, options(2), 0).inputs[world.rank]]
+    with world.split([[0, 1]]) as group:
+        moe = group.moe_all_to_all(**options(2))
+        got = moe.dispatch(*inputs)
+    for call in (lambda: moe.dispatch(*inputs), lambda: moe.combine(got.results, got)):
+        assert "closed" in str(error_from(call))
+    moe.close()
+
+
 def test_the_calls_are_recorded_with_their_lines(world):
     with world.moe_all_to_all(**options(2)) as moe:
         assert not Layer(2, options(2), 0).wrong_on(world, moe)
