@@ -12,6 +12,7 @@ cct = pytest.importorskip("collectives.torch")
 
 SIZES = {"num_experts": 6, "top_k": 3, "max_tokens": 5, "hidden": 4, "dtype": "float32"}
 TOKENS = [5, 0, 3]
+EXAMPLE = ROOT / "examples/mixtral_experts.py"
 
 
 def device_of(world):
@@ -41,10 +42,8 @@ def across_ranks(x, ids, weights, moe, first_expert):
     return cct.combine((got.tokens * (experts[:, None] + 1)).sin(), moe, got)
 
 
-@pytest.mark.ranks(3)
-@pytest.mark.parametrize("compiles", [False, True])
-@pytest.mark.parametrize(("layout", "align"), [("rank", 1), ("expert", 2)])
-def test_two_layers_share_their_buffers_and_have_gradients(world, layout, align, compiles):
+def check_two_layers(world, layout, layer):
+    align = 2 if layout == "expert" else 1
     (x, *first), (_, *second) = operands(world, 0), operands(world, 1)
 
     def two_layers(layer, *more):
@@ -53,14 +52,23 @@ def test_two_layers_share_their_buffers_and_have_gradients(world, layout, align,
     def with_gradients(y):
         return y, torch.autograd.grad(y.square().sum(), (x, first[1], second[1]))
 
-    layer = across_ranks
-    if compiles:
-        layer = torch.compile(layer, fullgraph=True, backend="aot_eager", dynamic=False)
     with cct.process_group(world), world.moe_all_to_all(**SIZES, layout=layout, align=align) as moe:
         found = with_gradients(two_layers(layer, moe, 2 * world.rank))
     torch.testing.assert_close(
         found, with_gradients(two_layers(in_one_place)), rtol=1e-4, atol=1e-4
     )
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("layout", ["rank", "expert"])
+def test_two_layers_share_their_buffers_and_have_gradients(world, layout):
+    check_two_layers(world, layout, across_ranks)
+
+
+@pytest.mark.parametrize("layout", ["rank", "expert"])
+def test_a_layer_compiles_whole(layout):
+    layer = torch.compile(across_ranks, fullgraph=True, backend="aot_eager", dynamic=False)
+    cc.simulate(lambda world: check_two_layers(world, layout, layer), 3)
 
 
 @pytest.mark.ranks(3)
@@ -102,12 +110,6 @@ def test_the_group_s_own_calls_take_tensors_and_autograd_notices_a_stale_one(wor
         loss.backward()
 
 
-@pytest.fixture
-def example():
+def test_the_mixtral_example():
     pytest.importorskip("transformers")
-    return runpy.run_path(str(ROOT / "examples/mixtral_experts.py"))["main"]
-
-
-@pytest.mark.ranks(3)
-def test_the_mixtral_example(world, example):
-    example(world)
+    cc.simulate(runpy.run_path(str(EXAMPLE))["main"], 3)
