@@ -1,5 +1,6 @@
 #include "ring.h"
 
+#include "arrivals.h"
 #include "channel.h"
 
 enum { CACHE_LINE = 128, SHORTEST_SLICE = 32 << 10, THREADS = 512 };
@@ -35,6 +36,12 @@ uint64_t lane_bytes(uint64_t bytes) {
   return CACHE_LINE + ceil_div(first, CACHE_LINE) * CACHE_LINE;
 }
 
+// A large message runs beside computation, where a few blocks find room sooner than many.
+static uint32_t blocks_for(uint64_t bytes, uint32_t lanes) {
+  uint64_t few = ceil_div(bytes, LANE_BYTES);
+  return bytes >= LARGE_CALL_BYTES && few < lanes ? few : lanes;
+}
+
 // Takes the next few messages of each direction out of `left`. Returns the number of directions.
 static int fill(struct kernel_arguments *arguments, struct message **left, int *count) {
   int directions = 0, kept = 0;
@@ -59,7 +66,8 @@ static int fill(struct kernel_arguments *arguments, struct message **left, int *
     direction->messages[direction->count++] = (struct kernel_message){
         message->data, message->bytes, slice, message->request->number, message->fingerprint,
         lanes};
-    if (lanes > direction->blocks) direction->blocks = lanes;
+    uint32_t blocks = blocks_for(message->bytes, lanes);
+    if (blocks > direction->blocks) direction->blocks = blocks;
   }
   *count = kept;
   return directions;

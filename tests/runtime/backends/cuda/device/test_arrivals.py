@@ -85,3 +85,13 @@ def test_only_a_large_recv_by_itself_waits_for_its_sender(gpus):
     for member, peer in ((a, 1), (b, 0)):
         member.exchange([(peer, x)], [(peer, np.zeros_like(x))])
     assert len(driver.launched("arrival")) == 1
+
+
+def test_a_large_message_takes_few_blocks(gpus):
+    a, b = gpus.group(2, share=0)
+    for nbytes in (LARGE // 8, LARGE):
+        a.send(1, x := np.arange(nbytes // 4, dtype=np.uint32))
+        b.recv(0, out := np.zeros_like(x))
+        b.synchronize()
+        assert (out == x).all()
+    assert [work.details["blocks"] for work in gpus.driver.launched("transfer")] == [8, 8, 4, 4]
