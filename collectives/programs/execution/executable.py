@@ -156,7 +156,8 @@ class Executable:
         # One subgroup may need NCCL where another has our kernels.
         plans = self._loader.plans.values()
         algorithms = {part.algorithm for plan in plans for part in plan.parts}
-        own = all(map(can_capture, plans)), "nccl" in algorithms
+        meets_on_host = "nccl" in algorithms and self._communicator.bootstrap.why_no_threads
+        own = all(map(can_capture, plans)) and not meets_on_host, "nccl" in algorithms
         captures, uses_nccl = zip(*self._communicator.share(own), strict=True)
         if not all(captures):
             return

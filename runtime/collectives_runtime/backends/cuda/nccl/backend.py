@@ -77,7 +77,10 @@ class NcclBackend(Backend):
         if not call.operands:  # a barrier needs no communicator
             return _OnHost(compare_calls(self._order.bootstrap, call))
         thunk = self._thunk(call, routing)
-        return Checked(thunk, self._order.bootstrap, call) if self._compares_first else thunk
+        if not self._compares_first:
+            return thunk
+        # Nothing would compare a graph's replays.
+        return Checked(thunk, self._order.bootstrap, call, self._memory.streams.refuse_capture)
 
     def prepare_transfers(self, calls: Sequence[Call], lanes: Lanes) -> Scheduler:
         return self._channels.schedule(calls)
