@@ -122,7 +122,7 @@ def test_both_roads_leave_the_same_record(world):
     x = upload(world, np.ones(8, np.float32))
     for operand in (x[:4], x[::2].view(type("Subclass", (type(x),), {}))):
         world.all_reduce(operand)
-    dispatched, staged = world.recent_calls(2)
+    dispatched, staged = (call._replace(started=0, seconds=0) for call in world.recent_calls(2))
     assert dispatched._replace(number=dispatched.number + 1) == staged
     assert staged.source.endswith("world.all_reduce(operand)")
     assert sum(counter.bytes for counter in world.counters().values()) == before + 32
