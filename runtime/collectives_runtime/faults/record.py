@@ -41,7 +41,7 @@ SWITCH_VARIABLE = "COLLECTIVES_RECORD"
 #: `collectives run` sets it, to know the records of the job that it has started.
 LAUNCH_VARIABLE = "COLLECTIVES_LAUNCH"
 
-_BEAT_SECONDS = 0.25
+_BEAT_SECONDS, _LAST_WRITE_SECONDS = 0.25, 5.0
 #: Further shapes and options of one line's calls share a site.
 _SITES_FOR_A_LINE = 4
 _LONGEST_TEXT, _LONGEST_FAILURE = 200, 4000
@@ -75,6 +75,7 @@ class Record:
         self._file = file = record_folder.create(path, RECORD.itemsize) if path else None
         #: The same if it is not mapped, and so is written at every beat.
         self._copy_to: int | None = None
+        self._writer = threading.Thread()
         if file is not None and record_folder.is_safe_to_map(file):
             self.memory = mmap.mmap(file, RECORD.itemsize)
         else:
@@ -95,7 +96,7 @@ class Record:
         self._set(host=socket.gethostname(), boot=boot_id(), alive_at=now, stack_progress=-1)
         self._set(launch=os.environ.get(LAUNCH_VARIABLE, ""), **place._asdict(), magic=MAGIC)
         self.place = place
-        self._write_copy(RECORD.itemsize)
+        self._refresh_file(RECORD.itemsize)
 
     def move_to(self, place: JobPlace) -> None:
         self.place = place
@@ -148,7 +149,9 @@ class Record:
         with self._lock:
             if not self.has_failure:
                 self.has_failure = self._note(failure=text[:_LONGEST_FAILURE])
-        self._write_copy()
+        if self._has_written(_BEAT_SECONDS):
+            self._start_writing()
+            self._has_written(_BEAT_SECONDS)
 
     def beat(self) -> None:
         """From a thread that runs whatever the rank does. A rank that makes no calls says where
@@ -157,8 +160,6 @@ class Record:
         if (now := time.monotonic()) < self._next_beat:
             return
         self._next_beat = now + _BEAT_SECONDS
-        if self._file is not None:  # the user's code may have read it, as in saving its logs
-            record_folder.lock(self._file)
         before, self._progress = self._progress, progress(self.times)
         if before == self._progress:
             with contextlib.suppress(Exception):  # no odd frame of the user's may end the job
@@ -167,11 +168,15 @@ class Record:
                 self._set(stack_progress=before)
         else:
             self._set(quiet_since=time.monotonic_ns())
-        self._write_copy()
+        if self._copy_to is None:
+            self._refresh_file()
+        elif self._has_written(0):
+            self._start_writing()
 
     def note_exit(self) -> None:
         self._set(has_exited=True, alive_at=time.monotonic_ns())
-        self._write_copy()
+        if self._has_written(_LAST_WRITE_SECONDS):
+            self._refresh_file()
 
     def _set(self, **fields: Any) -> None:
         for name, value in fields.items():
@@ -186,7 +191,23 @@ class Record:
         self._set(notes_bytes=start + len(line))
         return True
 
-    def _write_copy(self, nbytes: int = 0) -> None:
+    def _start_writing(self) -> None:
+        """In a thread, because a network's file system can hang, and deadlines must not."""
+        if self._copy_to is not None:
+            writer = threading.Thread(target=self._refresh_file, name="collectives-record")
+            writer.daemon = True
+            with contextlib.suppress(RuntimeError):  # the interpreter is ending
+                writer.start()
+                self._writer = writer
+
+    def _has_written(self, within_seconds: float) -> bool:
+        if (writer := self._writer).is_alive():
+            writer.join(within_seconds)
+        return not writer.is_alive()
+
+    def _refresh_file(self, nbytes: int = 0) -> None:
+        if self._file is not None:  # the user's code may have read it, as in saving its logs
+            record_folder.lock(self._file)
         if self._copy_to is not None:
             nbytes = nbytes or RECORD.itemsize - NOTES_BYTES + int(self._header["notes_bytes"])
             with contextlib.suppress(OSError):

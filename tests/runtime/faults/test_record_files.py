@@ -4,6 +4,7 @@ import json
 import os
 import sys
 import sysconfig
+import threading
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ import pytest
 from collectives_runtime.faults import record_folder
 from collectives_runtime.faults import record_layout as layout
 from collectives_runtime.faults.record import JobPlace, Parties, Record
+from tests.support.fake_gpus import wait_until
 from tests.support.inspection import inspect
 from tests.support.jobs import run_command, run_python
 
@@ -71,7 +73,21 @@ def test_a_file_that_is_not_mapped_is_written_at_each_beat(tmp_path, monkeypatch
     record.times["sites"][site]["calls"] = 3
     assert inspect(tmp_path)["sites"] == []
     record.beat()
-    assert [site["calls"] for site in inspect(tmp_path)["sites"]] == [3]
+    wait_until(lambda: [site["calls"] for site in inspect(tmp_path)["sites"]] == [3])
+
+
+def test_a_file_system_that_hangs_holds_up_neither_the_watchdog_nor_a_failure(
+    tmp_path, monkeypatch
+):
+    monkeypatch.setattr(record_folder, "is_safe_to_map", lambda descriptor: False)
+    record, is_back = Record(JobPlace("job", 0, 1), tmp_path / "a.record"), threading.Event()
+    ended = []
+    monkeypatch.setattr(os, "pwrite", lambda *_: ended.append(is_back.wait(30)))
+    record.beat()
+    record.note_failure("a deadline")
+    assert not ended
+    is_back.set()
+    wait_until(lambda: ended == [True])
 
 
 def test_a_rank_that_has_read_its_own_file_still_counts_as_running(tmp_path):
