@@ -117,12 +117,12 @@ class _StepExperiment(Experiment):
             _check_room_for_two_groups(self.job.world.topology)
         device = training_tensors(self.job).device
         process_group(self.job, _BACKENDS[algorithm])  # which refuses a missing back end
-        group_among = partial(_connected_group, self.job, algorithm)
-        in_world = partial(group_among, (tuple(range(self.job.world.size)),))
-        memory = GpuMemory(self.job, algorithm, in_world) if self._on_gpu else None
         try:
             from collectives.bench.parallel.steps import STEPS
 
+            group_among = partial(_connected_group, self.job, algorithm)
+            in_world = partial(group_among, (tuple(range(self.job.world.size)),))
+            memory = GpuMemory(self.job, algorithm, in_world) if self._on_gpu else None
             step = STEPS[self._parallelism](self._shape, device, group_among)
             step.load(WARM_DRAW)
             for _ in range(_FIRST_STEPS):
