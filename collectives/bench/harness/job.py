@@ -59,14 +59,16 @@ class Job:
             return on_host, on_host
         return self.device.free_bytes() // self.world.topology.ranks_per_gpu, on_host
 
-    def check_fits(self, case: str, needs: Iterable[tuple[str, int]]) -> None:
+    def check_fits(
+        self, case: str, needs: Iterable[tuple[str, int]], remedy: str = "make it smaller"
+    ) -> None:
         """Collective. Each need is a shape's label, and the least bytes that it takes on a rank."""
         free = min(self.gather(self.free_bytes_per_rank()[0]))
         for label, needed in needs:
             if needed > free:
                 raise OutOfMemory(
                     f"{case}: {label} needs over {format_size(needed)} on each rank, "
-                    f"and {format_size(free)} is free for each; make it smaller"
+                    f"and {format_size(free)} is free for each; {remedy}"
                 )
 
     def barrier(self) -> None:

@@ -5,13 +5,11 @@ from dataclasses import dataclass
 from itertools import product
 
 from collectives.bench.driver import Experiment
-from collectives.bench.errors import OutOfMemory
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.timing import RoundSchedule
 from collectives.bench.norms.contenders import NormSetup, contenders_named
 from collectives.bench.norms.operands import NormData, NormProblem
 from collectives.bench.results.schema import Row, Skip
-from collectives.bench.sizes import format_size
 from collectives.bench.workloads.workload import bus_factor
 
 # Operands, what fills them, and room for PyTorch's buffers and for checking.
@@ -40,12 +38,8 @@ class NormCase:
         arrays = _ARRAYS_NEEDED
         if "flashinfer" in self.algorithms and job.world.backend == "cuda":
             arrays += _WORKSPACE_INPUTS * job.world.size
-        free = min(job.gather(job.free_bytes_per_rank()[0]))
-        if (needed := arrays * self._largest.nbytes) > free:
-            raise OutOfMemory(
-                f"{self.name}: {self._largest.label} needs {format_size(needed)} on each rank, "
-                f"and {format_size(free)} is free for each; use fewer rows"
-            )
+        largest = self._largest
+        job.check_fits(self.name, [(largest.label, arrays * largest.nbytes)], "use fewer rows")
 
     def steps(self) -> int:
         return len(self.problems)

@@ -56,7 +56,7 @@ class Communicator:
         self.before_teardown: list[Callable[[], None]] = []
         self._connect, self._parent = connect, parent
         self._children: list[Communicator] = []
-        self._subgroups_made: Counter[bytes] = Counter()
+        self._subgroups_made: Counter[int] = Counter()
         #: By address: the order number that all ranks share, and the array.
         self._allocations: dict[int, tuple[int, Array]] = {}
         if parent:
@@ -147,9 +147,8 @@ class Communicator:
         self._wait_for_collectives()
         self.health.check()
         call = Call(RollCall("subgroup", str(list(positions)), others), (), 0)
-        # Short, because every message in the new group carries its name.
-        digest = hashlib.blake2b(str(call).encode(), digest_size=7).digest()
-        name = -1 - self._subgroups_made[digest], int.from_bytes(digest)
+        digest = _short_digest(str(call))
+        name = -1 - self._subgroups_made[digest], digest
         fingerprint, recorder = fingerprint_of(str(name)), self.health.recorder
         activity = recorder.activity(
             call.spec.name, str(call), links=call.links, fingerprint=fingerprint
@@ -168,8 +167,8 @@ class Communicator:
         self.health.check()
         if self.bootstrap.meets_for_subgroups:
             return None
-        digest = hashlib.blake2b(f"{purpose} {list(positions)}".encode(), digest_size=7).digest()
-        bootstrap = self.bootstrap.subgroup(positions, (-1, int.from_bytes(digest)))
+        digest = _short_digest(f"{purpose} {list(positions)}")
+        bootstrap = self.bootstrap.subgroup(positions, (-1, digest))
         return Communicator(self.job, bootstrap, self._connect, self)
 
     def empty(self, shape: Any, dtype: Any) -> Array:
@@ -354,3 +353,8 @@ class Communicator:
                     "release earlier arrays with free()"
                 )
         return raw
+
+
+def _short_digest(text: str) -> int:
+    """For a group's name, which every message in that group carries."""
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=7).digest())

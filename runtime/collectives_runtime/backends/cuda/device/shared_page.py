@@ -6,11 +6,17 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
+from cupy.cuda import runtime
+
 from collectives_runtime.backends.cuda.extension import native
 from collectives_runtime.backends.host import segments
+from collectives_runtime.errors import CollectiveError
 
 from . import driver
 from .streams import DeviceStreams
+
+#: What is raised where ranks cannot share memory.
+CANNOT_MAP = runtime.CUDARuntimeError, CollectiveError, OSError
 
 
 class SharedPage:

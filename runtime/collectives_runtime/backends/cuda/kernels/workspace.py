@@ -12,9 +12,8 @@ from collectives_runtime.algorithms.launch_dimensions import CACHE_LINE
 from collectives_runtime.backends.cuda.device import ipc
 from collectives_runtime.backends.cuda.device.ipc import IpcMapping, MappingFailed
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
-from collectives_runtime.backends.cuda.device.shared_page import SharedPage
+from collectives_runtime.backends.cuda.device.shared_page import CANNOT_MAP, SharedPage
 from collectives_runtime.backends.interface import Share, sharing
-from collectives_runtime.errors import CollectiveError
 
 from . import abi
 from .compiler import KernelVariant
@@ -96,7 +95,7 @@ class PeerMemory:
 def _share_arrivals(order: DeviceOrder, share: Share) -> SharedPage | None:
     """Collective. Ranks that cannot share a page do without, and wait in their kernels."""
     me, size, streams = order.health.position, len(order.health.members), order.memory.streams
-    cannot_map = contextlib.suppress(runtime.CUDARuntimeError, CollectiveError, OSError)
+    cannot_map = contextlib.suppress(*CANNOT_MAP)
     page = offer = None
     with contextlib.ExitStack() as files:
         if not me:

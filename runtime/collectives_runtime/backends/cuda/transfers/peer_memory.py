@@ -12,7 +12,7 @@ from cupy.cuda import runtime
 from collectives_runtime.algorithms.catalog import PEER_MEMORY, LaunchDimensions
 from collectives_runtime.backends.cuda.device import ipc
 from collectives_runtime.backends.cuda.device.order import DeviceOrder
-from collectives_runtime.backends.cuda.device.shared_page import SharedPage
+from collectives_runtime.backends.cuda.device.shared_page import CANNOT_MAP, SharedPage
 from collectives_runtime.backends.cuda.device.slots import SLOT_BYTES
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.backends.host import segments
@@ -29,7 +29,6 @@ from .nccl_pair import NcclPair
 
 #: A page holds the sender's `struct side`, and then the receiver's. Each has `arrived` there.
 _SIDE_BYTES, _ARRIVED_OFFSET = 128, 24
-_CANNOT_MAP = runtime.CUDARuntimeError, CollectiveError, OSError
 
 
 class PeerBackend(Backend):
@@ -116,7 +115,7 @@ def _connect(order: DeviceOrder, link: Link, channel: Any) -> Connection:
     def attempt(step: Callable[[], Any]) -> Any:
         try:
             return step()
-        except _CANNOT_MAP as error:
+        except CANNOT_MAP as error:
             health.check()
             return str(error)
 
