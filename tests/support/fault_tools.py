@@ -1,5 +1,6 @@
 """What the ranks of a fault test use, and the mark that says which job a test judges."""
 
+import contextlib
 import importlib
 import os
 import sys
@@ -60,6 +61,15 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never came to hold"
         time.sleep(0.01)
+
+
+def count_descriptors():
+    """But for those in /proc, where the watchdog opens files at any moment."""
+    count = 0
+    for number in os.listdir("/proc/self/fd"):
+        with contextlib.suppress(FileNotFoundError):
+            count += not os.readlink(f"/proc/self/fd/{number}").startswith("/proc/")
+    return count
 
 
 def error_from(call, *args, **options):

@@ -38,11 +38,10 @@ def usage(world):
     if world.rank == 0:  # a second simulated rank would count this one's open files
         while gc.collect():  # a finalizer can leave more to collect
             pass
-        process = psutil.Process()
-        descriptors = min(process.num_fds() for _ in range(9))  # the watchdog opens some in /proc
         with open("/proc/self/maps") as maps:
             mappings = len(maps.readlines())
-        found = [process.memory_info().rss, sys.getallocatedblocks(), descriptors, mappings]
+        memory = psutil.Process().memory_info().rss
+        found = [memory, sys.getallocatedblocks(), count_descriptors(), mappings]
     world.barrier()
     return np.array(found)
 

@@ -154,8 +154,7 @@ def test_the_store_stays_for_a_rank_that_is_early_for_the_next_process_group(job
     from collectives_runtime.backends.host import gloo_addresses
 
     def resources():
-        process = psutil.Process()
-        return process.num_threads(), min(process.num_fds() for _ in range(9))
+        return psutil.Process().num_threads(), count_descriptors()
 
     def counting(bootstrap):
         return lambda value: rounds.append(value) or sharing(bootstrap)(value)
@@ -165,7 +164,7 @@ def test_the_store_stays_for_a_rank_that_is_early_for_the_next_process_group(job
     before = resources()
     groups = [world.subgroup(range(3)), world.split([[2, 1, 0]])]
     world.barrier()
-    assert resources() == before
+    wait_until(lambda: np.less_equal(resources(), before).all())
     world.barrier()
 
     if world.rank < 2:  # rank 2 waits elsewhere, so a mesh could not be made

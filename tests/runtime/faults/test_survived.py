@@ -63,7 +63,7 @@ def test_worlds_fail_one_at_a_time(job):
     import psutil
 
     def resources():
-        return psutil.Process().num_threads(), psutil.Process().num_fds()
+        return psutil.Process().num_threads(), count_descriptors()
 
     start().close()
     wait_until(lambda: threading.active_count() == 1)

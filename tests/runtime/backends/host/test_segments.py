@@ -11,12 +11,23 @@ import pytest
 
 import collectives as cc
 from collectives_runtime.backends.host.segments import NoSegment, Offer, map_segment
+from tests.support.fault_tools import count_descriptors, wait_until
 from tests.support.processes import on_processes
 
 
 def our_mappings():
     lines = Path("/proc/self/maps").read_text().splitlines()
     return [line for line in lines if "collectives-" in line and "rw-s" in line]
+
+
+def held():
+    return len(our_mappings()), count_descriptors()
+
+
+def wait_until_no_more_is_held(than):
+    """A thread that is ending may be the last to let go of a mapping."""
+    gc.collect()
+    wait_until(lambda: np.less_equal(held(), than).all())
 
 
 def map_alone(share):
@@ -51,7 +62,7 @@ def test_another_file_at_a_peers_path_is_left_alone(tmp_path):
 @on_processes(2)
 def test_running_out_is_an_error_on_every_rank_and_the_group_goes_on(world):
     world.barrier()
-    before = our_mappings(), psutil.Process().num_fds()
+    before = held()
     for nbytes in (psutil.virtual_memory().total, 2**62):
         with pytest.raises(cc.CollectiveError, match=r"bytes are available.*ask for less"):
             world.empty(nbytes, np.uint8)
@@ -69,8 +80,7 @@ def test_running_out_is_an_error_on_every_rank_and_the_group_goes_on(world):
     resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
     assert world.all_reduce(np.ones(1)) == 2
-    gc.collect()
-    assert (our_mappings(), psutil.Process().num_fds()) == before
+    wait_until_no_more_is_held(before)
 
 
 @on_processes(3)
@@ -117,7 +127,7 @@ def test_an_array_outlives_free_and_close(world):
 
 @on_processes(2)
 def test_many_groups_leave_memory_and_descriptors_flat(world):
-    def usage_after(count):
+    def memory_after(count):
         for _ in range(count):
             with world.split([[0, 1]]) as group:
                 x = group.empty(10_000, np.float32)
@@ -127,12 +137,11 @@ def test_many_groups_leave_memory_and_descriptors_flat(world):
                     group.exchange([(x[:1], peer)], [(x[1:2], peer)], async_op=True).wait()
         del x
         gc.collect()
-        process = psutil.Process()
-        return len(our_mappings()), process.num_fds(), process.memory_info().rss
+        return psutil.Process().memory_info().rss
 
-    *before, memory = usage_after(50)
-    *after, later_memory = usage_after(150)
-    assert after == before
+    memory, before = memory_after(50), held()
+    later_memory = memory_after(150)
+    wait_until_no_more_is_held(before)
     assert later_memory - memory < 2 << 20
 
 
