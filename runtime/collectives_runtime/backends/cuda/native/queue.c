@@ -79,8 +79,8 @@ static int enter(Queue *self, struct footprint plan, struct launch *call, uint64
   if (self->share && plan.blocks) TRY(keep_to_share(self, plan.blocks, *stream, capture));
   // Every replay of a graph would write the same number.
   if (!plan.tells_arrival || !self->arrivals || capture) return 0;
-  return arrive(self->arrivals, self->device, 2 * call->number, waits,
-                call_of(self->timer, call->number), *stream);
+  uint64_t timed_call = self->timer->times ? call_of(self->timer, call->number) : 0;
+  return arrive(self->arrivals, self->device, 2 * call->number, waits, timed_call, *stream);
 }
 
 // Gives a reference to the call's end.

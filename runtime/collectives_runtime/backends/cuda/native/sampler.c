@@ -18,6 +18,7 @@ static void look_at_all(void) {
 }
 
 static void *keep_sampling(void *Py_UNUSED(nothing)) {
+  prctl(PR_SET_NAME, "collectives-spl");
   prctl(PR_SET_TIMERSLACK, NAP_NS / 10);
   pthread_mutex_lock(&sampler_lock);
   while (all) {

@@ -10,7 +10,7 @@
 #include "device.h"
 
 struct sampled {
-  // Under the lock. Returns whether any work is under way.
+  // Under the lock. Returns whether any work that it times is under way.
   bool (*look)(struct sampled *self, int64_t looked_at, int64_t now);
   struct sampled *next;
 };

@@ -1,6 +1,9 @@
 """A large call waits for its peers before its kernel starts: native/arrivals.c on a fake driver."""
 
+import time
+
 import numpy as np
+import psutil
 import pytest
 
 from collectives_runtime.backends.cuda.extension import LaunchArguments, native
@@ -95,3 +98,19 @@ def test_a_large_message_takes_few_blocks(gpus):
         b.synchronize()
         assert (out == x).all()
     assert [work.details["blocks"] for work in gpus.driver.launched("transfer")] == [8, 8, 4, 4]
+
+
+def test_the_sampler_seldom_wakes_for_calls_that_are_not_recorded(gpus):
+    (a,) = gpus.group(1)
+    beside_a_peer(a)[1] = 1 << 30
+    threads = (psutil.Process(thread.id) for thread in psutil.Process().threads())
+
+    def wakes_each_ms(sampler):
+        began, before = time.monotonic(), sampler.num_ctx_switches().voluntary
+        for _ in range(50):
+            a.collective(tells_arrival=True, owned_bytes=LARGE)
+            a.synchronize()
+        return (sampler.num_ctx_switches().voluntary - before) / (time.monotonic() - began) / 1000
+
+    sampler = next(thread for thread in threads if thread.name() == "collectives-spl")
+    wait_until(lambda: wakes_each_ms(sampler) < 1)
