@@ -22,7 +22,7 @@ TOPOLOGIES = {
 LONG_FILES = (
     "tests/test_real_ranks.py",
     "tests/collectives/torch/test_features.py",
-    "tests/collectives/bench/parallel/",
+    "tests/collectives/bench/training/",
     "tests/collectives/torch/",
     "tests/models/",
     "tests/collectives/bench/test_jobs.py",

@@ -8,7 +8,7 @@ import numpy as np
 
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.timing import RoundSchedule, Subject, Timing, time_interleaved
-from collectives.bench.results.schema import Row, Skip
+from collectives.bench.results.schema import Outcomes, Row, Skip
 from collectives_runtime.errors import ArgumentError
 
 #: The data of trial calls. Checks use the draws after it.
@@ -65,7 +65,7 @@ class Experiment:
     #: The rank whose word is taken for what ran.
     witness: int = 0
 
-    def measure(self, contenders: Iterable[Contender]) -> list[Row | Skip]:
+    def measure(self, contenders: Iterable[Contender]) -> Outcomes:
         if self.schedule.timing == "graph" and self.job.world.backend != "cuda":
             what = f"{self.columns['case']}: {self.columns['collective']}"
             return [Skip(what, "graph timing needs the cuda back end")]

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from collectives.bench.acceptance import FAIL, judge, with_floor
-from collectives.bench.case import Benchmark, StepCase
+from collectives.bench.case import Benchmark
 from collectives.bench.config.files import INPUT_SUFFIXES
 from collectives.bench.errors import ConfigError
 from collectives.bench.harness.job import Job, open_job
@@ -109,7 +109,7 @@ def run_benchmarks(job: Job, benchmarks: Sequence[Benchmark], output: Output) ->
             counts = " or ".join(map(str, benchmark.ranks))
             results.skipped.append(Skip(benchmark.case.name, f"it runs only with -n {counts}"))
 
-    steps = 1 + sum(benchmark.case.steps() for benchmark in runnable)
+    steps = 1 + sum(benchmark.case.length() for benchmark in runnable)
     display = Display(steps, active=job.world.rank == 0, progress=output.progress, rows=output.rows)
     with display:
         display.describe(results.run)
@@ -141,9 +141,9 @@ def _run_case(
         # An earlier run's files are replaced only once there is something to put in them.
         if results.rows:
             output.save(job, results)
-        display.step([] if isinstance(benchmark.case, StepCase) else rows, new_skips)
-    if isinstance(benchmark.case, StepCase) and results.rows[first:]:
-        step = benchmark.case.step_of(job, results.rows[first:])
+        display.step([] if benchmark.case.has_total else rows, new_skips)
+    if benchmark.case.has_total and results.rows[first:]:
+        step = benchmark.case.total(job, results.rows[first:])
         results.run["notes"] += step.sentences()
         results.run.setdefault("step_us", {})[step.case] = step.total_us
         display.total(step)

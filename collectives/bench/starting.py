@@ -6,7 +6,7 @@ import signal
 import sys
 from collections.abc import Sequence
 
-from collectives.bench.case import Benchmark, StepCase
+from collectives.bench.case import Benchmark
 from collectives.bench.errors import ConfigError
 from collectives.launch import launch
 from collectives_runtime.backends.cuda.device.discovery import visible_gpus
@@ -48,8 +48,7 @@ def start_ranks(ranks: int | None, benchmarks: Sequence[Benchmark], backend: str
         raise ConfigError(f"-n {ranks} was given to a job of {size} ranks; drop it{hint}")
     ranks = ranks or default_ranks(benchmarks, backend)
     for benchmark in benchmarks:
-        if isinstance(benchmark.case, StepCase):
-            benchmark.case.check_size(ranks)
+        benchmark.case.check_size(ranks)
     if ranks == 1:
         return None
     os.environ[_OUTPUT_VARIABLE] = "terminal" if sys.stdout.isatty() else "log"

@@ -86,9 +86,8 @@ def bench(
     """
     from collectives.bench import starting
     from collectives.bench.calls.config import parse_dtype
-    from collectives.bench.config.benchmark_file import BACKENDS
     from collectives.bench.config.files import DEFAULT_FILE, read_files
-    from collectives.bench.config.overrides import Overrides
+    from collectives.bench.config.keys import BACKENDS, Overrides
     from collectives.bench.config.yaml_file import choice
     from collectives.bench.runner import Output, run_as_rank, run_benchmarks
     from collectives.bench.sizes import parse_size

@@ -128,7 +128,7 @@ def perf(
     Runs under mpirun, or starts -g ranks itself: on CPUs where there is no GPU.
     """
     from collectives.bench import starting
-    from collectives.bench.config.benchmark_file import BACKENDS
+    from collectives.bench.config.keys import BACKENDS
     from collectives.bench.config.yaml_file import choice
     from collectives.bench.perf import parsing
     from collectives.bench.perf.json_output import unused_path

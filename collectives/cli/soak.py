@@ -29,7 +29,7 @@ def soak(
     Runs under mpirun, or starts ranks itself. The first wrong result gives a non-zero exit.
     """
     from collectives.bench import starting
-    from collectives.bench.config.benchmark_file import BACKENDS
+    from collectives.bench.config.keys import BACKENDS
     from collectives.bench.config.yaml_file import choice
     from collectives.soak.command import soak_as_rank
 

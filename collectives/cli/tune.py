@@ -28,7 +28,7 @@ def tune(
     Later jobs with the same topology and group size use the profile by themselves.
     """
     from collectives.bench import starting
-    from collectives.bench.config.benchmark_file import BACKENDS
+    from collectives.bench.config.keys import BACKENDS
     from collectives.bench.config.yaml_file import choice
     from collectives.bench.runner import Output, run_as_rank
     from collectives.bench.sizes import parse_size, size_range

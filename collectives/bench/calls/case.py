@@ -12,6 +12,7 @@ import numpy as np
 from collectives.bench.calls.experiment import CallExperiment
 from collectives.bench.calls.overlap import work_as_long_as
 from collectives.bench.calls.sweep import sweep_contender
+from collectives.bench.case import Case
 from collectives.bench.contenders import nccl, symmetric_memory
 from collectives.bench.contenders.catalog import LIBRARIES
 from collectives.bench.contenders.library import WINDOW_METHODS, WORK_METHODS
@@ -20,7 +21,7 @@ from collectives.bench.driver import CHECKED_CALLS, Contender
 from collectives.bench.errors import ConfigError, OutOfMemory
 from collectives.bench.harness.arrays import ArrayLibrary, array_library
 from collectives.bench.harness.job import Job
-from collectives.bench.results.schema import Row, Skip
+from collectives.bench.results.schema import Outcomes, Skip
 from collectives.bench.sizes import format_size
 from collectives.bench.workloads.array_kinds import DENSE_KINDS, kind_obstacle, make_operands
 from collectives.bench.workloads.columns import COLUMN, GRID_WIDTH
@@ -41,8 +42,7 @@ class _Pool(NamedTuple):
 
 
 @dataclass(frozen=True)
-class CollectiveCase:
-    name: str
+class CollectiveCase(Case):
     workloads: Sequence[Workload]
     algorithms: Sequence[str] = ("auto",)
     methods: Sequence[str] = ("direct",)
@@ -53,7 +53,7 @@ class CollectiveCase:
         ids = [rank for workload in self.workloads for rank in chain(*workload.groups)]
         return max(ids) + 1 if ids else None
 
-    def steps(self) -> int:
+    def length(self) -> int:
         return len(self.workloads)
 
     def check(self, job: Job) -> None:
@@ -68,7 +68,7 @@ class CollectiveCase:
             for layout in self._layouts(job, workload):
                 self._check_fits(job, layout, workload.arrays, on_device, on_host)
 
-    def run(self, job: Job) -> Iterator[list[Row | Skip]]:
+    def run(self, job: Job) -> Iterator[Outcomes]:
         for (groups, kinds), run in groupby(self.workloads, lambda w: (w.groups, w.arrays)):
             workloads, group = list(run), job.group(groups)
             for name in filter(LIBRARIES.__contains__, self.algorithms):
@@ -137,7 +137,7 @@ class CollectiveCase:
 
     def _measure(
         self, job: Job, workload: Workload, group: Any, pools: Mapping[str, _Pool]
-    ) -> list[Row | Skip]:
+    ) -> Outcomes:
         try:
             obstacles = {kind: _obstacle(job, workload, kind) for kind in pools}
             pools = {kind: pool for kind, pool in pools.items() if not obstacles[kind]}

@@ -11,8 +11,13 @@ import yaml
 from collectives.bench.calls.case import CollectiveCase
 from collectives.bench.case import Benchmark
 from collectives.bench.config import floors
-from collectives.bench.config.common_keys import COMMON_KEYS, read_baselines, read_rounds
-from collectives.bench.config.overrides import Overrides
+from collectives.bench.config.keys import (
+    COMMON_KEYS,
+    FLOAT32,
+    Overrides,
+    read_baselines,
+    read_rounds,
+)
 from collectives.bench.config.yaml_file import YamlSection, boolean, choice, integer
 from collectives.bench.contenders.catalog import LIBRARIES
 from collectives.bench.contenders.library import CHECKED_MPI, METHODS, WORK_METHODS
@@ -125,7 +130,7 @@ def read_calls(section: YamlSection, name: str, overrides: Overrides) -> Benchma
 
 def _read_workloads(section: YamlSection, overrides: Overrides) -> list[Workload]:
     """Return each collective with each type and operator that applies to it."""
-    dtypes = section.values("dtype", parse_dtype, (np.dtype("float32"),))
+    dtypes = section.values("dtype", parse_dtype, (FLOAT32,))
     ops = section.values("op", choice(OPERATORS), ("sum",))
     dtypes = dtypes if overrides.dtype is None else (overrides.dtype,)
     ops = ops if overrides.op is None else (overrides.op,)
@@ -164,7 +169,7 @@ def _check_any_reducible(dtypes: Sequence[np.dtype], ops: Sequence[str]) -> None
 
 
 def _read_schedules(section: YamlSection, overrides: Overrides) -> list[RoundSchedule]:
-    rounds = overrides.schedule(read_rounds(section))
+    rounds = overrides.schedule(read_rounds(section, RoundSchedule()))
     return [
         replace(rounds, timing=timing, rotate=rotate)
         for timing in section.values("timing", choice(TIMINGS), (rounds.timing,))

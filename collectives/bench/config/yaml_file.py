@@ -217,13 +217,15 @@ def choice(names: Collection[str]) -> Callable[[str], str]:
     return parse
 
 
-def integer(least: int) -> Callable[[str], int]:
+def integer(least: int, multiple_of: int = 1) -> Callable[[str], int]:
     """Make a parser for a whole number of at least `least`."""
 
     def parse(text: str) -> int:
         if not re.fullmatch(r"\+?\d+(_\d+)*(\.0)?", text) or int(text.split(".")[0]) < least:
             raise ValueError(f"expected a whole number of at least {least}, found {text!r}")
-        return int(text.split(".")[0])
+        if (number := int(text.split(".")[0])) % multiple_of:
+            raise ValueError(f"expected a multiple of {multiple_of}, found {number}")
+        return number
 
     return parse
 

@@ -3,19 +3,24 @@
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
 from collectives.bench.calls.case import CollectiveCase
+from collectives.bench.case import Benchmark, Case
+from collectives.bench.config.keys import Overrides
 from collectives.bench.dumps.scaling import scaled, whole_bytes
 from collectives.bench.errors import ConfigError, OutOfMemory
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.timing import RoundSchedule
-from collectives.bench.results.schema import Row, Skip
+from collectives.bench.results.schema import Outcomes, Row, Skip
 from collectives.bench.results.step import StepLine, TimedStep
 from collectives.bench.sizes import format_size
 from collectives.bench.workloads.workload import RAGGED, Workload
-from collectives.programs.hlo.survey import DumpedCollective, Survey
+from collectives.programs.hlo.files import read_hlo_text
+from collectives.programs.hlo.survey import DumpedCollective, Survey, distinct_collectives
+from collectives_runtime.errors import CollectiveError
 from collectives_runtime.ops.calls import ArrayInfo
 
 # More ranks than this, and than there are cores, are started only when they are asked for.
@@ -24,21 +29,38 @@ _MOST_UNASKED_RANKS = 8
 _FREE_BYTES_PER_BYTE = 8
 # Beyond the caches a CPU's time is in proportion to the bytes, so more would only take longer.
 _MOST_SCALED_HOST_BYTES = 64 << 20
+_MOST_REASONS = 3
+
+
+def read_dump(path: Path, overrides: Overrides, *, ranks: int | None, scale: bool) -> Benchmark:
+    if overrides != Overrides(warmup=overrides.warmup, calls=overrides.calls):
+        raise ConfigError(f"{path}: a dump fixes sizes, types and operators; drop -b -e -f -d -o")
+    try:
+        survey = distinct_collectives(read_hlo_text(path), ranks)
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except CollectiveError as error:
+        raise ConfigError(f"{path}: {error}") from None
+    if not survey.collectives:
+        reasons, more = survey.skipped[:_MOST_REASONS], len(survey.skipped) - _MOST_REASONS
+        reasons += [f"and {more} more"] * (more > 0)
+        raise ConfigError("; ".join([f"{path} has no collective to time", *reasons]))
+    return Benchmark(DumpCase(str(path), survey, overrides.schedule(RoundSchedule()), scale))
 
 
 @dataclass(frozen=True)
-class DumpCase:
-    name: str
+class DumpCase(Case):
     survey: Survey
     schedule: RoundSchedule
     scale: bool = False
+    has_total = True
 
     @property
     def preferred_ranks(self) -> int | None:
         most = max(_MOST_UNASKED_RANKS, len(os.sched_getaffinity(0)))
         return self.survey.ranks if 1 < self.survey.ranks <= most and not self.scale else None
 
-    def steps(self) -> int:
+    def length(self) -> int:
         return len(self.survey.collectives) + 1
 
     def check_size(self, size: int) -> None:
@@ -60,11 +82,11 @@ class DumpCase:
                 "add --scale to time it at a size that does"
             ) from None
 
-    def run(self, job: Job) -> Iterator[list[Row | Skip]]:
+    def run(self, job: Job) -> Iterator[Outcomes]:
         yield from self._case(job).run(job)
         yield [Skip(self.name, reason) for reason in self.survey.skipped]
 
-    def step_of(self, job: Job, rows: Sequence[Row]) -> TimedStep:
+    def total(self, job: Job, rows: Sequence[Row]) -> TimedStep:
         by_label, lines = {row.shape: row for row in rows}, []
         for x, workload in zip(self.survey.collectives, self._case(job).workloads, strict=True):
             if row := by_label.get(workload.label):

@@ -1,28 +1,42 @@
 """Timing a dispatch and its combine against their contenders, with every result checked."""
 
-from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from itertools import product
 
+from collectives.bench.case import ProblemCase
+from collectives.bench.config.keys import read_floats, read_widths
+from collectives.bench.config.yaml_file import YamlSection, choice, integer
 from collectives.bench.driver import Experiment
 from collectives.bench.errors import ConfigError
-from collectives.bench.experts.contenders import contender_named
+from collectives.bench.experts.contenders import NAMED, contender_named
 from collectives.bench.experts.operands import ExpertProblem, ExpertSetup
 from collectives.bench.harness.job import Job
-from collectives.bench.harness.timing import RoundSchedule
-from collectives.bench.results.schema import Row, Skip
+from collectives.bench.results.schema import Outcomes
+from collectives_runtime.algorithms.catalog import HOST_ALGORITHMS, TOKEN_DIRECT, TOKEN_PUSH
+
+_ALGORITHMS = ("auto", "nccl", *HOST_ALGORITHMS, TOKEN_PUSH.name, TOKEN_DIRECT.name, *NAMED)
 
 
-@dataclass(frozen=True)
-class ExpertCase:
-    name: str
-    problems: Sequence[ExpertProblem]
-    algorithms: Sequence[str]
-    schedule: RoundSchedule
+class ExpertCase(ProblemCase[ExpertProblem]):
+    collective = "moe_all_to_all"
+    case_keys = ("timing", "calls")
+    required_keys, optional_keys = ("tokens", "width", "top_k", "num_experts"), ("dtype", "layout")
+    parse_algorithm, usual_algorithms = choice(_ALGORITHMS), ("auto", "all-gather")
 
-    @property
-    def preferred_ranks(self) -> int | None:
-        return None
+    @staticmethod
+    def read_problems(entry: YamlSection) -> list[ExpertProblem]:
+        counts, top_ks = (entry.values(key, integer(1)) for key in ("num_experts", "top_k"))
+        with entry.blame("top_k"):
+            if max(top_ks) > min(counts):
+                raise ValueError(f"expected at most {min(counts)}, found {max(top_ks)}")
+        return [
+            ExpertProblem(tokens, width, top_k, experts, dtype, layout)
+            for layout in entry.values("layout", choice(("rank", "expert")), ("rank",))
+            for dtype in read_floats(entry)
+            for experts, top_k in product(counts, top_ks)
+            for width in read_widths(entry, dtype)
+            for tokens in entry.values("tokens", integer(1))
+        ]
 
     def check(self, job: Job) -> None:
         size = job.world.size
@@ -35,22 +49,11 @@ class ExpertCase:
         arrays = 2 + 2 * size * len(self.algorithms)
         job.check_fits(self.name, ((each.label, arrays * each.nbytes) for each in self.problems))
 
-    def steps(self) -> int:
-        return len(self.problems)
-
-    def run(self, job: Job) -> Iterator[list[Row | Skip]]:
-        for problem in self.problems:
-            columns = {
-                "case": self.name,
-                "collective": "moe_all_to_all",
-                "shape": problem.label,
-                "bytes": problem.nbytes,
-                "dtype": problem.dtype.name,
-                "arrays": "tensor" if problem.layout == "expert" else "ordinary",
-            }
-            with ExitStack() as cleanup:
-                setup = ExpertSetup(job, problem, cleanup)
-                outcomes = Experiment(job, self.schedule, columns).measure(
-                    contender_named(setup, algorithm) for algorithm in self.algorithms
-                )
-            yield outcomes
+    def measure(self, job: Job, problem: ExpertProblem) -> Outcomes:
+        arrays = "tensor" if problem.layout == "expert" else "ordinary"
+        columns = self.columns(problem, problem.nbytes, arrays=arrays)
+        with ExitStack() as cleanup:
+            setup = ExpertSetup(job, problem, cleanup)
+            return Experiment(job, self.schedule, columns).measure(
+                contender_named(setup, algorithm) for algorithm in self.algorithms
+            )

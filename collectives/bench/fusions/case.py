@@ -2,14 +2,18 @@
 
 import importlib.util
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 import collectives as cc
+from collectives.bench.case import ProblemCase
+from collectives.bench.config.keys import FLOAT32, FLOATS, dtype_among
+from collectives.bench.config.yaml_file import YamlSection, choice, integer
 from collectives.bench.driver import Contender, Experiment, Prepared
 from collectives.bench.errors import ConfigError
 from collectives.bench.fusions import recipes
@@ -18,21 +22,34 @@ from collectives.bench.fusions.recipes import ProgramProblem
 from collectives.bench.harness.devices import Action
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.timing import RoundSchedule, Subject, Timing
-from collectives.bench.results.schema import PROGRAM, Row, Skip
+from collectives.bench.results.schema import PROGRAM, Outcomes, Row
 from collectives.programs.explanation import explain
 from collectives.programs.interpreter import interpret
 
-ALGORITHMS = ("fused", "unfused", "jax.jit", "copy")
 _MOST_INPUT_SETS = 4
 _BY_KERNELS = "kernel"
 
 
-@dataclass(frozen=True)
-class ProgramCase:
-    name: str
-    problems: Sequence[ProgramProblem]
-    algorithms: Sequence[str]
-    schedule: RoundSchedule
+class ProgramCase(ProblemCase[ProgramProblem]):
+    collective = PROGRAM
+    required_keys, optional_keys = ("program", "shape"), ("dtype", "weights")
+    parse_algorithm = choice(("fused", "unfused", "jax.jit", "copy"))
+    usual_algorithms, usual_schedule = ("fused", "unfused"), RoundSchedule(rounds=5)
+
+    @staticmethod
+    def read_problems(entry: YamlSection) -> list[ProgramProblem]:
+        program = entry.value("program", choice(recipes.RECIPES), "")
+        names = recipes.RECIPES[program].dimensions
+
+        def parse_shape(text: str) -> tuple[int, ...]:
+            lengths = re.split(r"\s*x\s*", text)
+            if len(lengths) != len(names):
+                raise ValueError(f"{program} takes {' x '.join(names)}, found {text!r}")
+            return tuple(map(integer(1), lengths))
+
+        dtype = entry.value("dtype", dtype_among(FLOATS), FLOAT32)
+        weights = entry.value("weights", dtype_among((*FLOATS, "int8")), dtype)
+        return [ProgramProblem(program, entry.value("shape", parse_shape, ()), dtype, weights)]
 
     @property
     def preferred_ranks(self) -> int | None:
@@ -44,13 +61,9 @@ class ProgramCase:
         if "jax.jit" in self.algorithms and job.world.size > 1:
             raise ConfigError(f"{self.name}: jax.jit is timed on one rank; use -n 1")
 
-    def steps(self) -> int:
-        return len(self.problems)
-
-    def run(self, job: Job) -> Iterator[list[Row | Skip]]:
-        for problem in self.problems:
-            experiment = _ProgramExperiment(job, self, problem)
-            yield experiment.measure(c for name in self.algorithms for c in experiment.named(name))
+    def measure(self, job: Job, problem: ProgramProblem) -> Outcomes:
+        experiment = _ProgramExperiment(job, self, problem)
+        return experiment.measure(c for name in self.algorithms for c in experiment.named(name))
 
 
 class _ProgramExperiment(Experiment):
@@ -68,15 +81,9 @@ class _ProgramExperiment(Experiment):
         wants_jax = "jax.jit" in case.algorithms
         self._why_not_jax = _why_not_jax(job) if wants_jax else None
         by_kernels = self._on_gpu and wants_jax and not self._why_not_jax
-        columns = {
-            "case": case.name,
-            "collective": PROGRAM,
-            "shape": problem.label,
-            # Each input read once and the result written once.
-            "bytes": sum(x.nbytes for x in (*self._arguments, self._expected)),
-            "dtype": problem.dtype.name,
-            "rotate": self._set_count > 1,
-        }
+        # Each input read once and the result written once.
+        nbytes = sum(x.nbytes for x in (*self._arguments, self._expected))
+        columns = case.columns(problem, nbytes, rotate=self._set_count > 1)
         timing = _BY_KERNELS if by_kernels else "eager"
         super().__init__(job, replace(case.schedule, timing=timing), columns)
 

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -13,23 +13,6 @@ from collectives_runtime.errors import ArgumentError
 from collectives_runtime.memory.interface import as_bytes
 
 
-class ArrayLibrary(Protocol):
-    def allocator(self, shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], Any]:
-        """Return the library's `empty`, bound to its arguments."""
-
-    def index(self, value: int | tuple[int, ...]) -> Any:
-        """Return an integer array on the device, which is 0-d for one number."""
-
-    def view(self, memory: Any, dtype: np.dtype) -> Any:
-        """Return a flat array of bytes as one of `dtype`."""
-
-    def device_bytes(self, array: Any) -> Any:
-        """Return a dense array's bytes as a NumPy or CuPy view, to fill and check them."""
-
-    def stream_selector(self, stream: Any) -> Action:
-        """Return what makes one of CuPy's streams current for the library."""
-
-
 class NativeArrays:
     """NumPy or CuPy."""
 
@@ -37,18 +20,22 @@ class NativeArrays:
         self._xp = xp
 
     def allocator(self, shape: tuple[int, ...], dtype: np.dtype) -> Callable[[], Any]:
+        """Return the library's `empty`, bound to its arguments."""
         return partial(self._xp.empty, shape, dtype)
 
     def index(self, value: int | tuple[int, ...]) -> Any:
+        """Return an integer array on the device, which is 0-d for one number."""
         return self._xp.asarray(np.array(value, np.int64))
 
     def view(self, memory: Any, dtype: np.dtype) -> Any:
         return memory.view(dtype)
 
     def device_bytes(self, array: Any) -> Any:
+        """Return a dense array's bytes as a NumPy or CuPy view, to fill and check them."""
         return as_bytes(array)
 
     def stream_selector(self, stream: Any) -> Action:
+        """Return what makes one of CuPy's streams current for the library."""
         return stream.use
 
 
@@ -86,6 +73,9 @@ class TorchTensors:
 
     def stream_selector(self, stream: Any) -> Action:
         return partial(self.torch.cuda.set_stream, self.torch.cuda.ExternalStream(stream.ptr))
+
+
+ArrayLibrary = NativeArrays | TorchTensors
 
 
 def array_library(job: Job, kind: str) -> ArrayLibrary:

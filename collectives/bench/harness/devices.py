@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -25,34 +25,6 @@ extern "C" __global__ void busy(long long steps, float* sink) {
 _BUSY_THREADS = 32
 
 
-class Device(Protocol):
-    xp: Any
-    cache_bytes: int
-
-    def location(self) -> tuple[int, str]:
-        """Return the device's number, and its address on the bus."""
-
-    def free_bytes(self) -> int: ...
-
-    def synchronize(self) -> None: ...
-
-    def two_streams(self) -> Sequence[Any]:
-        """Return the usual stream and a second, or raise ArgumentError. Both are synchronized."""
-
-    def download(self, array: Any) -> np.ndarray: ...
-
-    def upload(self, target: Any, source: np.ndarray) -> None: ...
-
-    def capture(self, calls: Sequence[Action]) -> Action:
-        """Return one call that runs all of `calls`: a graph, where there are graphs."""
-
-    def seconds(self, call: Action) -> float:
-        """Time the device's work on `call`, apart from any that was queued before it."""
-
-    def busy_work(self, steps: int) -> Action:
-        """Return arithmetic that holds one core or SM, and neither the GIL nor the memory bus."""
-
-
 class HostDevice:
     xp: Any = np
 
@@ -61,6 +33,7 @@ class HostDevice:
         self.cache_bytes = max((parse_size(path.read_text()) for path in caches), default=32 << 20)
 
     def location(self) -> tuple[int, str]:
+        """Return the device's number, and its address on the bus."""
         return 0, "0000:00:00"
 
     def free_bytes(self) -> int:
@@ -79,14 +52,17 @@ class HostDevice:
         np.copyto(target, source)
 
     def capture(self, calls: Sequence[Action]) -> Action:
+        """Return one call that runs all of `calls`: a graph, where there are graphs."""
         return lambda: [call() for call in calls]
 
     def seconds(self, call: Action) -> float:
+        """Time the device's work on `call`, apart from any that was queued before it."""
         start = time.perf_counter()
         call()
         return time.perf_counter() - start
 
     def busy_work(self, steps: int) -> Action:
+        """Return arithmetic that holds one core or SM, and neither the GIL nor the memory bus."""
         return partial(np.add.reduce, np.broadcast_to(1.0, steps))
 
 
@@ -113,6 +89,7 @@ class CudaDevice:
             self._second_stream.synchronize()
 
     def two_streams(self) -> Sequence[Any]:
+        """Return the usual stream and a second. `synchronize` waits for both."""
         if self._second_stream is None:
             self._second_stream = self.xp.cuda.Stream(non_blocking=True)
         return self._stream, self._second_stream
@@ -148,6 +125,9 @@ class CudaDevice:
     @cached_property
     def _busy_kernel(self) -> tuple[Any, Any]:
         return self.xp.RawKernel(_BUSY_SOURCE, "busy"), self.xp.empty(_BUSY_THREADS, np.float32)
+
+
+Device = HostDevice | CudaDevice
 
 
 def repeat(device: Device, memory: Any, period: int) -> None:

@@ -19,6 +19,8 @@ from collectives_runtime.ops.replica_groups import Groups
 TORCH_BACKENDS = {f"dist-{name}": name for name in (NAME, "gloo", "nccl")}
 #: PyTorch's back end whose calls return at once, and move no data.
 FAKE = "fake"
+#: The `algorithm` of a step with no communication, which no back end can beat.
+ALONE = "alone"
 _TIMEOUT = timedelta(seconds=default_timeout())
 _LOOPBACK = "127.0.0.1"
 

@@ -3,7 +3,7 @@
 import ctypes
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 
@@ -19,14 +19,7 @@ _HELD_PACKETS = 2
 _WRITING_THREADS = 256
 
 
-class NormKernels(Protocol):
-    def write_doubled(self, half: Any, x: Any) -> Action: ...
-
-    def add_rms_norm(self, reduced: Any, operands: NormOperands) -> Action:
-        """Return what takes the all-reduce's result to `normed` and `summed`."""
-
-
-def local_kernels(job: Job, dtype: np.dtype) -> NormKernels:
+def local_kernels(job: Job, dtype: np.dtype) -> "_NumpyKernels | _CudaKernels":
     if job.world.backend != "cuda":
         return _NumpyKernels()
     return job.once(("local kernels", dtype), partial(_CudaKernels, job.device.xp, dtype))
@@ -43,6 +36,7 @@ class _NumpyKernels:
         return partial(np.add, half, half, out=x)
 
     def add_rms_norm(self, reduced: Any, operands: NormOperands) -> Action:
+        """Return what takes the all-reduce's result to `normed` and `summed`."""
         weight = operands.weight.astype(np.float32)
 
         def call() -> None:

@@ -3,19 +3,15 @@
 import csv
 import json
 import re
-import reprlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import MISSING, dataclass, field, fields
 from pathlib import Path
-from typing import Any, TextIO, TypeVar, get_args, get_origin
+from typing import Any, TextIO
 
-from collectives.bench.sizes import format_size
 from collectives_runtime.errors import CollectiveError
-from collectives_runtime.stored_json import parse_document
 
 FORMAT = 1
-MOST_BYTES = 256 << 20
 #: The settings that rows of one curve share: all that was asked for but the size.
 SERIES = (
     *("case", "collective", "dtype", "op", "root", "ranks", "replica_groups", "arrays"),
@@ -33,8 +29,6 @@ FAILED = "it failed"
 _MOST_CORE_WAIT = 0.2
 # The shape of a dump's row says how often a step makes the call, which does not change its time.
 _CALLS_IN_A_STEP = re.compile(r" x\d+(?=,|$)")
-# No measurement comes near it or its inverse, and ratios and axes within them cannot overflow.
-LARGEST = 1e30
 #: How the files of `save_json` and `save_csv` begin.
 SAVED_STARTS = (b'{\n "format"', b"case,")
 
@@ -151,7 +145,8 @@ class Skip:
     reason: str
 
 
-Record = TypeVar("Record", Row, Skip)
+#: What came of the contenders that were timed together.
+Outcomes = list[Row | Skip]
 
 
 @dataclass
@@ -162,84 +157,6 @@ class Results:
     rows: list[Row] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
     complete: bool = False
-
-
-def load_results(path: Path) -> Results:
-    return parse_results(read_content(path), path)
-
-
-def read_content(path: Path) -> bytes:
-    """Read once and within a limit, since `path` may be a pipe."""
-    try:
-        with path.open("rb") as file:
-            content = file.read(MOST_BYTES + 1)
-    except OSError as error:
-        raise ResultsError(f"{path}: {error.strerror}") from None
-    if len(content) > MOST_BYTES:
-        raise ResultsError(
-            f"{path} is too large: the limit is {format_size(MOST_BYTES)}; "
-            "if it is a log, drop its debug lines with grep -v 'NCCL INFO'"
-        )
-    return content
-
-
-def parse_results(content: bytes, path: Path) -> Results:
-    """Ignore fields that a later release has added. `path` is for messages."""
-    try:
-        document = parse_document(content, FORMAT)
-        if not isinstance(document.get("rows"), list):
-            raise ValueError("it has no list of rows")
-        for name, kind in (("run", dict), ("skipped", list), ("complete", bool)):
-            if name in document and not isinstance(document[name], kind):
-                raise ValueError(f"it has {name} = {reprlib.repr(document[name])}")
-        return Results(
-            run=document.get("run", {}),
-            rows=_read_all(Row, document["rows"]),
-            skipped=_read_all(Skip, document.get("skipped", [])),
-            complete=document.get("complete", True),
-        )
-    except ValueError as error:
-        raise ResultsError(
-            f"{path} is not a results file: {error}. "
-            "Make one with `collectives bench FILE.yaml --json OUT`"
-        ) from None
-
-
-def _read_all(kind: type[Record], entries: list[object]) -> list[Record]:
-    numbered = enumerate(entries, start=1)
-    return [_read(kind, entry, f"{kind.__name__.lower()} {number}") for number, entry in numbered]
-
-
-def _read(kind: type[Record], values: object, name: str) -> Record:
-    if not isinstance(values, dict):
-        raise ValueError(f"{name} is not an object")
-    known = {}
-    for column in fields(kind):
-        if column.name in values:
-            known[column.name] = value = values[column.name]
-            if not _has_type(value, column.type):
-                found = f"{column.name} = {reprlib.repr(value)}"
-                raise ValueError(f"{name} has {found}, which is out of range or of another type")
-        elif column.default is MISSING and column.default_factory is MISSING:
-            raise ValueError(f"{name} has no {column.name}")
-    return kind(**known)
-
-
-def _has_type(value: Any, annotation: Any) -> bool:
-    if get_origin(annotation) in (list, dict):
-        if not isinstance(value, get_origin(annotation)):
-            return False
-        entries = value.values() if isinstance(value, dict) else value
-        return all(_has_type(entry, get_args(annotation)[-1]) for entry in entries)
-    allowed = get_args(annotation) or (annotation,)
-    is_figure = float in allowed and isinstance(value, int | float)
-    if is_figure or (int in allowed and isinstance(value, int)):
-        return is_in_range(value)
-    return isinstance(value, allowed)
-
-
-def is_in_range(figure: float) -> bool:
-    return figure == 0 or 1 / LARGEST <= figure <= LARGEST
 
 
 def save_json(results: Results, path: Path, more: Mapping[str, object] = {}) -> None:

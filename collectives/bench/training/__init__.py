@@ -1,1 +1,1 @@
-"""Benchmarks of whole training steps."""
+"""Benchmarks of training steps: under each kind of parallelism, and of a language model."""

@@ -5,11 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import nn
 
-from collectives.bench.training.shape import HEAD_WIDTH, VOCABULARY, TransformerShape
+from collectives.bench.training.shapes import HEAD_WIDTH, VOCABULARY, TransformerShape
 
 _LEARNING_RATE = 0.01
-# Of a parameter's largest gradient. Sums in another order differ by far less.
-_TOLERANCE = 1e-3
 
 
 class Transformer(nn.Module):
@@ -46,34 +44,19 @@ class Training:
         group: torch.distributed.ProcessGroup | None = None,
     ) -> None:
         torch.manual_seed(0)
-        self._model: nn.Module = Transformer(shape).to(device)
+        self.model: nn.Module = Transformer(shape).to(device)
         if group is not None:
-            self._model = nn.parallel.DistributedDataParallel(self._model, process_group=group)
-        self._parameters = list(self._model.parameters())
-        self._optimizer = torch.optim.SGD(self._parameters, _LEARNING_RATE)
+            self.model = nn.parallel.DistributedDataParallel(self.model, process_group=group)
+        self._optimizer = torch.optim.SGD(self.model.parameters(), _LEARNING_RATE)
         self._batches = [_tokens(shape, rank).to(device) for rank in ranks]
         self.steps = 0
-
-    @property
-    def gradient_bytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self._parameters)
 
     def step(self) -> None:
         self._optimizer.zero_grad()
         for batch in self._batches:
-            (self._model(batch) / len(self._batches)).backward()
+            (self.model(batch) / len(self._batches)).backward()
         self._optimizer.step()
         self.steps += 1
-
-    def count_wrong(self, reference: "Training") -> int:
-        """Count the elements of the last step's gradients that differ from the reference's."""
-        return sum(
-            int((~((ours - right).abs() <= _TOLERANCE * right.abs().max())).sum())
-            for ours, right in zip(self.gradients(), reference.gradients(), strict=True)
-        )
-
-    def gradients(self) -> list[torch.Tensor]:
-        return [parameter.grad for parameter in self._parameters if parameter.grad is not None]
 
 
 def _tokens(shape: TransformerShape, rank: int) -> torch.Tensor:

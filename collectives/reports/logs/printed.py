@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from collectives.bench.results.schema import LARGEST, is_in_range
+from collectives.reports.results_file import LARGEST, is_in_range
 
 
 class Figures(NamedTuple):

@@ -5,11 +5,12 @@ from dataclasses import replace
 import pytest
 
 from collectives.bench.acceptance import judge, with_floor
-from collectives.bench.config.benchmark_file import read_benchmarks
-from collectives.bench.config.overrides import Overrides
+from collectives.bench.config.files import read_benchmarks
+from collectives.bench.config.keys import Overrides
 from collectives.bench.errors import ConfigError
 from collectives.bench.results.display import Display
-from collectives.bench.results.schema import Row, load_results
+from collectives.bench.results.schema import Row
+from collectives.reports.files import read_run
 from tests.support.jobs import run_cli
 
 HOSTS = ["a", "a", "b", "b"]
@@ -103,7 +104,7 @@ def test_a_job_ends_with_the_verdict_and_fails_below_a_floor(tmp_path):
     done = run_cli("bench", tmp_path / "a.yaml", "--json", tmp_path / "r.json")
     assert done.returncode == 1
     assert "# Verdict: FAIL. Below the floor: 1 of " in done.stdout
-    results = load_results(tmp_path / "r.json")
+    results = read_run(tmp_path / "r.json")
     assert (results.run["verdict"], {row.wrong for row in results.rows}) == ("FAIL", {0})
     last = results.rows[-1]
     times = {"{2}": last.ranks_us["2"], "{1,0}": max(last.ranks_us["0"], last.ranks_us["1"])}

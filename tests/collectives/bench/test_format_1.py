@@ -4,10 +4,11 @@ from pathlib import Path
 
 import pytest
 
-from collectives.bench.config.benchmark_file import read_benchmarks
-from collectives.bench.config.overrides import Overrides
+from collectives.bench.config.files import read_benchmarks
+from collectives.bench.config.keys import Overrides
 from collectives.bench.harness.timing import RoundSchedule
-from collectives.bench.results.schema import load_results, save_csv
+from collectives.bench.results.schema import save_csv
+from collectives.reports.files import read_run
 from collectives_runtime.algorithms.profiles import load_profile
 from tests.support.cli import invoke
 
@@ -25,7 +26,7 @@ KEPT = Path(__file__).with_name("format_1")
 )
 def test_results_can_be_reported_and_compared(name, rows, text, tmp_path):
     path = KEPT / f"{name}.json"
-    assert len(load_results(path).rows) == rows
+    assert len(read_run(path).rows) == rows
     assert invoke("report", path, "-o", tmp_path / "r.html").exit_code == 0
     assert text in (tmp_path / "r.html").read_text(encoding="utf-8")
     comparison = invoke("compare", path, path)
@@ -34,7 +35,7 @@ def test_results_can_be_reported_and_compared(name, rows, text, tmp_path):
 
 
 def test_the_csv_keeps_its_columns_in_their_places(tmp_path):
-    save_csv(load_results(KEPT / "host.json"), tmp_path / "r.csv")
+    save_csv(read_run(KEPT / "host.json"), tmp_path / "r.csv")
     assert (
         (tmp_path / "r.csv")
         .read_text()

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from collectives.bench.contenders.library import METHODS
-from collectives.bench.results.schema import load_results
+from collectives.reports.files import read_run
 from collectives_runtime.ops.specs import COLLECTIVES
 from tests.support.jobs import run_cli, run_job
 
@@ -105,7 +105,7 @@ def everything(tmp_path_factory):
     (folder / "all.yaml").write_text(EVERYTHING)
     files = ["--json", folder / "out/r.json", "--csv", folder / "r.csv"]
     done = run_cli("bench", folder / "all.yaml", "-n", 3, *files, timeout=180).check()
-    return done.stdout, load_results(folder / "out/r.json"), folder / "r.csv"
+    return done.stdout, read_run(folder / "out/r.json"), folder / "r.csv"
 
 
 @pytest.mark.parametrize("case", ["plain", "mapped", "unequal", "idle", "slices", "new", "issue"])
@@ -153,7 +153,7 @@ def test_every_method_runs_on_tensors_and_is_right(tmp_path):
     run_cli(
         "bench", tmp_path / "t.yaml", "-n", 2, "--json", tmp_path / "r.json", timeout=180
     ).check()
-    rows = load_results(tmp_path / "r.json").rows
+    rows = read_run(tmp_path / "r.json").rows
     assert {row.wrong for row in rows} == {0}
     assert {row.method for row in rows if row.case == "methods"} == set(METHODS) - {
         "two-streams",
@@ -172,7 +172,7 @@ def test_a_wrong_tensor_is_noticed_with_and_without_out(small):
     )
     out, fault = small.with_name("r.json"), "out[7] += type(x).__name__ == 'Tensor'"
     assert run_job(WITH_FAULT.format(fault), 2, "bench", small, "--json", out).returncode != 0
-    wrong = [(r.arrays, r.method, r.bytes, r.wrong) for r in load_results(out).rows if r.wrong]
+    wrong = [(r.arrays, r.method, r.bytes, r.wrong) for r in read_run(out).rows if r.wrong]
     assert wrong == [("tensor", "direct", 2048, 1), ("tensor", "new-result", 2048, 1)]
 
 
@@ -182,7 +182,7 @@ def test_without_pytorch_tensors_are_skipped_and_the_rest_runs(small):
     out = small.with_name("r.json")
     done = run_job(source, 2, "bench", small, "--json", out).check()
     assert done.stdout.count("# Skipped small: tensor arrays: PyTorch cannot be imported") == 1
-    assert [row.arrays for row in load_results(out).rows] == ["ordinary"] * 2
+    assert [row.arrays for row in read_run(out).rows] == ["ordinary"] * 2
 
 
 def test_an_idle_rank_is_not_timed(everything):
@@ -219,7 +219,7 @@ def test_the_log_is_plain_text_and_the_csv_has_the_rows(everything):
 def test_the_default_benchmark_takes_nccl_tests_flags_under_plain_mpirun(tmp_path):
     command = "bench -b 64 -e 1K -f 16 -d half -o max -w 0 --iters 2 --backend host --json"
     run_job(["-m", "collectives"], 2, *command.split(), tmp_path / "r.json").check()
-    rows = [row for row in load_results(tmp_path / "r.json").rows if row.collective == "all_reduce"]
+    rows = [row for row in read_run(tmp_path / "r.json").rows if row.collective == "all_reduce"]
     found = [(row.bytes, row.dtype, row.op, row.calls) for row in rows]
     assert found == [(64, "float16", "max", 2), (1024, "float16", "max", 2)]
 
@@ -229,7 +229,7 @@ def test_a_dump_s_collectives_run_at_their_shapes_on_as_many_ranks_as_it_needs(t
     flags = ["--iters", 2, "--backend", "host", "--json", tmp_path / "r.json"]
     # The file's name is printed, even on a terminal that lacks its letters.
     run_cli("bench", tmp_path / "größe.hlo", *flags, env={"PYTHONIOENCODING": "ascii"}).check()
-    rows = load_results(tmp_path / "r.json").rows
+    rows = read_run(tmp_path / "r.json").rows
     assert [(row.collective, row.shape, row.ranks, row.wrong) for row in rows] == [
         ("all_reduce", "r1 float32[4,6] x2", 2, 0),
         ("reduce_scatter", "s float32[4,6] x1", 2, 0),
@@ -243,14 +243,14 @@ def test_a_wrong_element_on_one_rank_fails_the_run(small):
     done = run_job(WITH_FAULT.format("out[7] += 1"), 2, "bench", small, "--json", out)
     assert done.returncode != 0
     assert "# WRONG: 1 element of all_reduce, 2048 bytes" in done.stdout
-    assert [row.wrong for row in load_results(out).rows] == [0, 1]
+    assert [row.wrong for row in read_run(out).rows] == [0, 1]
 
 
 def test_a_run_that_dies_keeps_its_finished_rows(small):
     out = small.with_name("r.json")
     done = run_job(WITH_FAULT.format("os._exit(9)"), 2, "bench", small, "--json", out)
     assert done.returncode != 0
-    results = load_results(out)
+    results = read_run(out)
     assert ([row.bytes for row in results.rows], results.complete) == ([1024], False)
 
 
@@ -288,7 +288,7 @@ def test_tune_saves_a_profile_that_later_jobs_follow(small, tmp_path):
     assert json.loads(path.read_text())["choices"][-1]["max_bytes"] == 4 << 20
     kept = {"COLLECTIVES_PROFILE_DIR": str(Path(__file__).with_name("format_1"))}
     run_cli("bench", small, "--json", tmp_path / "r.json", env=kept).check()
-    assert [row.ran for row in load_results(tmp_path / "r.json").rows] == ["mpi", "shared-memory"]
+    assert [row.ran for row in read_run(tmp_path / "r.json").rows] == ["mpi", "shared-memory"]
 
 
 @pytest.mark.gpu
@@ -298,7 +298,7 @@ def test_graphs_sweeps_and_contenders_on_a_gpu(tmp_path):
         "algorithm: [auto, sweep, nccl, mpi]\ntiming: [eager, graph]\nrotate: true\n"
     )
     run_cli("bench", tmp_path / "gpu.yaml", "-n", 2, "--json", tmp_path / "r.json").check()
-    rows = {(row.timing, row.algorithm): row for row in load_results(tmp_path / "r.json").rows}
+    rows = {(row.timing, row.algorithm): row for row in read_run(tmp_path / "r.json").rows}
     assert len(rows) == 7  # A graph cannot capture MPI.
     assert rows["graph", "nccl"].ran == "nccl"
     assert rows["graph", "sweep"].blocks >= 1
@@ -317,5 +317,5 @@ def test_tensors_new_results_and_bare_nccl_on_a_gpu(tmp_path):
         "  - {name: graph, algorithm: [auto, bare-nccl], timing: graph}\n"
     )
     run_cli("bench", tmp_path / "gpu.yaml", "-n", 2, "--json", tmp_path / "r.json").check()
-    rows = load_results(tmp_path / "r.json").rows
+    rows = read_run(tmp_path / "r.json").rows
     assert Counter(row.case for row in rows) == {"others": 40, "torch": 6, "ours": 6, "graph": 4}

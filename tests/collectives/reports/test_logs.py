@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-from collectives.bench.results import schema
 from collectives.bench.results.caveats import busy_caveats
 from collectives.bench.results.schema import Results, ResultsError
 from collectives.reports.files import read_run
@@ -225,7 +224,7 @@ def test_a_row_that_is_cut_off_is_pointed_out_and_not_made_up(save, rest):
     ids=range(6),
 )
 def test_what_is_no_usable_log_is_refused_with_the_cause(save, monkeypatch, text, message):
-    monkeypatch.setattr(schema, "MOST_BYTES", 4096)
+    monkeypatch.setattr("collectives.reports.files.MOST_BYTES", 4096)
     with pytest.raises(ResultsError, match=message):
         read_run(save(text))
 

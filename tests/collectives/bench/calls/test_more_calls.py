@@ -2,7 +2,7 @@
 
 import pytest
 
-from collectives.bench.results.schema import load_results
+from collectives.reports.files import read_run
 from tests.support.cli import invoke
 from tests.support.jobs import ROOT, run_bench, run_cli, run_job
 
@@ -85,7 +85,7 @@ def run(tmp_path_factory):
 
 
 def rows_of(run, case, **settings):
-    rows = [row for row in load_results(run[1]).rows if row.case == case]
+    rows = [row for row in read_run(run[1]).rows if row.case == case]
     return [row for row in rows if settings.items() <= row.series.items()]
 
 
@@ -204,7 +204,7 @@ def test_one_wrong_element_is_noticed_in_each(tmp_path):
     )
     done = run_job(WITH_FAULTS, 2, "bench", tmp_path / "f.yaml", "--json", tmp_path / "r.json")
     assert done.returncode != 0
-    assert [row.wrong for row in load_results(tmp_path / "r.json").rows] == [1] * 11
+    assert [row.wrong for row in read_run(tmp_path / "r.json").rows] == [1] * 11
 
 
 @pytest.mark.gpu
@@ -216,7 +216,7 @@ def test_graphs_and_contenders_on_a_gpu(tmp_path):
         "  - {collective: [sendrecv, round_trip], algorithm: [auto, bare-nccl], timing: eager}\n"
     )
     run_cli("bench", tmp_path / "gpu.yaml", "-n", 2, "--json", tmp_path / "r.json").check()
-    assert [row.wrong for row in load_results(tmp_path / "r.json").rows] == [0] * 16
+    assert [row.wrong for row in read_run(tmp_path / "r.json").rows] == [0] * 16
 
 
 @pytest.mark.gpu
@@ -224,6 +224,6 @@ def test_two_streams_and_nccl_s_kernels_on_a_gpu(tmp_path):
     files = [ROOT / "configs" / name for name in ("two-streams.yaml", "beside-nccl.yaml")]
     flags = ["-e", "1K", "--iters", 4, "--json", tmp_path / "r.json"]
     run_cli("bench", *files, "-n", 2, *flags).check()
-    rows = load_results(tmp_path / "r.json").rows
+    rows = read_run(tmp_path / "r.json").rows
     found = {(row.algorithm, row.method) for row in rows}
     assert found >= {("auto", "two-streams"), ("bare-nccl", "direct")}

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from collectives.bench.config.files import DEFAULT_FILE, read_files
-from collectives.bench.config.overrides import Overrides
+from collectives.bench.config.keys import Overrides
 from collectives.bench.errors import ConfigError
 from collectives.bench.starting import common_backend, default_ranks
 from collectives_runtime.errors import ArgumentError
@@ -225,7 +225,7 @@ def test_one_run_has_one_back_end(read):
 def test_the_shipped_files_and_the_manual_s_example_are_valid(read):
     shipped = read_files([DEFAULT_FILE, *(ROOT / "configs").glob("*.yaml")], Overrides())
     example = re.search(r"```yaml\n(.*?)```", (ROOT / "docs/benchmarks.md").read_text(), re.S)
-    assert all(benchmark.case.steps() > 0 for benchmark in [*shipped, *read(example[1])])
+    assert all(benchmark.case.length() > 0 for benchmark in [*shipped, *read(example[1])])
 
 
 def test_the_first_benchmarks_that_people_run_rewrite_their_inputs():

@@ -4,10 +4,10 @@ import importlib.util
 
 import pytest
 
-from collectives.bench.config.benchmark_file import read_benchmarks
-from collectives.bench.config.overrides import Overrides
+from collectives.bench.config.files import read_benchmarks
+from collectives.bench.config.keys import Overrides
 from collectives.bench.errors import ConfigError
-from collectives.bench.results.schema import load_results
+from collectives.reports.files import read_run
 from tests.support.cli import invoke
 from tests.support.jobs import ROOT, run_bench, run_cli, run_job
 
@@ -63,7 +63,7 @@ def run(tmp_path_factory):
 
 
 def rows_of(run, case, algorithm):
-    return [r for r in load_results(run[1]).rows if (r.case, r.algorithm) == (case, algorithm)]
+    return [r for r in read_run(run[1]).rows if (r.case, r.algorithm) == (case, algorithm)]
 
 
 @needs_torch
@@ -126,7 +126,7 @@ def test_a_wrong_sum_is_noticed_in_a_call_and_in_a_step_and_messages_are_right(t
     )
     done = run_job(WITH_FAULT, 2, "bench", tmp_path / "f.yaml", "--json", tmp_path / "r.json")
     assert done.returncode != 0
-    rows = load_results(tmp_path / "r.json").rows
+    rows = read_run(tmp_path / "r.json").rows
     assert [row.algorithm for row in rows] == ["dist-collectives", "dist-gloo"] * 4
     assert [row.wrong > 0 for row in rows] == [True, False] * 2 + [False] * 4
 
@@ -192,4 +192,4 @@ def test_host_time_messages_and_steps_beside_nccl_on_a_gpu(tmp_path):
     files = [ROOT / f"configs/distributed-{name}.yaml" for name in ("gpu", "calls")]
     files.append(tmp_path / "step.yaml")
     run_cli("bench", *files, "-n", 2, "--json", tmp_path / "r.json").check()
-    assert [row.wrong for row in load_results(tmp_path / "r.json").rows] == [0] * 13
+    assert [row.wrong for row in read_run(tmp_path / "r.json").rows] == [0] * 13

@@ -4,8 +4,8 @@ import pytest
 
 from collectives.bench.dumps.scaling import scaled, whole_bytes
 from collectives.bench.errors import ConfigError
-from collectives.bench.results.schema import load_results
 from collectives.programs.hlo.survey import distinct_collectives
+from collectives.reports.files import read_run
 from tests.support.cli import invoke
 from tests.support.jobs import run_cli
 from tests.support.programs import hlo
@@ -104,7 +104,7 @@ def test_a_scaled_dump_gives_one_table_and_a_marked_total(tmp_path):
     (path := tmp_path / "m.hlo").write_text(dump())
     flags = ["--scale", "-n", 2, "--iters", 2, "--backend", "host", "--json", tmp_path / "r.json"]
     printed = run_cli("bench", path, *flags).check().stdout
-    results = load_results(tmp_path / "r.json")
+    results = read_run(tmp_path / "r.json")
     assert [(row.shape, row.ranks, row.wrong) for row in results.rows] == [
         ("r float32[4,6] x6, scaled", 2, 0),
         ("g float32[4,192] x25, scaled", 2, 0),

@@ -2,10 +2,10 @@
 
 import pytest
 
-from collectives.bench.config.benchmark_file import read_benchmarks
-from collectives.bench.config.overrides import Overrides
+from collectives.bench.config.files import read_benchmarks
+from collectives.bench.config.keys import Overrides
 from collectives.bench.errors import ConfigError
-from collectives.bench.results.schema import load_results
+from collectives.reports.files import read_run
 from tests.support.jobs import run_job
 
 ONE = "experts: [{tokens: 5, width: 64, top_k: 2, num_experts: 8}]"
@@ -39,7 +39,7 @@ def test_each_contender_is_checked_in_its_layouts_and_a_wrong_one_fails_the_run(
     pytest.importorskip("torch")
     (tmp_path / "f.yaml").write_text(CASES)
     done = run_job(WITH_FAULT, 2, "bench", tmp_path / "f.yaml", "--json", tmp_path / "r.json")
-    results = load_results(tmp_path / "r.json")
+    results = read_run(tmp_path / "r.json")
     assert [(row.algorithm, row.wrong) for row in results.rows] == [
         *[("auto", 0), ("mpi", 1), ("all-gather", 0)],
         *[("auto", 0), ("mpi", 1), ("dist-gloo", 0)],

@@ -4,8 +4,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from collectives.bench.config.benchmark_file import read_benchmarks
-from collectives.bench.config.overrides import Overrides
+from collectives.bench.config.files import read_benchmarks
+from collectives.bench.config.keys import Overrides
 from collectives.bench.errors import ConfigError
 from collectives.bench.fusions.kernel_clock import CALLS, busy_time
 from collectives.bench.fusions.recipes import RECIPES, ProgramProblem

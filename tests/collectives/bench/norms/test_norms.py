@@ -5,13 +5,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from collectives.bench.config.benchmark_file import read_benchmarks
-from collectives.bench.config.overrides import Overrides
+from collectives.bench.config.files import read_benchmarks
+from collectives.bench.config.keys import Overrides
 from collectives.bench.errors import ConfigError
 from collectives.bench.harness.devices import HostDevice
 from collectives.bench.norms.local_kernels import compile_local_kernels, local_kernels
 from collectives.bench.norms.operands import NormData, NormProblem
-from collectives.bench.results.schema import load_results
+from collectives.reports.files import read_run
 from collectives_runtime.ops.numerics import as_dtype
 from tests.support.cli import invoke
 from tests.support.jobs import run_bench, run_job
@@ -55,9 +55,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("norms")
     (folder / "f.yaml").write_text(CASES)
     done = run_job(WITH_FAULT, 2, "bench", folder / "f.yaml", "--json", folder / "r.json")
-    return SimpleNamespace(
-        done=done, path=folder / "r.json", **vars(load_results(folder / "r.json"))
-    )
+    return SimpleNamespace(done=done, path=folder / "r.json", **vars(read_run(folder / "r.json")))
 
 
 def test_each_contender_is_checked_on_each_shape_and_a_wrong_one_fails_the_run(run):
@@ -146,6 +144,6 @@ def test_every_contender_is_right_in_a_graph(tmp_path):
         dtype: bfloat16
         rms_norms: [{rows: [1, 70], width: [1024, 8192], arrays: [ordinary, group.empty]}]
     """
-    rows = load_results(run_bench(cases, 2, tmp_path)[1]).rows
+    rows = read_run(run_bench(cases, 2, tmp_path)[1]).rows
     assert {row.algorithm for row in rows} >= {"auto", "unfused"}
     assert {row.wrong for row in rows} == {0}

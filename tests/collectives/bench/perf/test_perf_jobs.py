@@ -6,7 +6,6 @@ import statistics
 import pytest
 
 from collectives.bench.nccl_tests import PROGRAMS
-from collectives.bench.results.schema import load_results
 from collectives.reports.files import read_run
 from tests.support.cli import invoke
 from tests.support.jobs import run_cli, run_job
@@ -129,7 +128,7 @@ def test_it_starts_its_own_ranks_and_its_json_serves_both_kinds_of_reader(tmp_pa
     done = run_cli(*line.split(), cwd=tmp_path, env={"A_TOKEN": "secret"}).check()
     assert (tmp_path / "out.json").read_text() == "earlier results"
     saved = tmp_path / "out.json.0"
-    document, rows = json.loads(saved.read_text()), load_results(saved).rows
+    document, rows = json.loads(saved.read_text()), read_run(saved).rows
     assert "secret" not in saved.read_text()
     assert [result["size"] for result in document["results"]] == [8, 256, 8192]
     assert document["results"][-1]["in_place"]["time"] == rows[-1].time_us

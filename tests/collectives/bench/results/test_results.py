@@ -13,13 +13,13 @@ from collectives.bench.results.schema import (
     ResultsError,
     Row,
     Skip,
-    load_results,
     save_csv,
     save_json,
 )
 from collectives.bench.results.summary import summarise, with_hidden_shares, with_speedups
 from collectives.bench.runner import Output
 from collectives.bench.tuning import choose, save_choices
+from collectives.reports.files import read_run
 from collectives_runtime.algorithms.profiles import Choice, load_profile, save_profile
 
 LEAST = {
@@ -42,14 +42,14 @@ def row(size=1024, **fields):
 def test_results_survive_a_round_trip(tmp_path):
     results = Results({"ranks": 2}, [row(speedups={"mpi": 2.0})], [Skip("torch", "absent")])
     save_json(results, tmp_path / "r.json")
-    assert load_results(tmp_path / "r.json") == results
+    assert read_run(tmp_path / "r.json") == results
     assert [path.name for path in tmp_path.iterdir()] == ["r.json"]
 
 
 def test_saving_through_a_link_keeps_the_link(tmp_path):
     (tmp_path / "latest.json").symlink_to("r.json")
     save_json(Results(rows=[row()]), tmp_path / "latest.json")
-    assert load_results(tmp_path / "r.json").rows == [row()]
+    assert read_run(tmp_path / "r.json").rows == [row()]
 
 
 def test_a_folder_or_a_pipe_is_not_replaced_by_results(tmp_path):
@@ -72,7 +72,7 @@ def test_results_replace_results_but_no_benchmark_or_dump(tmp_path, option, save
 
 def test_a_file_with_fewer_or_further_fields_opens(tmp_path):
     (tmp_path / "r.json").write_text(json.dumps({"format": 1, "rows": [LEAST | {"later": 1}]}))
-    assert load_results(tmp_path / "r.json").rows == [Row(**LEAST)]
+    assert read_run(tmp_path / "r.json").rows == [Row(**LEAST)]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_file_with_fewer_or_further_fields_opens(tmp_path):
 def test_other_json_is_refused(tmp_path, document, message):
     (tmp_path / "r.json").write_text(json.dumps(document))
     with pytest.raises(ResultsError, match=message):
-        load_results(tmp_path / "r.json")
+        read_run(tmp_path / "r.json")
 
 
 @pytest.mark.parametrize(
@@ -115,13 +115,13 @@ def test_other_json_is_refused(tmp_path, document, message):
 def test_damaged_json_gets_its_cause(tmp_path, text, message):
     (tmp_path / "r.json").write_text(text)
     with pytest.raises(ResultsError, match=message):
-        load_results(tmp_path / "r.json")
+        read_run(tmp_path / "r.json")
 
 
 def test_whole_numbers_may_have_a_point(tmp_path):
     document = {"format": 1.0, "rows": [LEAST | {"bytes": 1024.0, "wrong": 0.0}]}
     (tmp_path / "r.json").write_text(json.dumps(document))
-    (loaded,) = load_results(tmp_path / "r.json").rows
+    (loaded,) = read_run(tmp_path / "r.json").rows
     assert loaded == Row(**LEAST) and type(loaded.bytes) is int
 
 

@@ -8,8 +8,8 @@ import pytest
 
 import collectives as cc
 from collectives import ops
-from collectives.bench.config.benchmark_file import Overrides
 from collectives.bench.config.files import read_files
+from collectives.bench.config.keys import Overrides
 from collectives.programs.hlo.syntax import MAX_CHARACTERS, MAX_INSTRUCTIONS
 from tests.support.cli import invoke
 

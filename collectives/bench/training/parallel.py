@@ -1,25 +1,27 @@
 """Timing a parallel training step on each back end, with our gradients checked against a peer's."""
 
 import gc
-import os
 import traceback
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from collectives.bench.case import ProblemCase
+from collectives.bench.config.keys import FLOAT32, dtype_among
+from collectives.bench.config.yaml_file import YamlSection, choice, integer
 from collectives.bench.driver import WARM_DRAW, Columns, Contender, Experiment, Prepared
 from collectives.bench.harness.arrays import torch_tensors, training_tensors
 from collectives.bench.harness.job import Job
-from collectives.bench.harness.process_groups import FAKE, TORCH_BACKENDS, process_group
+from collectives.bench.harness.process_groups import ALONE, FAKE, TORCH_BACKENDS, process_group
 from collectives.bench.harness.timing import RoundSchedule, Subject
-from collectives.bench.parallel.memory import GpuMemory
-from collectives.bench.parallel.shape import MlpShape
-from collectives.bench.results.schema import FAILED, TRAINING_STEP, Row, Skip
-from collectives.bench.training.case import ALONE
+from collectives.bench.results.schema import FAILED, TRAINING_STEP, Outcomes, Row, Skip
+from collectives.bench.training.memory import GpuMemory
+from collectives.bench.training.shapes import PARALLELISMS, MlpShape
 from collectives.torch_plugin import NAME
 from collectives_runtime.algorithms.launch_dimensions import resident_blocks
 from collectives_runtime.algorithms.topology import Topology
+from collectives_runtime.backends.cuda.nccl.settings import read_settings
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.wording import headline
 from collectives_runtime.ops.replica_groups import Groups
@@ -31,62 +33,51 @@ VARIANTS = {
     "dist-no-kernels-unrecorded": {"across_hosts": True, "is_recorded": False},
 }
 _BACKENDS = {ALONE: FAKE, **TORCH_BACKENDS, **dict.fromkeys(VARIANTS, NAME)}
-ALGORITHMS = tuple(_BACKENDS)
 # PyTorch's own back end, by the job's.
 _PEERS = {"cuda": "dist-nccl", "host": "dist-gloo"}
 # DDP lays its buckets out anew in the second.
 _FIRST_STEPS = 2
 
 
-@dataclass(frozen=True)
-class ParallelCase:
-    name: str
-    shape: MlpShape
-    parallelisms: Sequence[str]
-    algorithms: Sequence[str]
-    schedule: RoundSchedule
+class ParallelCase(ProblemCase[MlpShape]):
+    collective, has_entries = TRAINING_STEP, False
+    case_keys = ("calls", "warmup")
+    required_keys, optional_keys = ("layers", "width", "tokens"), ("dtype",)
+    parse_algorithm, usual_algorithms = choice(_BACKENDS), (ALONE, *TORCH_BACKENDS)
+    usual_schedule = RoundSchedule(times_tail=False)
 
-    @property
-    def preferred_ranks(self) -> int | None:
-        return None
+    @staticmethod
+    def read_problems(entry: YamlSection) -> list[MlpShape]:
+        layers, width, tokens = (entry.value(k, integer(1), 0) for k in ParallelCase.required_keys)
+        dtype = entry.value("dtype", dtype_among(("float32", "bfloat16")), FLOAT32)
+        parallelisms = entry.values("parallelism", choice(PARALLELISMS))
+        return [MlpShape(each, layers, width, tokens, dtype) for each in parallelisms]
 
     def check(self, job: Job) -> None:
-        # A lower bound: every contender's weights and gradients, and one's activations.
-        shards = 1 if {"ddp", "experts"} & set(self.parallelisms) else job.world.size
-        models = 2 * self.shape.weight_bytes * len(self.algorithms)
-        needed = (models + self.shape.activation_bytes) // shards
-        job.check_fits(self.name, [(self.shape.label, needed)])
+        for shape in self.problems:
+            # A lower bound: every contender's weights and gradients, and one's activations.
+            needed = 2 * shape.weight_bytes * len(self.algorithms) + shape.activation_bytes
+            shards = 1 if shape.parallelism in ("ddp", "experts") else job.world.size
+            job.check_fits(self.name, [(shape.blocks, needed // shards)])
 
-    def steps(self) -> int:
-        return len(self.parallelisms)
-
-    def run(self, job: Job) -> Iterator[list[Row | Skip]]:
+    def measure(self, job: Job, problem: MlpShape) -> Outcomes:
+        if obstacle := problem.obstacle(job.world.size):
+            return [Skip(f"{self.name}: {problem.parallelism}", obstacle)]
+        gc.collect()  # The last models are cycles, and must not go while memory is counted.
         # Alone is first, and so pays for what all share, such as cuBLAS's code and workspace.
         algorithms = sorted(self.algorithms, key=lambda algorithm: algorithm != ALONE)
-        for parallelism in self.parallelisms:
-            if obstacle := self.shape.obstacle(parallelism, job.world.size):
-                yield [Skip(f"{self.name}: {parallelism}", obstacle)]
-                continue
-            gc.collect()  # The last models are cycles, and must not go while memory is counted.
-            yield _StepExperiment(job, self, parallelism).measure_all(algorithms)
+        return _StepExperiment(job, self, problem).measure_all(algorithms)
 
 
 class _StepExperiment(Experiment):
-    def __init__(self, job: Job, case: ParallelCase, parallelism: str) -> None:
-        columns = {
-            "case": case.name,
-            "collective": TRAINING_STEP,
-            "shape": parallelism,
-            "tokens": case.shape.tokens,
-            "bytes": case.shape.weight_bytes,
-            "dtype": case.shape.dtype.name,
-        }
+    def __init__(self, job: Job, case: ParallelCase, shape: MlpShape) -> None:
+        columns = case.columns(shape, shape.weight_bytes, tokens=shape.tokens)
         super().__init__(job, case.schedule, columns)
-        self._shape, self._parallelism = case.shape, parallelism
+        self._shape, self._parallelism = shape, shape.parallelism
         self._peer, self._on_gpu = _PEERS[job.world.backend], job.world.backend == "cuda"
         self._steps: dict[str, Any] = {}
 
-    def measure_all(self, algorithms: Sequence[str]) -> list[Row | Skip]:
+    def measure_all(self, algorithms: Sequence[str]) -> Outcomes:
         outcomes = self.measure(
             Contender(each, partial(self._prepare, each)) for each in algorithms
         )
@@ -118,7 +109,7 @@ class _StepExperiment(Experiment):
         device = training_tensors(self.job).device
         process_group(self.job, _BACKENDS[algorithm])  # which refuses a missing back end
         try:
-            from collectives.bench.parallel.steps import STEPS
+            from collectives.bench.training.steps import STEPS
 
             group_among = partial(_connected_group, self.job, algorithm)
             in_world = partial(group_among, (tuple(range(self.job.world.size)),))
@@ -135,7 +126,7 @@ class _StepExperiment(Experiment):
             memory.reset_peak()
 
         def describe() -> Columns:
-            ran = f"{self._shape.label} blocks, {self._carrier(algorithm)}"
+            ran = f"{self._shape.blocks} blocks, {self._carrier(algorithm)}"
             return {"ran": ran, **(memory.columns() if memory else {})}
 
         count_wrong = partial(self._count_wrong, algorithm)
@@ -149,16 +140,18 @@ class _StepExperiment(Experiment):
     def _count_wrong(self, algorithm: str, draw: int, returned: list[Any]) -> int:
         if not self._is_checked(algorithm):
             return 0
+        from collectives.bench.training.gradients import count_wrong
+
         peer = self._steps[self._peer]
         peer.load(draw)
         peer.run()
-        return self._steps[algorithm].count_wrong(peer)
+        return count_wrong(self._steps[algorithm].model, peer.model)
 
 
 def _check_room_for_two_groups(topology: Topology) -> None:
     """PyTorch's NCCL groups know nothing of each other, and hang unless all their kernels fit."""
     most = resident_blocks(topology) // 2
-    given = os.environ.get("NCCL_MAX_CTAS", "")
+    given = read_settings().get("NCCL_MAX_CTAS", "").strip()
     if topology.ranks_per_gpu > 1 and not (given.isdigit() and int(given) <= most):
         raise ArgumentError(f"on a shared GPU, HSDP on NCCL needs NCCL_MAX_CTAS={most} or less")
 

@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed._functional_collectives import all_to_all_single_autograd
 
-from collectives.bench.parallel.shape import EXPANSION
+from collectives.bench.training.shapes import EXPANSION
 
 
 class MlpBlock(nn.Module):

@@ -10,17 +10,14 @@ from torch.distributed.algorithms.ddp_comm_hooks.debugging_hooks import noop_hoo
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
-from torch.distributed.tensor import DTensor
 
 from collectives.bench.harness.process_groups import FAKE
-from collectives.bench.parallel.blocks import ExpertBlock, MlpBlock, TensorParallelBlock
-from collectives.bench.parallel.shape import MICROBATCHES, REPLICAS, MlpShape
+from collectives.bench.training.blocks import ExpertBlock, MlpBlock, TensorParallelBlock
+from collectives.bench.training.shapes import MICROBATCHES, REPLICAS, MlpShape
 from collectives_runtime.ops.replica_groups import Groups
 
 #: Gives this rank's process group among these. Collective.
 GroupAmong = Callable[[Groups], dist.ProcessGroup]
-# Of a parameter's largest gradient. Back ends add in different orders, and round differently.
-_TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 1 / 16}
 
 
 class Step:
@@ -58,19 +55,6 @@ class Step:
     def run(self) -> None:
         self.model.zero_grad()
         _loss(self.model(self.batch)).backward()
-
-    def count_wrong(self, peer: "Step") -> int:
-        """Count the elements of this rank's latest gradients that differ from the peer's."""
-        tolerance = _TOLERANCES[self.batch.dtype]
-        return sum(
-            int((~((ours - right).abs() <= tolerance * right.abs().max())).sum())
-            for ours, right in zip(self._gradients(), peer._gradients(), strict=True)
-            if right.numel()
-        )
-
-    def _gradients(self) -> list[Tensor]:
-        gradients = (each.grad for each in self.model.parameters() if each.grad is not None)
-        return [each.to_local() if isinstance(each, DTensor) else each for each in gradients]
 
 
 def _loss(output: Tensor) -> Tensor:

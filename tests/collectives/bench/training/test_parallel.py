@@ -6,13 +6,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from collectives.bench.config.benchmark_file import read_benchmarks
-from collectives.bench.config.overrides import Overrides
+from collectives.bench.config.files import read_benchmarks
+from collectives.bench.config.keys import Overrides
 from collectives.bench.errors import ConfigError
-from collectives.bench.parallel.memory import GpuMemory
-from collectives.bench.parallel.shape import PARALLELISMS, MlpShape
 from collectives.bench.results.display import Display
-from collectives.bench.results.schema import Results, Row, load_results, save_json
+from collectives.bench.results.schema import Results, Row, save_json
+from collectives.bench.training.memory import GpuMemory
+from collectives.bench.training.shapes import PARALLELISMS, MlpShape
+from collectives.reports.files import read_run
 from tests.support.cli import invoke
 from tests.support.jobs import run_bench, run_job
 
@@ -40,7 +41,7 @@ cases:
 """
 # Our back end raises at a width of 4, and moves no data at 8.
 WITH_FAULTS = """
-    from collectives.bench.parallel import case, steps
+    from collectives.bench.training import parallel, steps
     from collectives.cli import main
 
     right = steps.Step.__init__
@@ -50,7 +51,7 @@ WITH_FAULTS = """
         if algorithm == "dist-collectives" and shape.width == 4:
             raise NotImplementedError("no such call")
         if algorithm == "dist-collectives" and shape.width == 8:
-            group_among = lambda groups: case._connected_group(job, "alone", groups)
+            group_among = lambda groups: parallel._connected_group(job, "alone", groups)
         right(self, shape, device, group_among)
 
     steps.Step.__init__ = faulty
@@ -69,7 +70,7 @@ def run(tmp_path_factory):
 
 
 def rows_of(run, case, algorithm):
-    return [r for r in load_results(run[1]).rows if (r.case, r.algorithm) == (case, algorithm)]
+    return [r for r in read_run(run[1]).rows if (r.case, r.algorithm) == (case, algorithm)]
 
 
 @needs_torch
@@ -98,7 +99,7 @@ def test_rows_that_nothing_was_compared_with_say_so(run):
 @needs_torch
 def test_a_step_that_raises_fails_the_run_after_the_others_are_measured(run):
     done, saved = run
-    assert (done.returncode != 0, load_results(saved).complete) == (True, True)
+    assert (done.returncode != 0, read_run(saved).complete) == (True, True)
     failure = "broken: dist-collectives: it failed in tensor: NotImplementedError: no such call"
     assert failure in " ".join(done.stderr.split())
     assert len(rows_of(run, "broken", "dist-gloo")) == 1
@@ -169,8 +170,8 @@ def test_peak_memory_is_shown_in_the_rows_the_summary_and_the_report(tmp_path, c
     ],
 )
 def test_a_step_runs_only_on_ranks_that_can_share_it(parallelism, layers, tokens, possible):
-    shape = MlpShape(layers, 8, tokens, np.dtype("float32"))
-    assert [n for n in (1, 2, 3, 4, 6, 16) if not shape.obstacle(parallelism, n)] == possible
+    shape = MlpShape(parallelism, layers, 8, tokens, np.dtype("float32"))
+    assert [n for n in (1, 2, 3, 4, 6, 16) if not shape.obstacle(n)] == possible
 
 
 @pytest.mark.parametrize(
@@ -192,5 +193,5 @@ def test_a_bad_case_is_explained(tmp_path, text, message):
 def test_steps_on_a_gpu_have_nccl_s_gradients_and_a_peak_of_memory(tmp_path):
     algorithms = "[dist-collectives, dist-no-kernels, dist-nccl, alone]"
     _, saved = run_bench(f"{STEPS}width: 64\nalgorithm: {algorithms}", 2, tmp_path)
-    ours = [row for row in load_results(saved).rows if row.checked]
+    ours = [row for row in read_run(saved).rows if row.checked]
     assert [(row.wrong, row.peak_share > 0) for row in ours] == [(0, True)] * 10

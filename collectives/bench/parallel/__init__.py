@@ -1,1 +1,0 @@
-"""Benchmarks of a training step under each kind of parallelism."""
