@@ -13,7 +13,8 @@ def inspect(
     folder: Annotated[
         Path | None,
         typer.Argument(
-            metavar="[DIR]", help="The ranks' records. By default, your latest job on this host."
+            metavar="[DIR]",
+            help="The ranks' records, or one file of a job. By default, your latest job.",
         ),
     ] = None,
     watch: Annotated[bool, typer.Option("--watch", help="Follow a running job.")] = False,
@@ -49,9 +50,9 @@ def inspect(
         terminal.print_findings(console, found)
     for path in outputs:
         path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("w", encoding="utf-8", errors="replace") as file:
+        with path.open("w", encoding="utf-8") as file:
             if path is html:
-                file.write(page.render_page(found))
+                file.write(printable(page.render_page(found)))
             else:
                 exports.write_trace(found, file)
         print(f"Wrote {printable(str(path))}", file=sys.stderr if as_json else sys.stdout)

@@ -33,7 +33,8 @@ def as_json(found: Findings) -> str:
                 "bytes": _whole_if_it_is(line.nbytes),
                 "wait_s": line.wait,
                 "transfer_s": line.transfer,
-                "late_rank": line.late_rank,
+                "late_rank": line.late[0] if len(line.late) == 1 else None,
+                "late_ranks": line.late,
             }
             for line in found.lines
         ],

@@ -32,7 +32,8 @@ def render_page(found: Findings) -> str:
         found=found,
         wording=wording,
         lines=lines,
-        most_caused=max((line.caused.max() for line in lines), default=0.0),
+        # Or the noise of a balanced job would be painted as a culprit.
+        most_caused=max([found.seconds / 4, *(line.caused.max() for line in lines)]),
         bars=bars,
         ticks=np.linspace(0, seconds, _TICKS).tolist(),
     )

@@ -2,9 +2,10 @@
 
 import json
 import os
+import tempfile
 import time
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from itertools import chain
 from pathlib import Path
@@ -18,7 +19,7 @@ from collectives_runtime.faults import record_layout as layout
 from collectives_runtime.faults.neighbours import boot_id
 
 #: A rank on another host, whose lock may not show here, is alive if it has said so this lately.
-_SILENT_SECONDS = 10.0
+SILENT_SECONDS = 10.0
 _MOST_RANKS = 1 << 20
 
 
@@ -61,13 +62,41 @@ class RankRecord:
     #: Where it stood, if it was making no calls.
     stack: Sequence[str]
     failure: str | None
+    #: The exception that ended it, in one line, and with its traceback.
+    raised: str | None
+    traceback: str | None
+    #: By how many seconds the file may be behind the rank.
+    lag: float
 
     @cached_property
     def recent_sites(self) -> np.ndarray:
         sites = layout.site_of(self.recent)
         return np.where(sites < len(self.sites), sites, layout.OTHER_LINES)
 
-    def seconds_since(self, moment: int) -> float:
+    @cached_property
+    def last_end(self) -> float:
+        """Of its calls, by its own clock."""
+        ends = self.recent["start"].astype(float) + self.recent["ns"]
+        return ends.max(initial=self.header["started_at"])
+
+    @property
+    def seconds(self) -> float:
+        """From the end of `init` to that of its last call."""
+        return (self.last_end - self.header["started_at"]) / 1e9
+
+    def since(self, moment: float) -> "RankRecord":
+        """As if it had started then, which must be within its recent calls."""
+        is_kept = self.recent["start"] >= moment
+        recent, sites = self.recent[is_kept], self.recent_sites[is_kept]
+        header, totals = self.header.copy(), np.zeros_like(self.totals)
+        header["started_at"] = np.clip(moment, 0, 2**62)
+        is_call = ~layout.are_later(recent)
+        sums = {"calls": is_call, "bytes": layout.bytes_of(recent) * is_call, "ns": recent["ns"]}
+        for name, values in sums.items():
+            np.add.at(totals[name], sites, values.astype(np.uint64))
+        return replace(self, header=header, totals=totals, recent=recent)
+
+    def seconds_since(self, moment: float) -> float:
         """Until the rank's last sign of life, from a moment by its own clock."""
         return max(int(self.header["alive_at"]) - int(moment), 0) / 1e9
 
@@ -85,6 +114,15 @@ class JobRecords:
     def missing(self) -> list[int]:
         return [rank for rank in range(self.size) if rank not in self.records]
 
+    def latest_calls(self) -> "JobRecords | None":
+        """The time for which all ranks still have every call. None if that is the whole run."""
+        full = [record for record in self.records.values() if len(record.recent) == layout.RECENT]
+        if not full:
+            return None
+        span = min(record.last_end - record.recent["start"][0] for record in full)
+        records = {rank: own.since(own.last_end - span) for rank, own in self.records.items()}
+        return replace(self, records=records)
+
 
 class _Unreadable(Exception):
     pass
@@ -93,12 +131,20 @@ class _Unreadable(Exception):
 def read_job(
     given: Path | None, *, launch: str | None = None, name: str | None = None
 ) -> JobRecords:
-    """The latest job in a folder or a file, or else in this user's own folder. `launch` and `name`
-    choose among several."""
-    place = given or record_folder.chosen_folder() or record_folder.default_folder()
+    """The job of a file, or the latest in a folder, by default in this user's own. `launch` and
+    `name` choose among several."""
     if given and not given.exists():
         raise ArgumentError(f"inspect: there is no folder {given}")
-    paths = [place] if place.is_file() else sorted(place.rglob(f"*{layout.SUFFIX}"))
+    place, pattern = given or record_folder.chosen_folder(), f"*{layout.SUFFIX}"
+    if place and place.is_file():
+        try:
+            name = _text(_read(place, layout.HEADER)[0]["job"])
+        except _Unreadable as problem:
+            raise ArgumentError(f"inspect: {place} {problem}") from None
+        paths = sorted({place, *place.parent.glob(pattern)})
+    else:
+        folders = [place] if place else record_folder.default_folders()
+        paths = sorted(path for folder in folders for path in folder.rglob(pattern))
     jobs: dict[bytes, list[tuple[Path, np.void]]] = {}
     problems: list[str] = []
     for path in paths:
@@ -119,9 +165,12 @@ def read_job(
         except _Unreadable as problem:
             problems += _unless_gone(path, problem)
     if not records:
-        raise ArgumentError(f"inspect: {problems[0] if problems else _nothing_in(place, given)}")
-    if given and len(jobs) > 1:
-        problems.append(f"{given} has the records of {len(jobs)} jobs, and this is the latest")
+        raise ArgumentError(f"inspect: {problems[0] if problems else _nothing_in(place)}")
+    if len(jobs) > 1:
+        before = jobs[sorted(jobs)[-2]][0][0]
+        problems.append(
+            f"This is the latest of {len(jobs)} jobs. For the one before, give {before}"
+        )
     size = max(int(record.header["size"]) for record in records.values())
     return JobRecords(_text(latest), size, dict(sorted(records.items())), problems)
 
@@ -131,12 +180,12 @@ def _unless_gone(path: Path, problem: _Unreadable) -> list[str]:
     return [f"{path} {problem}"] if os.path.lexists(path) else []
 
 
-def _nothing_in(place: Path, given: Path | None) -> str:
-    if given:
+def _nothing_in(place: Path | None) -> str:
+    if place:
         return f"{place} holds no {layout.SUFFIX} file; give the job's COLLECTIVES_RECORD_DIR"
     return (
-        f"no job is running or has died, by the records in {place}; to keep those of a job that "
-        "exits cleanly, set COLLECTIVES_RECORD_DIR"
+        f"no job is running or has died, by your records in {tempfile.gettempdir()}; to keep those "
+        "of a job that exits cleanly, set COLLECTIVES_RECORD_DIR"
     )
 
 
@@ -171,11 +220,13 @@ def _read_record(path: Path) -> RankRecord:
     try:
         if not 0 <= header["rank"] < header["size"] <= _MOST_RANKS:
             raise ValueError(f"it is rank {header['rank']} of {header['size']}")
-        lines = whole["notes"][: header["notes_bytes"]].tobytes().splitlines()
+        # What follows the last whole line was still being written.
+        *lines, _ = whole["notes"][: header["notes_bytes"]].tobytes().split(b"\n")
         notes = json.loads(b"[%b]" % b",".join(lines))
         size = int(header["size"])
-        sites = [_OTHER_LINES, *(_site(note, size) for note in notes if "failure" not in note)]
-        failure = next((str(note["failure"]) for note in notes if "failure" in note), None)
+        sites = [_OTHER_LINES, *(_site(note, size) for note in notes if "source" in note)]
+        facts = {key: str(note[key]) for note in notes if "source" not in note for key in note}
+        lag = float(facts.get("lag_s", 0))
     except (ValueError, TypeError, KeyError, RecursionError) as error:
         raise _Unreadable(f"is damaged ({type(error).__name__}: {error})") from None
     is_quiet = header["stack_progress"] == layout.progress(times)
@@ -190,7 +241,10 @@ def _read_record(path: Path) -> RankRecord:
         recent=layout.recent_parts(times),
         lost=int(times["lost"]),
         stack=_text(whole["stack"]).splitlines() if is_quiet else [],
-        failure=failure,
+        failure=facts.get("failure"),
+        raised=facts.get("raised"),
+        traceback=facts.get("traceback"),
+        lag=lag,
     )
 
 
@@ -210,7 +264,7 @@ def _state(header: np.void, is_held: bool) -> str:
     if header["has_exited"]:
         return "exited"
     alive_on = int(header["started_on"]) + int(header["alive_at"]) - int(header["started_at"])
-    is_fresh = abs(time.time() - alive_on / 1e9) < _SILENT_SECONDS
+    is_fresh = abs(time.time() - alive_on / 1e9) < SILENT_SECONDS
     return "running" if is_held or (is_fresh and _text(header["boot"]) != boot_id()) else "killed"
 
 

@@ -1,14 +1,18 @@
 """Where each rank stands, and which ranks the others wait for."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from statistics import median_high
 
 import numpy as np
 
-from .records import JobRecords, RankRecord, Site
+from .records import SILENT_SECONDS, JobRecords, RankRecord, Site
 
 #: A call that has lasted this long, in a running job, is worth a word.
 _STUCK_SECONDS = 1.0
+#: Twice the time between a rank's signs of life.
+_EARLIER_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -19,7 +23,7 @@ class LastCall:
     call: int = 0
     #: False if the GPU has not reached it, the call is still connecting, or it has failed.
     is_under_way: bool = False
-    #: For how long it has been under way, or else for how long the rank has made no call.
+    #: For how long the rank has been in it, or has made no call, with no other call ending.
     seconds: float = 0.0
 
 
@@ -27,8 +31,13 @@ class LastCall:
 class Standstill:
     #: By waiting rank.
     waits_for: Mapping[int, frozenset[int]]
-    #: Those that are waited for, and wait for nobody. Failing such, those that have no record.
+    #: Those that ended a moving job. Failing such, those that are waited for and wait for nobody,
+    #: or else those that have no record.
     culprits: list[int]
+    #: Those whose signs of life ended before the others'.
+    silent: list[int]
+    #: Whether some rank still finishes calls.
+    is_partial: bool
 
 
 def last_call(record: RankRecord) -> LastCall | None:
@@ -36,7 +45,7 @@ def last_call(record: RankRecord) -> LastCall | None:
     if running := np.flatnonzero(totals["running"] > 0).tolist():
         # A pending recv need not hold the rank up.
         at = max(running, key=lambda at: (bool(sites[at].members), totals["begun_at"][at]))
-        seconds = record.seconds_since(totals["begun_at"][at])
+        seconds = record.seconds_since(max(totals["begun_at"][at], record.last_end))
         return LastCall(sites[at], False, int(totals["begun"][at]), True, seconds)
     quiet = record.seconds_since(record.header["quiet_since"]) if record.stack else 0.0
     at = int(totals["issued_as"].argmax())
@@ -59,7 +68,10 @@ def find_standstill(job: JobRecords, calls: Mapping[int, LastCall | None]) -> St
         record.state == "killed" or (record.state == "exited" and record.failure)
         for record in job.records.values()
     )
-    if not has_died and all(call.seconds < _STUCK_SECONDS for call in waiting.values()):
+    silent = _first_silent(job)
+    raised = [rank for rank, record in job.records.items() if record.raised]
+    is_stuck = any(call.seconds >= _STUCK_SECONDS or r in silent for r, call in waiting.items())
+    if not (has_died or raised or is_stuck):
         return None
     waits_for, absent_from = {}, dict[tuple[int, frozenset[int]], frozenset[int]]()
     for rank, call in waiting.items():
@@ -69,9 +81,47 @@ def find_standstill(job: JobRecords, calls: Mapping[int, LastCall | None]) -> St
         if (key := (call.call, call.site.members)) not in absent_from:
             absent_from[key] = _absent_members(job, rank, call, waiting)
         waits_for[rank] = absent_from[key]
+    # One that had long been waiting for another is a victim, however it ended.
+    gone = [
+        rank
+        for rank in silent or raised
+        if not (waits_for.get(rank) and waiting[rank].seconds >= _STUCK_SECONDS)
+    ]
     awaited = frozenset[int]().union(*set(waits_for.values()))
     culprits = sorted(rank for rank in awaited if not waits_for.get(rank))
-    return Standstill(waits_for, [rank for rank in culprits if rank in job.records] or culprits)
+    culprits = gone or [rank for rank in culprits if rank in job.records] or culprits
+    if gone:
+        lost = frozenset(gone)
+        waits_for = {
+            rank: lost
+            for rank, call in waiting.items()
+            if rank not in lost and any(map(call.site.involves, gone))
+        }
+    is_partial = any(
+        record.state == "running" and record.seconds_since(record.last_end) < _STUCK_SECONDS / 2
+        for rank, record in job.records.items()
+        if rank not in silent
+    )
+    return Standstill(waits_for, culprits, silent, is_partial)
+
+
+def _first_silent(job: JobRecords) -> list[int]:
+    """Against most ranks of the host, or by the time since `init` against most of the job."""
+    hosts: dict[bytes, list[RankRecord]] = defaultdict(list)
+    for record in job.records.values():
+        hosts[bytes(record.header["boot"])].append(record)
+    ages = {rank: own.seconds_since(own.header["started_at"]) for rank, own in job.records.items()}
+    usual_age, silent = median_high(ages.values()), []
+    for records in hosts.values():
+        usual_end = median_high(int(record.header["alive_at"]) for record in records)
+        for record in records:
+            earlier = (usual_end - int(record.header["alive_at"])) / 1e9
+            if not record.failure and (
+                (record.state == "killed" and earlier > _EARLIER_SECONDS + record.lag)
+                or (record.state != "exited" and usual_age - ages[record.rank] > SILENT_SECONDS)
+            ):
+                silent.append(record.rank)
+    return sorted(silent)
 
 
 def _absent_peers(rank: int, site: Site, waiting: Mapping[int, LastCall]) -> frozenset[int]:

@@ -6,6 +6,7 @@ import numpy as np
 
 from .findings import Findings
 from .records import Site
+from .waits import by_value
 
 
 class Span(NamedTuple):
@@ -13,7 +14,7 @@ class Span(NamedTuple):
 
     start: float
     seconds: float
-    #: 0 where that is not known call by call.
+    #: 0 where that is not known. Of a send or recv, what it took beyond its line's mean transfer.
     wait: float
     site: Site
     finished: bool = True
@@ -36,7 +37,15 @@ class Timeline:
         is_recent = matches.places >= 0
         ranks = found.split.ranks[matches.sites[is_recent]]
         parts = self._firsts[ranks] + matches.places[is_recent]
-        self._waits = np.zeros(sum(counts))
+        split = found.split
+        transfers = (split.total - split.wait) / np.maximum(split.calls, 1)
+        transfers[(split.wait == 0) | [bool(site.members) for site in split.sites]] = np.inf
+        self._waits = np.concatenate(
+            [
+                np.maximum(own.recent["ns"] / 1e9 - transfers[at][own.recent_sites], 0)
+                for own, at in zip(records.values(), by_value(split.ranks).values(), strict=True)
+            ]
+        )
         self._waits[parts] = matches.waits[is_recent]
         self._shifts = np.zeros(found.job.size)
         if len(by_boot) > 1 and len(parts):

@@ -30,6 +30,10 @@ class Split:
     #: By line and rank: the waits there that are charged to that rank, and the longest known.
     caused: np.ndarray
     longest_caused: np.ndarray
+    #: The part of `caused` that came by way of other ranks.
+    relayed: np.ndarray
+    #: What was taken off a rank that was itself held up, and is charged to nobody.
+    excused: np.ndarray
     #: Whether some of the waits come from a sample.
     is_estimated: bool = False
 
@@ -66,11 +70,11 @@ def split_times(job: JobRecords) -> tuple[Split, Matches]:
     numbers = dict[tuple[str, str], int]()
     lines = np.array([numbers.setdefault((s.source, s.collective), len(numbers)) for s in sites])
     totals = column("calls"), column("bytes"), column("ns") / 1e9, np.zeros(len(sites))
-    split = Split(sites, ranks, lines, *totals, *np.zeros((2, len(numbers), job.size)))
+    split = Split(sites, ranks, lines, *totals, *np.zeros((4, len(numbers), job.size)))
     matches = _match(job, sites)
     _charge_known_calls(split, matches)
     _charge_older_calls(split, matches, column("parts"))
-    _charge_sends_and_recvs(split)
+    _charge_sends_and_recvs(split, np.concatenate([r.totals["first"]["ns"] for r in records]) / 1e9)
     return split, matches
 
 
@@ -175,7 +179,7 @@ def by_value(values: np.ndarray) -> dict[int, np.ndarray]:
     return dict(zip(distinct.tolist(), np.split(order, starts[1:]), strict=False))
 
 
-def _charge_sends_and_recvs(split: Split) -> None:
+def _charge_sends_and_recvs(split: Split, firsts: np.ndarray) -> None:
     """They have no number that both ends know. So a line's mean time is set against the mean at the
     other end, of the messages of its size if there are any."""
     ends: dict[tuple[int, int, bool], list[int]] = defaultdict(list)
@@ -194,4 +198,6 @@ def _charge_sends_and_recvs(split: Split) -> None:
                 transfers[at], last[at] = mean, peer
     for at, peer in last.items():
         split.wait[at] = wait = split.total[at] - transfers[at] * calls[at]
-        split.caused[split.lines[at], peer] += wait
+        charged = split.lines[at], peer
+        split.caused[charged] += wait
+        split.longest_caused[charged] = max(split.longest_caused[charged], firsts[at])

@@ -11,8 +11,9 @@ from collectives_runtime.faults.wording import merge_alike, name_ranks
 
 from .findings import Findings, LineTimes, Rank
 from .records import Site
+from .standstill import Standstill
 
-_MOST_LATE_LINES = 3
+_MOST_LATE_LINES = _MOST_ENDS = 3
 _MOST_STORIES = 16
 
 
@@ -61,7 +62,7 @@ def verdict(found: Findings) -> list[str]:
 
 
 def remarks(found: Findings) -> list[str]:
-    records, said = found.job.records.values(), [f"{text}." for text in found.job.remarks]
+    records, said = found.job.records.values(), list(found.job.remarks)
     if found.split.is_estimated:
         said.append("For older calls, a sample tells the wait from the transfer.")
     if lost := sum(record.lost for record in records):
@@ -72,8 +73,10 @@ def remarks(found: Findings) -> list[str]:
 
 
 def failure(found: Findings) -> str | None:
-    """The fullest error that a rank has met."""
-    errors = (record.failure for record in found.job.records.values() if record.failure)
+    """The fullest exception that has ended a rank, or else the fullest error of ours."""
+    records = found.job.records.values()
+    errors = [own.traceback for own in records if own.traceback]
+    errors = errors or [own.failure for own in records if own.failure]
     return max(errors, key=len, default=None)
 
 
@@ -101,7 +104,7 @@ def by_line(found: Findings) -> Listing:
             f"{line.calls:,.0f}",
             format_size(round(line.nbytes)),
             *map(format_seconds, (line.wait, line.transfer)),
-            "" if line.late_rank is None else str(line.late_rank),
+            name_ranks(line.late).partition(" ")[2],
             line.site.code,
         )
         for line in found.lines
@@ -141,11 +144,14 @@ def _on_time(found: Findings) -> list[str]:
         f"Communication takes {share} of {seconds}: {wait} waiting for other ranks, and "
         f"{transfer} in transfer."
     ]
-    late = [line for line in found.lines if line.late_rank is not None]
-    late.sort(key=lambda line: -line.delay)
-    sentences += map(_on_late_rank, late[:_MOST_LATE_LINES])
+    late = _late_lines(found)
+    sentences += map(_on_late_ranks, late)
     if not late and found.job.size > 1:
         sentences.append("No rank stands out as late.")
+    if (lately := found.lately) and (newest := _late_lines(lately)[:1]):
+        known = (line.late == newest[0].late for line in late)
+        opening = f"In the last {format_seconds(lately.seconds)}, r"
+        sentences += [] if any(known) else [opening + _on_late_ranks(newest[0])[1:]]
     longest = max(found.lines, key=lambda line: line.transfer)
     if not late or longest.transfer > late[0].delay / 10:
         sentences.append(
@@ -155,9 +161,16 @@ def _on_time(found: Findings) -> list[str]:
     return sentences
 
 
-def _on_late_rank(line: LineTimes) -> str:
+def _late_lines(found: Findings) -> list[LineTimes]:
+    late = (line for line in found.lines if line.late)
+    return sorted(late, key=lambda line: -line.delay)[:_MOST_LATE_LINES]
+
+
+def _on_late_ranks(line: LineTimes) -> str:
     return (
-        f"Rank {line.late_rank} keeps {name_ranks(line.delayed)} waiting in {_call(line.site)}: "
+        f"{name_ranks(line.late).capitalize()} keep{'s' * (len(line.late) == 1)} "
+        f"{name_ranks(line.delayed)} waiting in {_call(line.site)}"
+        f"{', by way of other ranks' * line.is_relayed}: "
         f"{format_seconds(line.delay)} in all, {format_seconds(line.delay / line.calls)} a call."
     )
 
@@ -165,11 +178,24 @@ def _on_late_rank(line: LineTimes) -> str:
 def _on_standstill(found: Findings) -> list[str]:
     if not (standstill := found.standstill):
         return []
+    raised = {rank: own.raised for rank, own in found.job.records.items() if own.raised}
+    ends = [f"{ranks.capitalize()} raised {error}" for ranks, error in merge_alike(raised)]
+    if standstill.silent:
+        ranks = name_ranks(standstill.silent).capitalize()
+        ends.insert(0, f"{ranks} fell silent first: killed, suspended, or holding the GIL")
+    return [_on_waiting(found, standstill), *(f"{end.rstrip('.')}." for end in ends[:_MOST_ENDS])]
+
+
+def _on_waiting(found: Findings, standstill: Standstill) -> str:
     is_running = any(rank.record.state == "running" for rank in found.ranks.values())
-    opening, wait = ("The job is stuck", "wait") if is_running else ("The job has died", "waited")
+    subject = "Part of the job" if standstill.is_partial else "The job"
+    opening, wait = (
+        (f"{subject} is stuck", "wait") if is_running else ("The job has died", "waited")
+    )
     waiting = [rank for rank, absent in standstill.waits_for.items() if absent]
     if not (ranks := waiting or list(standstill.waits_for)):
-        return [f"{'A rank has died' if is_running else opening}, with no rank in a call."]
+        opening = "A rank has died" if is_running else opening
+        return f"{opening}." if standstill.culprits else f"{opening}, with no rank in a call."
     calls = [call for rank in ranks if (call := found.ranks[rank].last_call)]
     places = Counter(_call(call.site) for call in calls)
     where = f"in {places.most_common(1)[0][0]}" + " and elsewhere" * (len(places) > 1)
@@ -182,9 +208,9 @@ def _on_standstill(found: Findings) -> list[str]:
     elif waiting:
         whom = "each other"
     else:
-        causes = "they differ in the call, or a network or GPU is stuck"
-        return [f"{opening} {where}, though every rank has come: {causes}."]
-    return [f"{opening}: {name_ranks(ranks)} {wait} for {whom} {where}."]
+        causes = "they differ in the call, a network or GPU is stuck, or it was ended from outside"
+        return f"{opening} {where}, though every rank has come: {causes}."
+    return f"{opening}: {name_ranks(ranks)} {wait} for {whom} {where}."
 
 
 def _story(rank: Rank | None, *, with_stack: bool) -> str:
@@ -192,6 +218,7 @@ def _story(rank: Rank | None, *, with_stack: bool) -> str:
         return "has left no record"
     call, record = rank.last_call, rank.record
     state = {"running": "", "exited": "has exited; ", "killed": "killed; "}[record.state]
+    state = "has raised; " if record.raised else state
     if not call:
         story = "has made no call"
     else:

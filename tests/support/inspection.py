@@ -101,3 +101,69 @@ def write_job(folder, seconds, *, lines=None, name="20260101-000000.000-abcdef",
         for field, values in recent.items():
             times["recent"][field][at % layout.RECENT] = values[at]
         whole.tofile(folder / f"{name}-rank{rank}.record")
+
+
+class MadeUpJob:
+    """Ranks on one host. A call ends for all of its ranks 0.1 ms after the last has come."""
+
+    def __init__(self, size, jitter=0.02):
+        self.now, self._jitter, self._rng = np.zeros(size), jitter, np.random.default_rng(0)
+        self.calls, self._unfinished = {rank: [] for rank in range(size)}, {}
+
+    def work(self, seconds):
+        self.now += seconds * self._rng.normal(1, self._jitter, len(self.now))
+
+    def meet(self, line, *groups):
+        for group in groups:
+            site = line, "all_reduce", "members", tuple(map(int, group))
+            self._call(dict.fromkeys(group, site), self._rng.integers(1, 2**63))
+
+    def message(self, line, sender, receiver):
+        send, recv = (line, "send", "sends_to"), (f"{line} ", "recv", "recvs_from")
+        self._call({sender: (*send, (receiver,)), receiver: (*recv, (sender,))}, 0)
+
+    def begin(self, line, group, on):
+        site = line, "all_reduce", "members", tuple(group)
+        self._unfinished |= {rank: (site, self.now[rank] * 1e9) for rank in on}
+
+    def _call(self, sites, number):
+        end = self.now[list(sites)].max() + 1e-4
+        for rank, site in sites.items():
+            self.calls[rank].append((site, number, self.now[rank], end - self.now[rank]))
+            self.now[rank] = end
+
+    def write(self, folder, lives=None, notes=()):
+        """`lives` says for how long each rank lives on, until it is killed."""
+        for rank, calls in self.calls.items():
+            whole = np.zeros(1, layout.RECORD)
+            header, times, numbers = whole[0]["header"], whole[0]["times"], {}
+            for at, (site, number, start, seconds) in enumerate(calls):
+                place, ns = numbers.setdefault(site, len(numbers) + 1), int(seconds * 1e9)
+                totals = times["sites"][place]
+                if not totals["calls"]:
+                    totals["first"] = number, ns
+                if number > totals["samples"][number % layout.SAMPLES]["id"]:
+                    totals["samples"][number % layout.SAMPLES] = number, ns
+                for field, amount in (("calls", 1), ("parts", 1), ("ns", ns)):
+                    totals[field] += amount
+                times["recent"][at % layout.RECENT] = number, place, 0, start * 1e9, ns
+            times["finished"] = len(calls)
+            if rank in self._unfinished:
+                site, start = self._unfinished[rank]
+                totals = times["sites"][numbers.setdefault(site, len(numbers) + 1)]
+                totals["running"], totals["begun"], totals["begun_at"] = 1, 1, start
+            said = [
+                {"source": line, "collective": name, "description": name, "code": ""}
+                | {"members": [], "sends_to": [], "recvs_from": []}
+                | {role: [[peer, peer + 1, 1] for peer in peers]}
+                for line, name, role, peers in numbers
+            ]
+            said += [notes[rank]] if rank in notes else []
+            text = "".join(f"{json.dumps(note)}\n" for note in said).encode()
+            whole[0]["notes"][: len(text)] = list(text)
+            facts = {"magic": layout.MAGIC, "format": 1, "rank": rank, "size": len(self.now)}
+            facts |= {"has_exited": not lives, "notes_bytes": len(text), "stack_progress": -1}
+            facts["alive_at"] = (self.now.max() + (lives[rank] if lives else 0)) * 1e9
+            for field, value in facts.items():
+                header[field] = value
+            whole.tofile(folder / f"rank{rank}.record")

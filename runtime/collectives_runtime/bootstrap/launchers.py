@@ -1,5 +1,6 @@
 """What the launcher that started this process says of the job."""
 
+import contextlib
 import os
 from typing import NamedTuple
 
@@ -8,19 +9,22 @@ from collectives_runtime.errors import CollectiveError
 
 class _Launcher(NamedTuple):
     name: str
-    #: The variables that give the size of the job, and this process's number on its host.
+    #: The variables that give the size of the job, and this process's number in it and on its host.
     size: str
+    rank: str
     local_rank: str
 
 
-_SRUN = _Launcher("srun", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID")
+_SRUN = _Launcher("srun", "SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "SLURM_LOCALID")
 #: Innermost first: mpirun may run inside a step of Slurm's, and srun can speak PMI.
 _MPI_LAUNCHERS = (
-    _Launcher("Open MPI's mpirun", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
-    _Launcher("MPICH's mpiexec or another PMI launcher", "PMI_SIZE", "MPI_LOCALRANKID"),
+    _Launcher(
+        "Open MPI's mpirun", *(f"OMPI_COMM_WORLD_{n}" for n in ("SIZE", "RANK", "LOCAL_RANK"))
+    ),
+    _Launcher("MPICH's mpiexec or another PMI launcher", "PMI_SIZE", "PMI_RANK", "MPI_LOCALRANKID"),
     _SRUN,
 )
-_TORCHRUN = _Launcher("torchrun", "WORLD_SIZE", "LOCAL_RANK")
+_TORCHRUN = _Launcher("torchrun", "WORLD_SIZE", "RANK", "LOCAL_RANK")
 #: Set by torchrun alone. Other launchers of PyTorch programs set only the variables of env://.
 _RUN_ID = "TORCHELASTIC_RUN_ID"
 _ENV_RENDEZVOUS = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
@@ -32,6 +36,15 @@ def launcher_size() -> int | None:
     """The number of ranks that the launcher says it started."""
     launcher = _innermost()
     return read_number(launcher.size) if launcher else None
+
+
+def widest_place(rank: int, size: int) -> tuple[int, int]:
+    """A world's rank and size, or the launcher's if it has started more ranks."""
+    with contextlib.suppress(CollectiveError):  # a world may do without the launcher's variables
+        if launcher := _innermost():
+            own, launched = read_number(launcher.rank), read_number(launcher.size)
+            return (own, launched) if launched > max(size, own) else (rank, size)
+    return rank, size
 
 
 def launcher_local_rank() -> int | None:

@@ -140,9 +140,9 @@ class FlightRecorder:
         if parent and parent.kept_in:
             self.keep_in(parent.kept_in, parent._job_ranks, parent._world, key)
 
-    def proposal(self, rank: int) -> tuple[JobPlace, int]:
+    def proposal(self, rank: int, size: int) -> tuple[JobPlace, int]:
         """What each rank of a new world tells the others."""
-        return proposed_place(rank, len(self.members)), secrets.randbits(32)
+        return proposed_place(rank, size), secrets.randbits(32)
 
     def join_job(self, proposals: Sequence[tuple[JobPlace, int]], rank: int) -> None:
         if joined := join([place for place, _ in proposals], rank):

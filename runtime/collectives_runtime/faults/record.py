@@ -5,12 +5,14 @@ import contextlib
 import json
 import linecache
 import mmap
+import multiprocessing.util
 import os
 import secrets
 import socket
 import sys
 import threading
 import time
+import traceback
 import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -20,7 +22,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives_runtime.errors import ArgumentError
+from collectives_runtime.errors import ArgumentError, CollectiveError
 
 from . import record_folder
 from .callers import line_number, stack_of
@@ -36,6 +38,7 @@ from .record_layout import (
     STACK_BYTES,
     progress,
 )
+from .wording import headline
 
 SWITCH_VARIABLE = "COLLECTIVES_RECORD"
 #: `collectives run` sets it, to know the records of the job that it has started.
@@ -45,6 +48,8 @@ _BEAT_SECONDS, _LAST_WRITE_SECONDS = 0.25, 5.0
 #: Further shapes and options of one line's calls share a site.
 _SITES_FOR_A_LINE = 4
 _LONGEST_TEXT, _LONGEST_FAILURE = 200, 4000
+#: Of the notes, what sites leave for failures.
+_SPARE_BYTES = 32 << 10
 
 
 #: Most groups are a range, which keeps a large job's records short.
@@ -52,7 +57,7 @@ Ranks = range | tuple[int, ...]
 
 
 class JobPlace(NamedTuple):
-    """A process's, in the widest world that it has joined."""
+    """A process's, in the widest world that it has joined, or among its launcher's ranks."""
 
     job: str
     rank: int
@@ -84,7 +89,7 @@ class Record:
         whole = np.frombuffer(self.memory, RECORD)
         self._all, self._header, self.times = whole[0], whole[0]["header"], whole[0]["times"]
         self.times_address = whole["times"].ctypes.data
-        self.has_failure = False
+        self.has_failure = self.has_raised = False
         #: Each brings in the times that a GPU has taken: see cuda/native/stamps.h.
         self.collectors: list[Any] = []
         self._sites: dict[Hashable, int] = {}
@@ -96,6 +101,8 @@ class Record:
         self._set(host=socket.gethostname(), boot=boot_id(), alive_at=now, stack_progress=-1)
         self._set(launch=os.environ.get(LAUNCH_VARIABLE, ""), **place._asdict(), magic=MAGIC)
         self.place = place
+        if self._copy_to is not None:
+            self._note(lag_s=_BEAT_SECONDS)
         self._refresh_file(RECORD.itemsize)
 
     def move_to(self, place: JobPlace) -> None:
@@ -119,6 +126,7 @@ class Record:
                 if site := self._sites.get((key, description)):
                     return site
             if len(self._sites) + 1 == SITES or not self._note(
+                _SPARE_BYTES,
                 collective=collective,
                 description=description[:_LONGEST_TEXT],
                 source=f"{code.co_filename}:{line}",
@@ -148,10 +156,19 @@ class Record:
         """Only the first, from which others follow."""
         with self._lock:
             if not self.has_failure:
-                self.has_failure = self._note(failure=text[:_LONGEST_FAILURE])
-        if self._has_written(_BEAT_SECONDS):
-            self._start_writing()
-            self._has_written(_BEAT_SECONDS)
+                self.has_failure = True
+                self._note(failure=text[:_LONGEST_FAILURE])
+        self._write_now()
+
+    def note_uncaught(self, error: BaseException) -> None:
+        """Ctrl-C, and a failure that has been noted, are no news."""
+        is_echo = self.has_failure and isinstance(error, CollectiveError)
+        with self._lock:
+            if not (self.has_raised or is_echo or isinstance(error, KeyboardInterrupt)):
+                text = "".join(traceback.format_exception(error)).rstrip()[-_LONGEST_FAILURE:]
+                self._note(raised=headline(error)[:_LONGEST_TEXT], traceback=text)
+            self.has_raised = True
+        self._write_now()
 
     def beat(self) -> None:
         """From a thread that runs whatever the rank does. A rank that makes no calls says where
@@ -161,9 +178,9 @@ class Record:
             return
         self._next_beat = now + _BEAT_SECONDS
         before, self._progress = self._progress, progress(self.times)
-        if before == self._progress:
+        if before == self._progress and not self.has_raised:
             with contextlib.suppress(Exception):  # no odd frame of the user's may end the job
-                stack = "\n".join(stack_of(self._main_thread))
+                stack = "\n".join(at.replace("\n", r"\n") for at in stack_of(self._main_thread))
                 self._all["stack"] = stack.encode(errors="backslashreplace")[-STACK_BYTES:]
                 self._set(stack_progress=before)
         else:
@@ -182,14 +199,19 @@ class Record:
         for name, value in fields.items():
             self._header[name] = os.fsencode(value) if isinstance(value, str) else value
 
-    def _note(self, **note: Any) -> bool:
+    def _note(self, spare: int = 0, **note: Any) -> bool:
         """Whether there was room."""
         line, start = f"{json.dumps(note)}\n".encode(), int(self._header["notes_bytes"])
-        if start + len(line) > NOTES_BYTES:
+        if start + len(line) > NOTES_BYTES - spare:
             return False
         self._all["notes"][start : start + len(line)] = np.frombuffer(line, "u1")
         self._set(notes_bytes=start + len(line))
         return True
+
+    def _write_now(self) -> None:
+        if self._has_written(_BEAT_SECONDS):
+            self._start_writing()
+            self._has_written(_BEAT_SECONDS)
 
     def _start_writing(self) -> None:
         """In a thread, because a network's file system can hang, and deadlines must not."""
@@ -230,7 +252,7 @@ def _as_runs(members: Ranks) -> list[tuple[int, int, int]]:
 
 #: This process's, from its first world on.
 _own: Record | None = None
-_is_temporary = False
+_is_temporary, _widest = False, 0
 
 
 def own_record() -> Record | None:
@@ -251,14 +273,22 @@ def proposed_place(rank: int, size: int) -> JobPlace:
 def join(places: Sequence[JobPlace], rank: int) -> tuple[Record, tuple[int, ...]] | None:
     """This process's record, given what all ranks of a world have proposed, and their ranks in the
     job. None if recording is off."""
-    global _own
+    global _own, _widest
     if os.environ.get(SWITCH_VARIABLE) == "off":
         return None
-    if len({place.job for place in places}) > 1 and not (_own and places[rank] == _own.place):
-        places = [JobPlace(places[0].job, each, len(places)) for each in range(len(places))]
+    # Until a rank has been in a world of its whole job, groups that meet agree on the job's name.
+    jobs, ranks, sizes = map(set, zip(*places, strict=True))
+    is_settled = _own and places[rank] == _own.place and _widest >= _own.place.size
+    _widest = max(_widest, len(places))
+    if not is_settled and len(ranks) == len(places) and len(sizes) == 1:
+        places = [place._replace(job=min(jobs)) for place in places]
+    elif not is_settled:
+        places = [JobPlace(max(jobs), each, len(places)) for each in range(len(places))]
     if not _own:
         _own = _open(places[rank])
         atexit.register(_at_exit, Record.note_exit)  # which runs before the wait for other ranks
+        if multiprocessing.parent_process():  # which hides exceptions, and may skip `atexit`
+            multiprocessing.util.Finalize(None, _at_exit, [_leave], exitpriority=0)
     elif _own.place != places[rank]:
         _own.move_to(places[rank])
     return _own, tuple(place.rank for place in places)
@@ -268,30 +298,34 @@ def _open(place: JobPlace) -> Record:
     global _is_temporary
     chosen = record_folder.chosen_folder()
     try:
-        folder = chosen or record_folder.default_folder()
+        folder = chosen or record_folder.make_default_folder()
         if not chosen:
             with contextlib.suppress(OSError):
                 record_folder.remove_old_jobs(folder, but=place.job)
         _is_temporary = not chosen
         return Record(place, folder / record_folder.file_name(place.job, place.rank))
     except OSError as error:
-        if chosen:
-            with contextlib.suppress(Warning):  # which a filter may have made an error
-                warnings.warn(
-                    f"rank {place.rank} keeps no record in {chosen}: {error}", stacklevel=1
-                )
+        with contextlib.suppress(Warning):  # which a filter may have made an error
+            warnings.warn(f"rank {place.rank} keeps no record: {error}", stacklevel=1)
         return Record(place)
 
 
 def _close(record: Record) -> None:
     for collector in record.collectors:
         collector.stop()
-    is_clean = not (record.has_failure or hasattr(sys, "last_value"))
-    if record.path and _is_temporary and is_clean:
+    _leave(record)
+
+
+def _leave(record: Record) -> None:
+    error = sys.exception() or getattr(sys, "last_value", None)
+    if isinstance(error, SystemExit):  # as from torch.multiprocessing, which has caught the cause
+        error = error.__context__ if error.code else None
+    if error:
+        record.note_uncaught(error)
+    record.note_exit()
+    if record.path and _is_temporary and not (record.has_failure or record.has_raised):
         with contextlib.suppress(OSError):
-            record.path.unlink()
-    else:
-        record.note_exit()
+            record_folder.remove_with_the_last(record.path, record.place.job)
 
 
 def _at_exit(step: Callable[[Record], None]) -> None:
@@ -300,8 +334,8 @@ def _at_exit(step: Callable[[Record], None]) -> None:
 
 
 def _disown() -> None:
-    global _own
-    _own = None
+    global _own, _widest
+    _own, _widest = None, 0
 
 
 atexit.register(_at_exit, _close)

@@ -12,6 +12,7 @@ from .record_layout import SUFFIX
 FOLDER_VARIABLE = "COLLECTIVES_RECORD_DIR"
 #: In the default folder.
 DEAD_JOBS_KEPT = 5
+_CLEAN = f".clean{SUFFIX}"
 #: Once a file has its blocks on one of these, no write to its mapping can fail. Elsewhere a full
 #: disk would end the process, or other hosts would not see what it writes.
 _SAFE_TO_MAP = {"tmpfs", "ext2", "ext3", "ext4", "xfs", "overlay"}
@@ -21,18 +22,35 @@ def chosen_folder() -> Path | None:
     return Path(name).absolute() if (name := os.environ.get(FOLDER_VARIABLE)) else None
 
 
-def default_folder() -> Path:
-    """Raises OSError if it is there, and is not this user's alone."""
-    folder = Path(tempfile.gettempdir(), f"collectives-records-{os.getuid()}")
+def default_folders() -> list[Path]:
+    """Those that are this user's alone. There is one, unless another user has taken its name."""
+    return sorted(filter(_is_private, Path(tempfile.gettempdir()).glob(f"{_prefix()}*")))
+
+
+def make_default_folder() -> Path:
+    usual = Path(tempfile.gettempdir(), _prefix())
+    with contextlib.suppress(FileExistsError):
+        usual.mkdir(0o700)
+    if _is_private(usual):
+        return usual
+    return next(iter(default_folders()), None) or Path(tempfile.mkdtemp(prefix=f"{_prefix()}-"))
+
+
+def _prefix() -> str:
+    return f"collectives-records-{os.getuid()}"
+
+
+def _is_private(folder: Path) -> bool:
     with contextlib.suppress(FileNotFoundError):
         found = folder.lstat()
-        if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.getuid() or found.st_mode & 0o77:
-            raise PermissionError(f"{folder} is not a folder of this user's alone")
-    return folder
+        is_own = stat.S_ISDIR(found.st_mode) and found.st_uid == os.getuid()
+        return is_own and not found.st_mode & 0o77
+    return False
 
 
 def file_name(job: str, rank: int) -> str:
-    return f"{job}-rank{rank}{SUFFIX}"
+    """With the pid, as another process may take a dead rank's place."""
+    return f"{job}-rank{rank}.{os.getpid()}{SUFFIX}"
 
 
 def create(path: Path, nbytes: int) -> int:
@@ -42,10 +60,10 @@ def create(path: Path, nbytes: int) -> int:
     lock(descriptor)
     try:
         os.posix_fallocate(descriptor, 0, nbytes)
-    except OSError:
+    except OSError as error:
         os.close(descriptor)
         path.unlink()
-        raise
+        raise OSError(error.errno, error.strerror, str(path)) from None
     return descriptor
 
 
@@ -72,6 +90,15 @@ def is_safe_to_map(descriptor: int) -> bool:
         line = next(line for line in mounts if line.startswith(f"{mount} "))
         return line.partition(" - ")[2].split()[0] in _SAFE_TO_MAP
     return False
+
+
+def remove_with_the_last(path: Path, job: str) -> None:
+    """For a rank that exits cleanly. Its job may yet die, perhaps for want of that very rank."""
+    path.rename(path.with_suffix(_CLEAN))
+    paths = list(path.parent.glob(f"{job}-*{SUFFIX}"))
+    if all(each.name.endswith(_CLEAN) for each in paths):
+        for each in paths:
+            each.unlink(missing_ok=True)
 
 
 def remove_old_jobs(folder: Path, but: str) -> None:

@@ -1,4 +1,5 @@
-"""The file in which a rank records its calls. Any change to it needs a new `FORMAT`."""
+"""The file in which a rank records its calls. Any change to it needs a new `FORMAT`, but for
+new keys in the notes, which readers pass over."""
 
 import numpy as np
 
@@ -46,7 +47,7 @@ TIMES = np.dtype(
         ("counters", _fields("<u8", "calls ns"), COUNTERS),
     ]
 )
-#: Each note is a line of JSON, about the next site or about a failure.
+#: Each note is a line of JSON: about the next site if it has a "source", and else about the rank.
 RECORD = np.dtype(
     [
         ("header", HEADER),

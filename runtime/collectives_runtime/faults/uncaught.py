@@ -19,6 +19,7 @@ from .callers import is_ours
 from .exit import abort_job, peers, say
 from .history import History, compare
 from .messenger import ANSWER_SECONDS, Messenger
+from .record import own_record
 from .wording import headline, merge_alike
 
 #: Ranks that fail together get this long to reach their hooks, and so to share a report.
@@ -104,6 +105,8 @@ def _end_job(rank: int, error: BaseException, *, is_shown: bool) -> NoReturn:
     fallback = threading.Timer(_PATIENCE_SECONDS, end, [report])
     try:
         fallback.start()
+        if record := own_record():
+            record.note_uncaught(error)
         worlds = [world for world in watchdog.running[::-1] if not world.has_said_goodbye]
         world = max(worlds, key=lambda open_: open_.size, default=None)
         if world and (words.is_echo or not world.was_asked_early):

@@ -21,6 +21,7 @@ from collectives_runtime.bootstrap.launchers import (
     is_under_mpi_launcher,
     launcher_local_rank,
     launcher_size,
+    widest_place,
 )
 from collectives_runtime.bootstrap.mpi.startup import MpiUnavailable, load_mpi
 from collectives_runtime.bootstrap.store import startup as store_startup
@@ -91,7 +92,7 @@ def start_world(
             socket.gethostname(),
             this_process(),
             profiles,
-            recorder.proposal(bootstrap.health.rank),
+            recorder.proposal(*widest_place(bootstrap.health.rank, len(recorder.members))),
         )
         hosts, processes, files, proposals = zip(
             *bootstrap.all_gather(fingerprint_of(options), own), strict=True

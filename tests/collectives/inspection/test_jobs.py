@@ -66,7 +66,10 @@ def assert_all_is_named(report):
 
 
 def await_the_hang(folder):
-    return await_standstill(folder, holds=lambda report: report["ranks"][1]["stack"][1:])
+    def holds(report):
+        return report["ranks"][1]["stack"][1:] and report["verdict"][0].startswith("The job")
+
+    return await_standstill(folder, holds=holds)
 
 
 def test_a_hung_job_is_read_while_it_runs_and_after_it_is_killed(tmp_path):

@@ -38,6 +38,7 @@ def test_format_1_still_opens():
     report = inspect(FORMAT_1)
     assert report["verdict"] == [
         "The job has died: rank 0 waited for rank 1 in all_reduce at train.py:9, after 4.28 s.",
+        "Rank 0 fell silent first: killed, suspended, or holding the GIL.",
         "Communication takes 50% of 531 ms: 251 ms waiting for other ranks, and 17 ms in transfer.",
         "Rank 1 keeps rank 0 waiting in all_reduce at train.py:9: 502 ms in all, 50.2 ms a call.",
     ]
@@ -83,6 +84,16 @@ def test_the_latest_of_several_jobs_is_read(tmp_path):
         write_job(tmp_path, np.ones((size, 1)), name=name)
     report = inspect(tmp_path)
     assert (report["size"], "2 jobs" in report["remarks"][0]) == (2, True)
+    assert len(inspect(report["remarks"][0].rpartition("give ")[2])["ranks"]) == 3
+
+
+def test_a_note_that_a_kill_has_cut_off_is_passed_over(tmp_path):
+    def cut(whole):
+        whole["notes"][whole["header"]["notes_bytes"]] = ord("{")
+        whole["header"]["notes_bytes"] += 100
+
+    changed(tmp_path, cut)
+    assert inspect(tmp_path)["verdict"] == inspect(FORMAT_1)["verdict"]
 
 
 @pytest.mark.filterwarnings("error")
@@ -110,7 +121,7 @@ def test_text_stays_text(tmp_path):
         note = json.loads(whole["notes"][: whole["header"]["notes_bytes"]].tobytes())
         note |= dict.fromkeys(("collective", "description", "code"), hostile + "\ud800")
         notes = (
-            f"{json.dumps(note | {'source': 'onload=1 <i>'})}\n{json.dumps({'failure': hostile})}"
+            f"{json.dumps(note | {'source': 'onload=1 <i>'})}\n{json.dumps({'failure': hostile})}\n"
         )
         whole["notes"][: len(notes)], whole["header"]["notes_bytes"] = (
             list(notes.encode()),
@@ -120,7 +131,7 @@ def test_text_stays_text(tmp_path):
 
     changed(tmp_path, plant)
     text, page, trace = write_all(tmp_path)
-    assert "\x1b" not in text
+    assert "\x1b" not in text + page
     assert text.count(r"[red]\x1b[2J\u202e") > 3
     tags, parser = set(), html.parser.HTMLParser()
     parser.handle_starttag = lambda tag, attributes: tags.update([tag, *dict(attributes)])
@@ -139,7 +150,8 @@ def test_a_job_that_runs_on_after_a_caught_failure_is_not_stuck(tmp_path, monkey
 
     changed(tmp_path, fail)
     monkeypatch.setattr("collectives.inspection.records._state", lambda *_: "running")
-    assert inspect(tmp_path / "rank1.record")["verdict"][0].startswith("Communication takes")
+    (tmp_path / "rank0.record").unlink()
+    assert inspect(tmp_path)["verdict"][0].startswith("Communication takes")
 
 
 def test_watching_follows_a_job_until_it_ends(tmp_path, monkeypatch):

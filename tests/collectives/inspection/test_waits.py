@@ -62,6 +62,14 @@ def test_a_long_run_keeps_its_totals_while_the_late_rank_changes(tmp_path, chanc
     assert report["sites"][0]["late_rank"] == late
 
 
+def test_a_rank_that_has_only_lately_become_late_is_named(tmp_path):
+    ranks = np.repeat([5, 2], [9 * RECENT, RECENT])
+    write_job(tmp_path, times_of(late_by(0.002, ranks, np.random.default_rng(5))))
+    overall, lately = inspect(tmp_path)["verdict"][1:3]
+    assert overall.startswith("Rank 5 keeps")
+    assert lately.startswith("In the last 6.3") and " s, rank 2 keeps" in lately
+
+
 def test_a_stall_long_ago_is_still_charged_and_a_slow_start_is_not(tmp_path):
     rng, count = np.random.default_rng(2), 20 * RECENT
     lateness, transfers = rng.uniform(0, 2e-5, (RANKS, count)), np.full(count, 1e-4)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 import sysconfig
 import threading
@@ -9,7 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from collectives_runtime.faults import record_folder
+from collectives_runtime.bootstrap.launchers import widest_place
+from collectives_runtime.faults import record, record_folder
 from collectives_runtime.faults import record_layout as layout
 from collectives_runtime.faults.record import JobPlace, Parties, Record
 from tests.support.fake_gpus import wait_until
@@ -43,15 +45,66 @@ def test_an_exception_leaves_the_record_for_a_bare_inspect(tmp_path, monkeypatch
     run_python(JOB, "1 / 0", env={"TMPDIR": str(tmp_path)})
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
     monkeypatch.delenv(record_folder.FOLDER_VARIABLE, raising=False)
-    assert [site["calls"] for site in inspect()["sites"]] == [1]
+    report = inspect()
+    assert [site["calls"] for site in report["sites"]] == [1]
+    assert report["verdict"][1] == "Rank 0 raised ZeroDivisionError: division by zero."
 
 
-def test_a_folder_that_others_can_use_is_refused(tmp_path, monkeypatch):
-    (tmp_path / FOLDER).mkdir()
+@pytest.mark.parametrize("take", [Path.touch, lambda p: p.symlink_to(p.parent), Path.mkdir])
+def test_a_default_folder_that_is_taken_gives_way_to_a_private_one(tmp_path, monkeypatch, take):
+    take(tmp_path / FOLDER)
     (tmp_path / FOLDER).chmod(0o777)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    with pytest.raises(PermissionError, match="not a folder of this user's alone"):
-        record_folder.default_folder()
+    monkeypatch.delenv(record_folder.FOLDER_VARIABLE, raising=False)
+    folder = record_folder.make_default_folder()
+    assert (folder.parent, folder.lstat().st_mode & 0o777) == (tmp_path, 0o700)
+    assert record_folder.make_default_folder() == folder
+    Record(JobPlace("1", 0, 1), folder / "a.record")
+    Record(JobPlace("2", 0, 1), tmp_path / "not-ours.record")
+    assert inspect()["job"] == "1"
+
+
+def test_a_clean_rank_s_record_stays_until_all_have_exited_cleanly(tmp_path):
+    first, last = paths = [tmp_path / record_folder.file_name("job", rank) for rank in range(2)]
+    for path in paths:
+        path.touch()
+    record_folder.remove_with_the_last(first, "job")
+    assert len(list(tmp_path.glob("*.record"))) == 2
+    record_folder.remove_with_the_last(last, "job")
+    assert not os.listdir(tmp_path)
+
+
+def test_ranks_of_multiprocessing_exit_like_any_other(tmp_path, monkeypatch):
+    program = """
+        import multiprocessing, sys
+        import collectives as cc
+
+        def rank(divisor):
+            cc.init(backend="host").barrier()
+            try:
+                1 / divisor
+            except ZeroDivisionError:
+                sys.exit(1)
+
+        for divisor in (0, 1):
+            child = multiprocessing.get_context("fork").Process(None, rank, args=[divisor])
+            child.start()
+            child.join()
+    """
+    run_python(program, env={"TMPDIR": str(tmp_path)}).check()
+    (path,) = (tmp_path / FOLDER).iterdir()
+    assert inspect(path)["failure"].endswith("ZeroDivisionError: division by zero")
+
+
+def test_worlds_within_a_launcher_s_job_keep_its_ranks_and_agree_on_a_name(monkeypatch):
+    for name, value in {"TORCHELASTIC_RUN_ID": "x", "RANK": "2", "WORLD_SIZE": "4"}.items():
+        monkeypatch.setenv(name, value)
+    for name, value in {"_own": None, "_widest": 0, "_open": Record}.items():
+        monkeypatch.setattr(record, name, value)
+    own, ranks = record.join([record.proposed_place(*widest_place(0, 2)), JobPlace("9", 3, 4)], 0)
+    assert (own.place[1:], ranks) == ((2, 4), (2, 3))
+    record.join([JobPlace("0", 0, 4), record.proposed_place(*widest_place(1, 2))], 1)
+    assert own.place == ("0", 2, 4)
 
 
 @pytest.mark.parametrize("options", ["size=64k", "ro"])
@@ -62,7 +115,7 @@ def test_a_full_or_read_only_disk_fails_no_job(tmp_path, options):
     script = f'mount -t tmpfs -o {options} none {tmp_path} && "$@" && ls {tmp_path}'
     command = [*unshare, "sh", "-c", script, "-", sys.executable, "-c", JOB, "pass"]
     done = run_command(command, env={record_folder.FOLDER_VARIABLE: str(tmp_path)}).check()
-    assert f"rank 0 keeps no record in {tmp_path}" in done.stderr
+    assert re.search(f"rank 0 keeps no record: .*{tmp_path}", done.stderr)
     assert not done.stdout
 
 
@@ -107,6 +160,14 @@ def test_shapes_and_lines_beyond_the_room_share_sites():
     assert len({site("a.py", f"send({size})") for size in range(1000)}) == 5
     sites = [site(f"{number}.py", "send()") for number in range(1000)]
     assert (max(sites), sites[-1]) == (layout.SITES - 1, layout.OTHER_LINES)
+
+
+def test_sites_leave_room_for_a_failure(tmp_path):
+    own = Record(JobPlace("job", 0, 1), tmp_path / "a.record")
+    for length in range(3000, 0, -10):
+        own.site(Parties((0,) * length), "send", "", compile("", "a.py", "exec"), 0)
+    own.note_failure(text := "late " * 800)
+    assert inspect(tmp_path)["failure"] == text
 
 
 def test_the_c_and_python_layouts_agree(tmp_path):
