@@ -61,6 +61,13 @@ void stop_sampling(struct sampled *sampled) {
   pthread_mutex_unlock(&sampler_lock);
 }
 
+void quiet_sampler(void) {
+  sample_now();
+  pthread_mutex_lock(&sampler_lock);
+  busy_at = looked_at - QUIET_NS;
+  pthread_mutex_unlock(&sampler_lock);
+}
+
 void sample_now(void) {
   pthread_mutex_lock(&sampler_lock);
   for (int look = 0; look < 2; look++) look_at_all();  // an end is believed at the second

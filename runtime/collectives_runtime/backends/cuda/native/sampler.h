@@ -24,3 +24,5 @@ bool start_sampling(struct sampled *sampled);
 void stop_sampling(struct sampled *sampled);
 // Out of turn.
 void sample_now(void);
+// It looks less often from now on, until something that it times is under way.
+void quiet_sampler(void);

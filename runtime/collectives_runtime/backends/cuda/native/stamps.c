@@ -114,13 +114,20 @@ static uint32_t collect_now(Collector *self, bool is_last) {
 
 static void *keep_collecting(void *collector) {
   Collector *self = collector;
-  for (uint32_t count = 0; !self->is_stopped; count = collect_now(self, false))
+  for (uint32_t count = 0; !self->is_stopped;) {
     nanosleep(&(struct timespec){0, count > STAMPS / 32 ? SHORT_NAP_NS : LONG_NAP_NS}, NULL);
+    count = self->is_paused ? 0 : collect_now(self, false);
+  }
   return NULL;
 }
 
 static PyObject *collector_collect(Collector *self, PyObject *Py_UNUSED(nothing)) {
   WITHOUT_GIL(sample_now(); collect_now(self, false));
+  Py_RETURN_NONE;
+}
+
+static PyObject *collector_pause(Collector *self, PyObject *is_paused) {
+  if ((self->is_paused = is_paused == Py_True)) WITHOUT_GIL(quiet_sampler());
   Py_RETURN_NONE;
 }
 
@@ -152,6 +159,7 @@ PyTypeObject CollectorType = {
     .tp_methods =
         (PyMethodDef[]){
             {"collect", (PyCFunction)collector_collect, METH_NOARGS, "Now, as its thread does."},
+            {"pause", (PyCFunction)collector_pause, METH_O, "True rests both threads."},
             {"stop", (PyCFunction)collector_stop, METH_NOARGS, "Collect for the last time."},
             {0}},
 };

@@ -34,7 +34,7 @@ typedef struct {
   int64_t looked_at;
   pthread_mutex_t lock;
   void *stream;
-  _Atomic bool is_stopped;
+  _Atomic bool is_stopped, is_paused;
   uint32_t next_ticket;
   struct unfinished {
     uint32_t ticket;

@@ -137,6 +137,16 @@ def test_a_recv_s_time_holds_its_wait_in_the_stream_too(gpus, timed, route, nbyt
     assert call.seconds > (0.07 if nbytes > 8 else 0)
 
 
+def test_a_paused_collector_catches_up_by_itself_once_it_is_resumed(gpus, timed):
+    (a,) = gpus.group(1)
+    record = timed(a.recorder)
+    (collector,) = record.collectors
+    collector.pause(True)
+    ctypes.c_uint32.from_address(a.recorder.timer.stamps).value = 3 * abi.STAMPS
+    collector.pause(False)
+    wait_until(lambda: record.times["lost"])
+
+
 def test_stamps_that_were_overwritten_are_counted_as_lost(gpus, timed):
     (a,) = gpus.group(1)
     record = timed(a.recorder)
