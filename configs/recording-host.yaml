@@ -17,6 +17,5 @@ cases:
     layers: 4
     width: 64
     tokens: 64
-    warmup: 0
-    rounds: 31
-    calls: 3
+    max_cost: 0.5%
+    seconds: 25

@@ -1,6 +1,7 @@
 # What the record behind `collectives inspect` costs on GPUs, against a world of the same ranks that
 # was started with COLLECTIVES_RECORD=off. The limits are 5% of a 1 KiB all-reduce in a graph, 0.2 µs
-# of an eager call, and 0.5% of a training step.
+# of an eager call, and 0.5% of a training step. The run fails unless each step is shown to be within
+# that. If one is too noisy to tell, four times the `seconds` halve its margin.
 backend: cuda
 tuned: false
 
@@ -25,9 +26,8 @@ cases:
     layers: 8
     width: 1024
     tokens: 2048
-    warmup: 0
-    rounds: 31
-    calls: 3
+    max_cost: 0.5%
+    seconds: 12
   - <<: *step
     name: recording a step through NCCL
     algorithm: [dist-no-kernels, dist-no-kernels-unrecorded]

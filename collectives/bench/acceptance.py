@@ -1,9 +1,10 @@
-"""Accepting a machine: every group's bus bandwidth against the floors of its case."""
+"""A run's verdict: every group's bus bandwidth against its floors, and costs against limits."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from collectives.bench.case import Benchmark
+from collectives.bench.costs import judge_costs
 from collectives.bench.results.labels import counted, implementation_label, size_label
 from collectives.bench.results.schema import Row
 from collectives.bench.sizes import format_size
@@ -40,6 +41,8 @@ class Verdict:
     remarks: list[str]
     #: Empty if the machine is accepted.
     failures: list[str]
+    #: What holds if it is.
+    claim: str
 
     @property
     def word(self) -> str:
@@ -57,13 +60,15 @@ def with_floor(row: Row, benchmark: Benchmark) -> Row:
 def judge(
     rows: Sequence[Row], benchmarks: Sequence[Benchmark], hosts: Sequence[str]
 ) -> Verdict | None:
-    """Return None if no benchmark sets a floor. `hosts` has one for each rank."""
-    if not (with_floors := [benchmark for benchmark in benchmarks if benchmark.floors]):
+    """Return None if no benchmark sets a floor or a cost. `hosts` has one for each rank."""
+    with_floors = [benchmark for benchmark in benchmarks if benchmark.floors]
+    with_costs = [b for b in benchmarks if b.max_cost is not None and b.runs_on(len(hosts))]
+    if not (with_floors or with_costs):
         return None
     judged = [list(_readings(row)) for row in rows if row.min_busbw is not None]
     runnable = [benchmark for benchmark in with_floors if benchmark.runs_on(len(hosts))]
     failures = [gap for benchmark in runnable for gap in _unjudged(benchmark, rows)]
-    if not runnable:
+    if with_floors and not runnable:
         failures.append(f"No case with a floor runs on {counted(len(hosts), 'rank')}.")
     if below := sum(any(each.busbw < each.floor for each in groups) for groups in judged):
         failures.append(f"Below the floor: {below} of {counted(len(judged), 'measurement')}.")
@@ -81,7 +86,12 @@ def judge(
     remarks += [gap for benchmark in runnable for gap in _idle(benchmark, judged, len(hosts))]
     if readings:
         remarks.append(_slowest(min(readings, key=lambda each: each.headroom), hosts))
-    return Verdict(readings, remarks, failures)
+    for benchmark in with_costs:
+        sentences, reasons = judge_costs(rows, benchmark)
+        remarks, failures = remarks + sentences, failures + reasons
+    claims = ["Every result is right, and every group meets its floors."] * bool(with_floors)
+    claims += ["Every cost is within its limit."] * bool(with_costs)
+    return Verdict(readings, remarks, failures, " ".join(claims))
 
 
 def _readings(row: Row) -> Iterator[Reading]:

@@ -85,6 +85,7 @@ class ProblemCase(Case, Generic[P]):
         entries = section.pop_sections(kind_key) if cls.has_entries else []
         for entry in entries:
             entry.check_keys(known, cls.required_keys)
+            entry.warn_of_own((*COMMON_KEYS, *cls.case_keys), "only a case can set it, so move it")
         problems = (each for entry in entries or [section] for each in cls.read_problems(entry))
         return cls(name, list(dict.fromkeys(problems)), algorithms, methods, schedule)
 
@@ -126,6 +127,8 @@ class Benchmark:
     #: By rising size, and the collectives that must meet them.
     floors: tuple[Floor, ...] = ()
     collectives: tuple[str, ...] = ()
+    #: The share of its baseline's time that a row may take on top.
+    max_cost: float | None = None
 
     def runs_on(self, ranks: int) -> bool:
         return not self.ranks or ranks in self.ranks

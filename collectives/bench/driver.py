@@ -1,13 +1,21 @@
 """The one loop of every benchmark: try the contenders, check them, time them, write their rows."""
 
+import gc
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from collectives.bench.errors import ConfigError
 from collectives.bench.harness.job import Job
-from collectives.bench.harness.timing import RoundSchedule, Subject, Timing, time_interleaved
+from collectives.bench.harness.timing import (
+    REPEATS,
+    RoundSchedule,
+    Subject,
+    Timing,
+    time_interleaved,
+)
 from collectives.bench.results.schema import Outcomes, Row, Skip
 from collectives_runtime.errors import ArgumentError
 
@@ -75,7 +83,8 @@ class Experiment:
         for draw in range(WARM_DRAW + 1, WARM_DRAW + 1 + self.checks):
             wrong = np.maximum(wrong, [self._check(each.prepared, draw) for each in admitted])
         totals = np.sum(self.job.gather(wrong), axis=0).tolist()
-        rows = list(map(self._row, admitted, self.time(admitted, self.schedule), totals))
+        time = self._time_in_repeats if self.schedule.seconds else self.time
+        rows = list(map(self._row, admitted, time(admitted, self.schedule), totals))
         self.finish()
         return [*self.relate(rows), *self._skips(contenders)]
 
@@ -105,6 +114,22 @@ class Experiment:
     def finish(self) -> None:
         self.job.world.synchronize()
         self.job.device.synchronize()  # Our groups do not know of another library's calls.
+
+    def _time_in_repeats(
+        self, contenders: Sequence[Contender], schedule: RoundSchedule
+    ) -> list[Timing]:
+        """Prepare them anew for each, and each first as often as last, so that luck evens out."""
+        assert schedule.seconds
+        schedule, repeats = replace(schedule, seconds=schedule.seconds / REPEATS), []
+        for repeat in range(REPEATS if contenders else 0):
+            fresh = [replace(each, columns={}) for each in contenders]
+            self.admit(fresh[::-1] if repeat % 2 else fresh)
+            if refusal := next(filter(None, (each.refusal for each in fresh)), None):
+                raise ConfigError(f"{self.columns['case']}: in a repeat, {refusal}")
+            gc.collect()
+            repeats.append(self.time(fresh, schedule))
+            schedule = replace(schedule, calls=repeats[0][0].calls)
+        return [Timing.joined(parts) for parts in zip(*repeats, strict=True)]
 
     def _try(self, contender: Contender) -> Columns | str:
         """Return what ran, or why nothing can."""

@@ -2,19 +2,18 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 from collectives.bench.acceptance import FAIL, judge, with_floor
 from collectives.bench.case import Benchmark
 from collectives.bench.config.files import INPUT_SUFFIXES
+from collectives.bench.costs import with_costs
 from collectives.bench.errors import ConfigError
 from collectives.bench.harness.job import Job, open_job
 from collectives.bench.harness.machine import describe_run
 from collectives.bench.results.display import Display
 from collectives.bench.results.labels import counted
 from collectives.bench.results.schema import (
-    FAILED,
     SAVED_STARTS,
     Results,
     ResultsError,
@@ -53,12 +52,12 @@ class Output:
 
     def save(self, job: Job, results: Results, more_json: Mapping[str, object] = {}) -> None:
         """Write the files. A failure is raised on every rank, so that none is left waiting."""
-        savers: dict[Callable[[Results, Path], None], Path | None]
-        savers, failure = {partial(save_json, more=more_json): self.json, save_csv: self.csv}, None
+        failure = None
         try:
-            for save, path in savers.items():
-                if path and job.world.rank == 0:
-                    save(results, path)
+            if self.json and job.world.rank == 0:
+                save_json(results, self.json, more_json)
+            if self.csv and job.world.rank == 0:
+                save_csv(results, self.csv)
         except ResultsError as error:
             failure = str(error)
         if failure := job.gather(failure)[0]:
@@ -81,11 +80,11 @@ def run_as_rank(
         rank, failure = job.world.rank, None
         try:
             results = work(job)
-            if failed := [skip for skip in results.skipped if skip.reason.startswith(FAILED)]:
-                raise ResultsError("; ".join(f"{skip.what}: {skip.reason}" for skip in failed))
+            if results.failures:
+                raise ResultsError("; ".join(results.failures))
             if not results.rows:
                 raise ConfigError("nothing could be measured; the reasons are above")
-            if wrong := sum(row.wrong > 0 for row in results.rows):
+            if wrong := results.wrong_rows:
                 raise ResultsError(
                     f"wrong results in {wrong} of {counted(len(results.rows), 'row')}"
                 )
@@ -134,10 +133,8 @@ def _run_case(
     first = len(results.rows)
     for outcomes in benchmark.case.run(job):
         rows = [with_floor(row, benchmark) for row in outcomes if isinstance(row, Row)]
-        skips = dict.fromkeys(skip for skip in outcomes if isinstance(skip, Skip))
-        new_skips = [skip for skip in skips if skip not in results.skipped]
+        rows, new_skips = with_costs(rows, benchmark), results.add_skips(outcomes)
         results.rows[first:] = with_speedups([*results.rows[first:], *rows], benchmark.baselines)
-        results.skipped += new_skips
         # An earlier run's files are replaced only once there is something to put in them.
         if results.rows:
             output.save(job, results)

@@ -36,13 +36,11 @@ def default_ranks(benchmarks: Sequence[Benchmark], backend: str) -> int:
     return max(map(wanted, benchmarks), default=usual)
 
 
-def start_ranks(ranks: int | None, benchmarks: Sequence[Benchmark], backend: str) -> int | None:
-    """Run this same command on new ranks and return their status; None if we are a rank."""
-    if _OUTPUT_VARIABLE in os.environ:
-        return None
+def become_ranks(ranks: int | None, benchmarks: Sequence[Benchmark], backend: str) -> None:
+    """Return in a rank. Any other process runs this command on new ranks, and exits as they do."""
     size = launcher_size()
-    if size and ranks in (None, size):
-        return None
+    if is_started_rank() or (size and ranks in (None, size)):
+        return
     if size and size > 1:
         hint = f" ({RANKS_HELP})" if benchmarks else ""  # Only `bench` has --iters.
         raise ConfigError(f"-n {ranks} was given to a job of {size} ranks; drop it{hint}")
@@ -50,13 +48,13 @@ def start_ranks(ranks: int | None, benchmarks: Sequence[Benchmark], backend: str
     for benchmark in benchmarks:
         benchmark.case.check_size(ranks)
     if ranks == 1:
-        return None
+        return
     os.environ[_OUTPUT_VARIABLE] = "terminal" if sys.stdout.isatty() else "log"
     os.environ["COLUMNS"] = str(shutil.get_terminal_size().columns)
     status = launch(ranks, ["-m", "collectives", *sys.argv[1:]], gpus=backend != "host")
     if status == 128 + signal.SIGINT:
         print("\nInterrupted.", file=sys.stderr)
-    return status
+    sys.exit(status)
 
 
 def on_terminal() -> bool:

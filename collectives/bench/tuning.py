@@ -35,7 +35,7 @@ def run_tuning(job: Job, request: TuningRequest, output: Output) -> Results:
     if job.world.size == 1:
         raise ConfigError("one rank has nothing to tune; run with -n set to your groups' size")
     results = run_benchmarks(job, [_benchmark(job, request)], output)
-    if job.world.rank == 0 and results.rows and not any(row.wrong for row in results.rows):
+    if job.world.rank == 0 and results.rows and not results.wrong_rows:
         save_choices(job.communicator.profile_key, results.rows)
     return results
 

@@ -40,6 +40,13 @@ def parse_flag(flag: str, text: str, parse: Callable[[str], T]) -> T:
         raise typer.BadParameter(str(error), param_hint=flag) from None
 
 
+def parse_backend(text: str | None) -> str:
+    from collectives.bench.config.keys import BACKENDS
+    from collectives.bench.config.yaml_file import choice
+
+    return parse_flag("--backend", text or "auto", choice(BACKENDS))
+
+
 def bench(
     files: Annotated[
         list[Path] | None,
@@ -87,7 +94,7 @@ def bench(
     from collectives.bench import starting
     from collectives.bench.calls.config import parse_dtype
     from collectives.bench.config.files import DEFAULT_FILE, read_files
-    from collectives.bench.config.keys import BACKENDS, Overrides
+    from collectives.bench.config.keys import Overrides
     from collectives.bench.config.yaml_file import choice
     from collectives.bench.runner import Output, run_as_rank, run_benchmarks
     from collectives.bench.sizes import parse_size
@@ -109,12 +116,9 @@ def bench(
     # The process that started the ranks has read the files too, and has given their warnings.
     with warnings.catch_warnings(action="ignore" if starting.is_started_rank() else None):
         benchmarks = read_files(paths, overrides, ranks=ranks or launcher_size(), scale=scale)
-    backend = backend or starting.common_backend(benchmarks)
-    backend = parse_flag("--backend", backend, choice(BACKENDS))
+    backend = parse_backend(backend or starting.common_backend(benchmarks))
     if ranks and (first or last or factor) and not starting.is_started_rank():
         print(f"note: {starting.RANKS_HELP}", file=sys.stderr)
-    status = starting.start_ranks(ranks, benchmarks, backend)
-    if status is not None:
-        raise typer.Exit(status)
+    starting.become_ranks(ranks, benchmarks, backend)
     tuned = not untuned and all(benchmark.tuned for benchmark in benchmarks)
     run_as_rank(backend, lambda job: run_benchmarks(job, benchmarks, output), tuned=tuned)

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from collectives.cli.bench import BackendOption, parse_flag
+from collectives.cli.bench import BackendOption, parse_backend, parse_flag
 from collectives_runtime.errors import ArgumentError
 
 # The harness lists a round's calls beforehand.
@@ -128,8 +128,6 @@ def perf(
     Runs under mpirun, or starts -g ranks itself: on CPUs where there is no GPU.
     """
     from collectives.bench import starting
-    from collectives.bench.config.keys import BACKENDS
-    from collectives.bench.config.yaml_file import choice
     from collectives.bench.perf import parsing
     from collectives.bench.perf.json_output import unused_path
     from collectives.bench.perf.request import PerfRequest, with_variables
@@ -160,7 +158,7 @@ def perf(
         algorithm=parse_flag("--algorithm", algorithm, parsing.parse_perf_algorithm),
     )
     request = with_variables(request)
-    backend = parse_flag("--backend", backend or "auto", choice(BACKENDS))
+    backend = parse_backend(backend)
     Output(json and unused_path(json)).check(inputs=[])
     ranks, launched = threads * gpus, launcher_size() or 1
     if launched > 1 and ranks > 1 and not starting.is_started_rank():
@@ -168,9 +166,7 @@ def perf(
             f"perf: cannot honour -t {threads} -g {gpus} in a job of {launched} processes: a "
             f"process is one rank here; start {launched * ranks} processes with -t 1 -g 1"
         )
-    status = starting.start_ranks(max(ranks, launched), [], backend)
-    if status is not None:
-        raise typer.Exit(status)
+    starting.become_ranks(max(ranks, launched), [], backend)
     run_as_rank(
         backend,
         lambda job: run_perf(job, request, json),

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from collectives.cli.bench import BackendOption, parse_flag
+from collectives.cli.bench import BackendOption, parse_backend
 
 
 def soak(
@@ -29,15 +29,11 @@ def soak(
     Runs under mpirun, or starts ranks itself. The first wrong result gives a non-zero exit.
     """
     from collectives.bench import starting
-    from collectives.bench.config.keys import BACKENDS
-    from collectives.bench.config.yaml_file import choice
     from collectives.soak.command import soak_as_rank
 
     if seconds is not None and not seconds > 0:
         raise typer.BadParameter(f"{seconds} is not a positive time", param_hint="--seconds")
-    backend = parse_flag("--backend", backend or "auto", choice(BACKENDS))
-    status = starting.start_ranks(ranks, [], backend)
-    if status is not None:
-        raise typer.Exit(status)
+    backend = parse_backend(backend)
+    starting.become_ranks(ranks, [], backend)
     limit, on_terminal = seconds or math.inf, starting.on_terminal()
     soak_as_rank(backend, calls=calls, seed=seed, seconds=limit, on_terminal=on_terminal)

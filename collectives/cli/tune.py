@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from collectives.cli.bench import BackendOption, JsonPath, Ranks, parse_flag
+from collectives.cli.bench import BackendOption, JsonPath, Ranks, parse_backend, parse_flag
 
 
 def tune(
@@ -28,7 +28,6 @@ def tune(
     Later jobs with the same topology and group size use the profile by themselves.
     """
     from collectives.bench import starting
-    from collectives.bench.config.keys import BACKENDS
     from collectives.bench.config.yaml_file import choice
     from collectives.bench.runner import Output, run_as_rank
     from collectives.bench.sizes import parse_size, size_range
@@ -39,10 +38,8 @@ def tune(
     start = parse_flag("-b", first, parse_size)
     sizes = parse_flag("-e", last, lambda text: size_range(start, parse_size(text), factor))
     request = TuningRequest(tuple(dict.fromkeys(names)), sizes, max_blocks)
-    backend = parse_flag("--backend", backend or "auto", choice(BACKENDS))
+    backend = parse_backend(backend)
     output = Output(json, progress=starting.on_terminal())
     output.check(inputs=[])
-    status = starting.start_ranks(ranks, [], backend)
-    if status is not None:
-        raise typer.Exit(status)
+    starting.become_ranks(ranks, [], backend)
     run_as_rank(backend, lambda job: run_tuning(job, request, output), tuned=False)

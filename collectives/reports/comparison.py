@@ -8,7 +8,7 @@ from typing import Any
 
 from collectives.bench.results.caveats import TUNED, busy_caveats, is_noted_as_busy, notes_of
 from collectives.bench.results.labels import timing_label
-from collectives.bench.results.schema import FAILED, SERIES, Results, Row
+from collectives.bench.results.schema import SERIES, Results, Row
 from collectives.reports.counterparts import CALL, counterparts
 from collectives.reports.logs.rows import is_log
 from collectives_runtime.errors import ArgumentError
@@ -107,9 +107,9 @@ def compare_runs(old: Results, new: Results, *, tolerance: float) -> Comparison:
     failures = []
     if slower := sum(change.verdict == "slower" for change in changes):
         failures.append(f"Slower beyond the noise: {slower} of {len(changes)}.")
-    if wrong := sum(row.wrong > 0 for row in new.rows):
+    if wrong := new.wrong_rows:
         failures.append(f"Wrong results in the new run: {wrong} of {len(new.rows)}.")
-    failures += [f"{s.what}: {s.reason}" for s in new.skipped if s.reason.startswith(FAILED)]
+    failures += new.failures
     if not new.complete:
         failures.append("The new run was interrupted.")
     return Comparison(changes, warnings, failures)

@@ -23,8 +23,13 @@ from collectives.bench.harness.arrays import ArrayLibrary, array_library
 from collectives.bench.harness.job import Job
 from collectives.bench.results.schema import Outcomes, Skip
 from collectives.bench.sizes import format_size
-from collectives.bench.workloads.array_kinds import DENSE_KINDS, kind_obstacle, make_operands
-from collectives.bench.workloads.columns import COLUMN, GRID_WIDTH
+from collectives.bench.workloads.array_kinds import (
+    COLUMN,
+    DENSE_KINDS,
+    GRID_WIDTH,
+    kind_obstacle,
+    make_operands,
+)
 from collectives.bench.workloads.operands import Layout
 from collectives.bench.workloads.reference import expected_result
 from collectives.bench.workloads.workload import Workload

@@ -13,9 +13,11 @@ from collectives.bench.case import Benchmark
 from collectives.bench.config import floors
 from collectives.bench.config.keys import (
     COMMON_KEYS,
+    COST_KEYS,
     FLOAT32,
     Overrides,
     read_baselines,
+    read_max_cost,
     read_rounds,
 )
 from collectives.bench.config.yaml_file import YamlSection, boolean, choice, integer
@@ -26,9 +28,7 @@ from collectives.bench.harness.timing import TIMINGS, RoundSchedule
 from collectives.bench.results.schema import OVERLAPPED
 from collectives.bench.results.summary import OR
 from collectives.bench.sizes import parse_size, size_range
-from collectives.bench.workloads.array_kinds import DENSE_KINDS
-from collectives.bench.workloads.columns import COLUMN
-from collectives.bench.workloads.lists import list_length
+from collectives.bench.workloads.array_kinds import COLUMN, DENSE_KINDS, list_length
 from collectives.bench.workloads.workload import (
     BARRIER,
     CALLS,
@@ -48,6 +48,7 @@ _KEYS = (
     *("in_place", "timing", "rotate", "calls", "warmup", "counts", "tokens"),
     floors.KEY,
     *COMMON_KEYS,
+    *COST_KEYS,
 )
 # nccl-tests' and XLA's spellings. "float" is 32 bits there, and 64 in NumPy.
 _DTYPES = {dtype.name: dtype.name for dtype in REDUCIBLE} | {
@@ -123,6 +124,7 @@ def read_calls(section: YamlSection, name: str, overrides: Overrides) -> Benchma
     return Benchmark(
         CollectiveCase(name, workloads, algorithms, methods),
         baselines=baselines,
+        max_cost=read_max_cost(section, baselines, (*algorithms, *methods)),
         floors=floors.read_floors(section),
         collectives=tuple(dict.fromkeys(call.collective for call in calls)),
     )

@@ -18,8 +18,7 @@ from collectives.bench.harness.job import Job
 from collectives.bench.harness.timing import Timing
 from collectives.bench.results.schema import Row
 from collectives.bench.results.summary import with_hidden_shares
-from collectives.bench.workloads.columns import COLUMN
-from collectives.bench.workloads.lists import list_length
+from collectives.bench.workloads.array_kinds import COLUMN, list_length
 from collectives.bench.workloads.workload import NEW_COUNTS, Workload
 from collectives_runtime.ops.replica_groups import format_groups
 
@@ -124,15 +123,8 @@ class CallExperiment(Experiment):
         return None
 
     def _is_one_float(self, arrays: str) -> bool:
-        problem = self.problem
-        found = (
-            problem.collective,
-            problem.count,
-            problem.dtype.name,
-            arrays,
-            self.job.world.backend,
-        )
-        return found == ("all_reduce", 1, "float64", "ordinary", "host")
+        call = self.problem.collective, self.problem.count, self.problem.dtype.name, arrays
+        return call == ("all_reduce", 1, "float64", "ordinary") and self.job.world.backend == "host"
 
     def _busbw_by_group(self, timing: Timing) -> dict[str, float]:
         return {

@@ -8,7 +8,7 @@ from pkgutil import resolve_name
 
 from collectives.bench.calls.config import read_calls
 from collectives.bench.case import Benchmark, ProblemCase
-from collectives.bench.config.keys import BACKENDS, Overrides, read_baselines
+from collectives.bench.config.keys import BACKENDS, Overrides, read_baselines, read_max_cost
 from collectives.bench.config.yaml_file import YamlSection, boolean, choice, integer
 from collectives.bench.errors import ConfigError
 
@@ -73,7 +73,9 @@ def _read_benchmark(section: YamlSection, name: str, overrides: Overrides) -> Be
             )
         case_type: type[ProblemCase] = resolve_name(f"collectives.bench.{_KINDS[kind]}")
         case = case_type.read(section, name, kind)
-        benchmark = Benchmark(case, baselines=read_baselines(section, case.algorithms))
+        baselines = read_baselines(section, case.algorithms)
+        max_cost = read_max_cost(section, baselines, case.algorithms)
+        benchmark = Benchmark(case, baselines=baselines, max_cost=max_cost)
     else:
         benchmark = read_calls(section, name, overrides)
     return replace(

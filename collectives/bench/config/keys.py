@@ -1,5 +1,6 @@
 """The keys that mean the same in every kind of case, and the flags that override a file's."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
@@ -13,9 +14,12 @@ from collectives_runtime.algorithms.catalog import PACKET
 from collectives_runtime.ops.numerics import as_dtype
 
 COMMON_KEYS = ("format", "name", "backend", "tuned", "ranks", "baseline", "algorithm", "rounds")
+#: Of the kinds whose contenders can be timed in pairs.
+COST_KEYS = ("max_cost", "seconds")
 BACKENDS = ("auto", "cuda", "host")
 FLOATS = ("float32", "float16", "bfloat16")
 FLOAT32 = np.dtype("float32")
+_PAIRED_SECONDS = 10
 
 
 def read_baselines(section: YamlSection, comparable: Sequence[str]) -> tuple[str, ...]:
@@ -24,12 +28,32 @@ def read_baselines(section: YamlSection, comparable: Sequence[str]) -> tuple[str
 
 
 def read_rounds(section: YamlSection, usual: RoundSchedule) -> RoundSchedule:
+    with section.blame("seconds"):
+        if "seconds" in section and "max_cost" not in section:
+            raise ValueError("it says for how long a `max_cost` is measured; set that, or `rounds`")
+    seconds = section.value("seconds", integer(1), _PAIRED_SECONDS)
     return replace(
         usual,
+        seconds=seconds if "max_cost" in section else None,
         rounds=section.value("rounds", integer(1), usual.rounds),
         calls=section.value("calls", integer(1), usual.calls),
         warmup=section.value("warmup", integer(0), usual.warmup),
     )
+
+
+def read_max_cost(
+    section: YamlSection, baselines: Sequence[str], taking_turns: Sequence[str]
+) -> float | None:
+    with section.blame("max_cost"):
+        if "max_cost" in section and (len(baselines) != 1 or baselines[0] not in taking_turns):
+            raise ValueError("it needs one `baseline`, which is an algorithm or a method")
+    return section.value("max_cost", _parse_percentage, None)
+
+
+def _parse_percentage(text: str) -> float:
+    if not (match := re.fullmatch(r"(\d{1,9}(?:\.\d{0,9})?|\.\d{1,9})\s*%", text)):
+        raise ValueError(f"expected a percentage, such as 0.5%, found {text!r}")
+    return float(match[1]) / 100
 
 
 def dtype_among(names: Sequence[str]) -> Callable[[str], np.dtype]:

@@ -30,7 +30,7 @@ class YamlSection:
     def __init__(self, path: Path, node: yaml.Node, defaults: "YamlSection | None" = None) -> None:
         self.path = path
         self._node = node
-        own = self._merged_entries(node)
+        self._own = own = self._merged_entries(node)
         self._entries: _Entries = defaults._entries | own if defaults else own
 
     @classmethod
@@ -108,6 +108,12 @@ class YamlSection:
                 )
                 warnings.warn(str(self._error(left, cause)), stacklevel=1)
                 return
+
+    def warn_of_own(self, keys: Collection[str], why: str) -> None:
+        """Warn of each of `keys` that this section sets itself, though nothing reads it here."""
+        for name in filter(self._own.__contains__, keys):
+            cause = f"{name} is ignored here; {why}"
+            warnings.warn(str(self._error(self._own[name][0], cause)), stacklevel=1)
 
     def _merged_entries(self, node: yaml.Node) -> _Entries:
         """A mapping's own keys win over those that `<<` brings in, and earlier over later."""

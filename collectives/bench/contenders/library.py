@@ -17,6 +17,7 @@ from collectives.bench.contenders.setup import (
 )
 from collectives.bench.driver import Columns, Prepared
 from collectives.bench.harness.devices import Action
+from collectives.bench.harness.job import recording_paused
 from collectives.bench.results.schema import OVERLAPPED, SERIAL
 from collectives.bench.workloads.counts import ragged_indices
 from collectives.bench.workloads.operands import Slot
@@ -42,7 +43,9 @@ def prepare_library(
     `work` is what the methods that need some run after the call, or beside it.
     """
     if method == UNRECORDED:
-        setup, method = replace(setup, group=setup.job.second_world(is_recorded=False)), "direct"
+        setting, world = recording_paused(), setup.job.second_world(is_recorded=False)
+        direct = prepare_library(replace(setup, group=world), algorithm, "direct")
+        return replace(direct, subject=replace(direct.subject, setting=setting))
     group, problem, slots = setup.group, setup.problem, setup.operands.slots
     library = setup.operands.library
     # Defaults are left out, as a user leaves them out.

@@ -19,7 +19,7 @@ from collectives.bench.contenders.setup import (
 )
 from collectives.bench.driver import Prepared
 from collectives.bench.harness.job import Job
-from collectives.bench.workloads.columns import ColumnOperands
+from collectives.bench.workloads.array_kinds import ColumnOperands
 from collectives.bench.workloads.counts import received
 from collectives.bench.workloads.workload import Problem
 from collectives_runtime.bootstrap.mpi.startup import load_mpi
@@ -30,9 +30,8 @@ from collectives_runtime.ops.replica_groups import Groups
 _LARGEST_COUNT = 2**31 - 1
 _ARITHMETIC = {"sum": "SUM", "prod": "PROD", "min": "MIN", "max": "MAX"}
 _BITWISE = {"and": "BAND", "or": "BOR", "xor": "BXOR"}
-_LOGICAL = dict.fromkeys(("and", "min", "prod"), "LAND") | dict.fromkeys(
-    ("or", "max", "sum"), "LOR"
-)
+_LOGICAL = {"and": "LAND", "min": "LAND", "prod": "LAND", "xor": "LXOR"}
+_LOGICAL |= {"or": "LOR", "max": "LOR", "sum": "LOR"}
 # Writes into the array that it is given, and by default into the slot's output.
 _Call = Callable[..., object]
 
@@ -88,14 +87,16 @@ def _through_buffers(setup: RankSetup, make: Callable[..., _Call]) -> list[_Call
     if device.xp is not np and isinstance(setup.operands, ColumnOperands):
         raise ArgumentError("MPI is compared on columns on CPUs only")
     x, y = np.empty(problem.shape, problem.dtype), np.empty(problem.result_shape, problem.dtype)
-    has_result = problem.collective not in ("reduce", "gather") or setup.group.rank == problem.root
+    has_input, has_result = problem.roles(setup.group.rank)
     arrived = _flat(problem, y)
 
     def packing(source: Any, on_host: _Call, out: Any) -> _Call:
         def call() -> None:
-            x[:] = source
+            if has_input:
+                x[:] = source
             on_host()
-            out[:] = y
+            if has_result:
+                out[:] = y
 
         return call
 
@@ -103,7 +104,8 @@ def _through_buffers(setup: RankSetup, make: Callable[..., _Call]) -> list[_Call
         target = _flat(problem, output)
 
         def call(out: Any = target) -> None:
-            source.get(out=x)
+            if has_input:
+                source.get(out=x)
             on_host()
             if has_result:
                 device.upload(out, arrived)
@@ -121,7 +123,7 @@ def _flat(problem: Problem, array: Any) -> Any:
 
 def _operator(problem: Problem) -> Any:
     dtype, op = problem.dtype, problem.op
-    names = _LOGICAL | {"xor": "LXOR"} if dtype.kind == "b" else _ARITHMETIC | _BITWISE
+    names = _LOGICAL if dtype.kind == "b" else _ARITHMETIC | _BITWISE
     # 16-bit floats are optional in MPI, and missing from many builds.
     if op not in names or (dtype.kind not in "biu" and dtype.itemsize < 4):
         raise ArgumentError(f"MPI has no portable {op} of {dtype}")

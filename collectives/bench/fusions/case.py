@@ -84,6 +84,9 @@ class _ProgramExperiment(Experiment):
         # Each input read once and the result written once.
         nbytes = sum(x.nbytes for x in (*self._arguments, self._expected))
         columns = case.columns(problem, nbytes, rotate=self._set_count > 1)
+        # Rows with equal shapes share a baseline, and a product's label lacks its program.
+        if len({each.program for each in case.problems if each.label == problem.label}) > 1:
+            columns["shape"] = f"{problem.program} {problem.label}"
         timing = _BY_KERNELS if by_kernels else "eager"
         super().__init__(job, replace(case.schedule, timing=timing), columns)
 

@@ -88,14 +88,6 @@ def torch_tensors(job: Job) -> TorchTensors:
     return job.once("tensors", partial(_load_torch, job))
 
 
-def training_tensors(job: Job) -> TorchTensors:
-    """Like `torch_tensors`, with as many threads to compute on as torchrun gives a rank."""
-    tensors = torch_tensors(job)
-    if "OMP_NUM_THREADS" not in os.environ:  # Each rank would take every core.
-        tensors.torch.set_num_threads(1)
-    return tensors
-
-
 def _load_torch(job: Job) -> TorchTensors:
     with job.refusing_together():
         try:
@@ -105,4 +97,6 @@ def _load_torch(job: Job) -> TorchTensors:
             raise ArgumentError(cause) from None
         if job.world.backend == "cuda" and not torch.cuda.is_available():
             raise ArgumentError(f"PyTorch {torch.__version__} cannot use the GPU")
+    if "OMP_NUM_THREADS" not in os.environ:  # As under torchrun, or each would take every core.
+        torch.set_num_threads(1)
     return TorchTensors(job, torch)

@@ -2,6 +2,7 @@
 
 import os
 from pathlib import Path
+from resource import RUSAGE_SELF, RUSAGE_THREAD, getrusage
 
 from collectives.bench.harness.job import Job
 
@@ -14,6 +15,11 @@ def core_wait_seconds() -> float:
         return int(_SCHEDULER_COUNTERS.read_bytes().split()[1]) / 1e9
     except OSError:  # A sandbox's kernel may not count it.
         return 0.0
+
+
+def other_threads_wakeups() -> int:
+    """Count how often this process's other threads have slept so far."""
+    return getrusage(RUSAGE_SELF).ru_nvcsw - getrusage(RUSAGE_THREAD).ru_nvcsw
 
 
 def ranks_outnumber_cores(job: Job) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
@@ -18,7 +18,7 @@ from collectives_runtime.arguments import default_timeout
 from collectives_runtime.backends.cuda.nccl.settings import uses_loopback
 from collectives_runtime.bootstrap.mpi.startup import load_mpi
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.faults.record import SWITCH_VARIABLE
+from collectives_runtime.faults.record import SWITCH_VARIABLE, own_record
 from collectives_runtime.groups.communicator import Communicator
 from collectives_runtime.groups.world import start_world
 from collectives_runtime.ops.replica_groups import Groups
@@ -142,6 +142,25 @@ class Job:
             self.device, source, np.random.default_rng(0).integers(256, size=65521, dtype=np.uint8)
         )
         return target, source
+
+
+def recording_paused() -> Callable[[], AbstractContextManager[None]]:
+    """Return the setting of a turn on an unrecorded world, or raise ArgumentError.
+
+    The job's own world is recorded, and its threads would otherwise slow both sides alike.
+    """
+    if not (record := own_record()):
+        raise ArgumentError(f"with {SWITCH_VARIABLE}=off there is nothing to compare it with")
+
+    @contextmanager
+    def paused() -> Iterator[None]:
+        with mock.patch.object(record, "beat", lambda: None), ExitStack() as resuming:
+            for collector in record.collectors:  # which also quiets the sampler
+                collector.pause(True)
+                resuming.callback(collector.pause, False)
+            yield
+
+    return paused
 
 
 @contextmanager

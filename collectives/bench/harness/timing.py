@@ -1,13 +1,14 @@
 """Timing several subjects in interleaved rounds."""
 
 import time
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from collectives.bench.harness.cores import core_wait_seconds
+from collectives.bench.harness.cores import core_wait_seconds, other_threads_wakeups
 from collectives.bench.harness.devices import Action
 from collectives.bench.harness.job import Job
 from collectives.bench.results.schema import REWRITTEN
@@ -16,6 +17,8 @@ TIMINGS = ("eager", REWRITTEN, "graph", "host")
 GRAPH_CALLS = 20
 _EAGER_CALLS = 2000
 FEWEST_CALLS = 3
+#: How often contenders that are timed in pairs are prepared anew.
+REPEATS = 8
 # So few that no launch queue fills, which would make the host wait for the device.
 _HOST_BATCH = 30
 _SINGLE_CALLS = 200
@@ -34,6 +37,7 @@ class _Turn(NamedTuple):
     per_call: float
     elapsed: float
     core_wait: float
+    wakeups: int
 
 
 class _Pace(NamedTuple):
@@ -71,6 +75,9 @@ class RoundSchedule:
     keeps_finite: bool = True
     #: Whether further calls are timed one by one.
     times_tail: bool = True
+    #: In place of `rounds`: for so long, turns are paired. They have equal numbers of calls, and
+    #: every other round is in reverse order.
+    seconds: float | None = None
 
     @property
     def most_timed(self) -> int:
@@ -90,7 +97,7 @@ class Subject:
     """The same call on each set of operands. Rounds take the sets in turn.
 
     Calls that spoil their own input give `reset`, and how many may run before it is needed.
-    `rewrite` writes the input of the set with that index.
+    `rewrite` writes the input of the set with that index. Each turn runs within `setting()`.
     """
 
     calls: Sequence[Action]
@@ -98,6 +105,7 @@ class Subject:
     lifetime: int | None = None
     idle: bool = False
     rewrite: Callable[[int], None] = lambda index: None
+    setting: Callable[[], AbstractContextManager[object]] = nullcontext
 
     def batch(self, start: int, count: int) -> list[Action]:
         return [self.calls[index % len(self.calls)] for index in range(start, start + count)]
@@ -113,6 +121,20 @@ class Timing:
     singles: np.ndarray
     #: The share of the median round for which some rank was waiting for a core.
     core_wait: float = 0.0
+    #: Of a rank's other threads, in a second.
+    wakeups: float = 0.0
+    #: The rounds of each part, if it was joined from several.
+    repeats: list[int] = field(default_factory=list)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Timing"]) -> "Timing":
+        return replace(
+            parts[0],
+            rounds=np.hstack([part.rounds for part in parts]),
+            core_wait=float(np.median([part.core_wait for part in parts])),
+            wakeups=float(np.mean([part.wakeups for part in parts])),
+            repeats=[part.rounds.shape[1] for part in parts],
+        )
 
     @property
     def time_us(self) -> float:
@@ -135,6 +157,8 @@ class Timing:
             "rounds_us": by_round.round(3).tolist(),
             "ranks_us": dict(zip(map(str, self.ranks), by_rank.round(3).tolist(), strict=True)),
             "core_wait": round(self.core_wait, 3),
+            "wakeups": round(self.wakeups),
+            "repeats": self.repeats,
             "calls": self.calls,
             "slowest_rank": self.ranks[slowest],
             "straggler": self.ranks[slowest] if behind.size > 2 and behind.all() else None,
@@ -152,31 +176,46 @@ def time_interleaved(
     if not subjects:
         return []
     counts = _first_counts(job, subjects, schedule)
+    if schedule.seconds:
+        counts = [min(counts)] * len(counts)
+        schedule = replace(schedule, calls=counts[0], times_tail=False)
     runners = _prepare(job, subjects, counts, schedule)
     by_round = []
-    for _ in range(schedule.rounds):
-        by_round.append(_one_round(job, subjects, runners, schedule))
+    for order in _orders(job, schedule):
+        by_round.append(_one_round(job, subjects[order], runners[order], schedule)[order])
         if schedule.timing in ("eager", REWRITTEN) and not schedule.calls:
             # When ranks lose their cores to other work, a call takes a thousand times as long.
             made = np.add(counts, schedule.warmup)
             bearable = _fitting_counts(job, by_round[-1], made, _GROWTH * _ROUND_SECONDS)
             counts = np.minimum(counts, bearable).tolist()
             runners = _prepare(job, subjects, counts, schedule)
-    rounds = list(zip(*by_round, strict=True))
     singles = [_single_calls(job, c, n, schedule) for c, n in zip(subjects, counts, strict=True)]
+    own = zip(subjects, zip(*by_round, strict=True), singles, strict=True)
+    by_rank = job.gather([None if subject.idle else parts for subject, *parts in own])
+    return [_timing(n, schedule, parts) for n, *parts in zip(counts, *by_rank, strict=True)]
 
-    timings = []
-    mine = [
-        None if subject.idle else ([t.per_call for t in turns], each, [t.core_wait for t in turns])
-        for subject, turns, each in zip(subjects, rounds, singles, strict=True)
-    ]
-    for count, by_rank in zip(counts, zip(*job.gather(mine), strict=True), strict=True):
-        active = {rank: parts for rank, parts in enumerate(by_rank) if parts}
-        all_rounds, all_singles, all_waits = map(np.array, zip(*active.values(), strict=True))
-        # A graph is timed by the GPU, which does not wait for the host's cores.
-        wait = 0.0 if schedule.timing == "graph" else float(np.median(all_waits.max(axis=0)))
-        timings.append(Timing(count, list(active), all_rounds * 1e6, all_singles * 1e6, wait))
-    return timings
+
+def _orders(job: Job, schedule: RoundSchedule) -> Iterator[slice]:
+    """Yield the order of each round's turns."""
+    if not schedule.seconds:
+        yield from [slice(None)] * schedule.rounds
+        return
+    end = time.perf_counter() + schedule.seconds
+    while True:
+        yield from (slice(None), slice(None, None, -1))
+        if job.gather(time.perf_counter() >= end)[0]:
+            return
+
+
+def _timing(calls: int, schedule: RoundSchedule, by_rank: Sequence[Any]) -> Timing:
+    """Each rank gives a subject's turns and single calls, or None if it was idle."""
+    active = {rank: parts for rank, parts in enumerate(by_rank) if parts}
+    turns, singles = map(np.array, zip(*active.values(), strict=True))
+    per_call, elapsed, core_wait, wakeups = np.moveaxis(turns, 2, 0)
+    # A graph is timed by the GPU, which does not wait for the host's cores.
+    wait = 0.0 if schedule.timing == "graph" else float(np.median(core_wait.max(axis=0)))
+    rate = float(wakeups.sum() / elapsed.sum())
+    return Timing(calls, list(active), per_call * 1e6, singles * 1e6, wait, rate)
 
 
 def _prepare(
@@ -196,9 +235,11 @@ def _one_round(
         # From before the barrier: a rank that loses its core on leaving it delays the others.
         arrival, waited = time.perf_counter(), core_wait_seconds()
         job.barrier()
-        start, per_call = time.perf_counter(), run()
-        waited, end = core_wait_seconds() - waited, time.perf_counter()
-        turns.append(_Turn(per_call, end - start, waited / (end - arrival)))
+        with subject.setting():
+            woken, start, per_call = other_threads_wakeups(), time.perf_counter(), run()
+            waited, end = core_wait_seconds() - waited, time.perf_counter()
+            woken = max(0, other_threads_wakeups() - woken)
+        turns.append(_Turn(per_call, end - start, waited / (end - arrival), woken))
     return turns
 
 

@@ -24,29 +24,27 @@ MOST_LINES = 100_000
 
 @dataclass(frozen=True, kw_only=True)
 class PerfRequest:
-    """The defaults are those of nccl-tests."""
-
     collective: str
-    threads: int = 1
-    gpus: int = 1
-    first: int = 32 << 20
-    last: int = 32 << 20
-    step: int = 1 << 20
-    factor: int = 1
-    dtypes: Sequence[np.dtype] = (np.dtype("float32"),)
-    ops: Sequence[str] = ("sum",)
+    threads: int
+    gpus: int
+    first: int
+    last: int
+    step: int
+    factor: int
+    dtypes: Sequence[np.dtype]
+    ops: Sequence[str]
     #: None is every root in turn.
-    root: int | None = 0
-    calls: int = 20
-    warmup: int = 1
-    cycles: int = 1
-    checks: int = 1
-    blocking: int = 0
-    replays: int = 0
-    average: int = 1
-    registered: bool = False
-    timestamps: bool = False
-    algorithm: str = "auto"
+    root: int | None
+    calls: int
+    warmup: int
+    cycles: int
+    checks: int
+    blocking: int
+    replays: int
+    average: int
+    registered: bool
+    timestamps: bool
+    algorithm: str
     colour: Colouring = lambda rank: 0
     min_busbw: float | None = None
 

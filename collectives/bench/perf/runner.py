@@ -2,12 +2,12 @@
 
 import os
 import statistics
+import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from collectives.bench.calls.case import CollectiveCase
 from collectives.bench.errors import ConfigError, OutOfMemory
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.machine import describe_run
@@ -16,7 +16,7 @@ from collectives.bench.perf import table
 from collectives.bench.perf.json_output import nccl_tests_keys, unused_path
 from collectives.bench.perf.request import PerfRequest
 from collectives.bench.results.caveats import busy_caveats
-from collectives.bench.results.schema import Results, ResultsError, Row, Skip
+from collectives.bench.results.schema import Results, ResultsError, Row
 from collectives.bench.runner import Output
 from collectives.console import printable
 from collectives_runtime.errors import ArgumentError
@@ -30,12 +30,17 @@ _AVERAGES: tuple[Callable[[list[float]], float], ...] = (
 )
 # Free memory changes while we run, and the back end takes some too.
 _HEADROOM = 1.25
+_SECONDS_BETWEEN_SAVES = 1.0
 
 
 def run_perf(job: Job, asked: PerfRequest, json: Path | None) -> Results:
     def say(lines: Iterable[str]) -> None:
         if job.world.rank == 0:
             print("".join(f"{printable(line)}\n" for line in lines), end="", flush=True)
+
+    def save() -> float:
+        output.save(job, results, nccl_tests_keys(request, ranks, results) if json else {})
+        return time.monotonic() + _SECONDS_BETWEEN_SAVES
 
     if asked.replays and job.world.backend != "cuda":
         raise ConfigError("perf: cannot honour -G: CUDA graphs need GPUs, and this job is on CPUs")
@@ -54,18 +59,21 @@ def run_perf(job: Job, asked: PerfRequest, json: Path | None) -> Results:
         say(["#", f"# Reducing maxBytes to {request.last} due to memory limitation"])
     say(f"{OWN_NOTE} {note}" for note in results.run["notes"])
     say(table.column_names(request.timestamps))
+    next_save = 0.0
     for cycle in range(1, request.cycles + 1) if request.cycles else count(1):
-        for rows, skips in _lines(job, case):
-            new_skips = [skip for skip in dict.fromkeys(skips) if skip not in results.skipped]
-            results.skipped += new_skips
-            say(f"# Skipped: {skip.reason}" for skip in new_skips)
-            if not skips:
+        placements = case.run(job)
+        for out_of_place in placements:
+            outcomes = [*out_of_place, *next(placements)]
+            say(f"# Skipped: {skip.reason}" for skip in results.add_skips(outcomes))
+            if len(rows := [row for row in outcomes if isinstance(row, Row)]) == len(outcomes):
                 results.rows += [_averaged(row, request.average) for row in rows]
                 say([table.line(results.rows[-2:], request.timestamps)])
+                if json and job.gather(time.monotonic() > next_save)[0]:
+                    next_save = save()
         if not results.rows:
             return results
         results.complete = cycle == request.cycles
-        output.save(job, results, nccl_tests_keys(request, ranks, results) if json else {})
+        save()
 
     totals = table.Totals.of(results.rows, request.min_busbw)
     say(_group_lines(results.rows))
@@ -97,14 +105,6 @@ def _rank_info(job: Job, request: PerfRequest, name: str) -> table.RankInfo:
     rank = job.world.rank
     place = job.world.hosts[rank], *job.device.location()
     return table.RankInfo(rank, request.colour(rank), os.getpid(), *place, name)
-
-
-def _lines(job: Job, case: CollectiveCase) -> Iterator[tuple[list[Row], list[Skip]]]:
-    """Join the outcomes of each line's two placements."""
-    outcomes = case.run(job)
-    for out_of_place in outcomes:
-        both = [*out_of_place, *next(outcomes)]
-        yield [x for x in both if isinstance(x, Row)], [x for x in both if isinstance(x, Skip)]
 
 
 def _averaged(row: Row, average: int) -> Row:

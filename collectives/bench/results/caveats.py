@@ -14,7 +14,7 @@ _SAME_INPUT = (
 
 def caveats(results: Results) -> list[str]:
     sentences = [*notes_of(results), *row_caveats(results)]
-    if wrong := sum(row.wrong > 0 for row in results.rows):
+    if wrong := results.wrong_rows:
         sentences.append(
             f"Wrong results in {wrong} of {counted(len(results.rows), 'measurement')}."
         )

@@ -3,7 +3,6 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from types import TracebackType
 from typing import Any
 
 from rich.progress import Progress
@@ -26,22 +25,9 @@ from collectives.bench.results.step import TEXT_COLUMNS, TimedStep
 from collectives.bench.results.summary import SHARES, Line, summarise
 from collectives.console import print_table, text_console
 
-# Widths are fixed, so that rows line up although each is printed as it finishes.
-_WIDTHS = {
-    "size(B)": 11,
-    "algorithm": 11,
-    "time(us)": 10,
-    "algbw(GB/s)": 11,
-    "busbw(GB/s)": 11,
-    "#wrong": 6,
-    "noise": 5,
-    "p50(us)": 9,
-    "p99(us)": 9,
-    "peak(MiB)": 9,
-    "ran": 0,
-}
-_TEXT_COLUMNS = ("algorithm", "ran")
-_BANDWIDTHS = ("algbw(GB/s)", "busbw(GB/s)")
+# Widths are fixed, so that rows line up although each is printed as it finishes. Any other column
+# is as wide as its name.
+_WIDTHS = {"size(B)": 11, "algorithm": 11, "time(us)": 10, "p50(us)": 9, "p99(us)": 9}
 _LINKS = {"nvlink": "NVLink", "pcie": "PCIe"}
 _WIDTH, _UNWRAPPED = 120, 1000
 _BUSY = "busy"
@@ -70,9 +56,7 @@ class Display:
             self._console.show_cursor()
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
-    ) -> None:
+    def __exit__(self, *error: object) -> None:
         if not self._progress.disable:
             self._progress.stop()
 
@@ -134,7 +118,7 @@ class Display:
         self.say()
         for remark in verdict.remarks:
             self.remark(remark)
-        reasons = verdict.failures or ["Every result is right, and every group meets its floors."]
+        reasons = verdict.failures or [verdict.claim]
         self.remark(" ".join([f"Verdict: {verdict.word}.", *reasons]))
 
     def _print_rows(self, rows: Sequence[Row]) -> None:
@@ -148,17 +132,12 @@ class Display:
             self._heading = f"{title} ({settings})"
             self.say()
             self.remark(self._heading)
-        hidden = ["p50(us)", "p99(us)"] if rows[0].tail_us is None else []
-        hidden += ["busbw(GB/s)"] if rows[0].is_program else []
-        hidden += ["peak(MiB)"] if rows[0].peak_bytes is None else []
-        hidden += _BANDWIDTHS if rows[0].is_host_time else ()
-        names = [name for name in _WIDTHS if name not in hidden]
-        table = _table(names, _TEXT_COLUMNS, gap=1, show_header=is_new)
-        for column, name in zip(table.columns, names, strict=True):
-            column.min_width = _WIDTHS[name]
-        for row, label in zip(rows, labels, strict=True):
-            cells = dict(zip(_WIDTHS, _cells(row, label), strict=True))
-            table.add_row(*(cells[name] for name in names))
+        cells = list(map(_cells, rows, labels))
+        table = _table(list(cells[0]), ("algorithm", "ran"), gap=1, show_header=is_new)
+        for column, name in zip(table.columns, cells[0], strict=True):
+            column.min_width = _WIDTHS.get(name, len(name))
+        for each in cells:
+            table.add_row(*(each.get(name, "-") for name in cells[0]))
         print_table(self._console, table, width=_UNWRAPPED)
 
     def _print_summary(self, case: str, rows: Sequence[Row]) -> None:
@@ -227,16 +206,16 @@ def _placement(run: dict[str, Any]) -> str:
     return f"{text}, a GPU each{link}"
 
 
-def _cells(row: Row, label: str) -> list[str]:
-    def shown(value: object, style: str = "") -> str:
-        return "-" if value is None else format(value, style)
-
-    return [
-        *map(shown, (row.bytes, label)),
-        *(shown(figure, ".2f") for figure in (row.time_us, row.algbw, row.busbw)),
-        shown(row.wrong if row.checked else None),
-        shown(row.noise, ".0%"),
-        *(shown(figure, ".2f") for figure in (row.latency_us, row.tail_us)),
-        shown(row.peak_bytes and row.peak_bytes / 2**20, ".0f"),
-        f"{ran_label(row)}, on {row.shape}" if row.shape else ran_label(row),
-    ]
+def _cells(row: Row, label: str) -> dict[str, str]:
+    """Leaves out the columns that do not apply to the row."""
+    cells = {"size(B)": str(row.bytes), "algorithm": label, "time(us)": f"{row.time_us:.2f}"}
+    if not row.is_host_time:
+        cells["algbw(GB/s)"] = f"{row.algbw:.2f}"
+    if not (row.is_host_time or row.is_program):
+        cells["busbw(GB/s)"] = f"{row.busbw:.2f}"
+    cells |= {"#wrong": str(row.wrong) if row.checked else "-", "noise": f"{row.noise:.0%}"}
+    if row.tail_us is not None:
+        cells |= {"p50(us)": f"{row.latency_us:.2f}", "p99(us)": f"{row.tail_us:.2f}"}
+    if row.peak_bytes is not None:
+        cells["peak(MiB)"] = f"{row.peak_bytes / 2**20:.0f}"
+    return cells | {"ran": f"{ran_label(row)}, on {row.shape}" if row.shape else ran_label(row)}

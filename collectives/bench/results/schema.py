@@ -86,9 +86,13 @@ class Row:
     peak_bytes: int | None = None
     backend_bytes: int | None = None
     peak_share: float | None = None
+    wakeups: float = 0.0
+    time_ratio: float | None = None
+    time_ratio_margin: float | None = None
     speedups: dict[str, float] = field(default_factory=dict)
     busy_baselines: list[str] = field(default_factory=list)
     rounds_us: list[float] = field(default_factory=list)
+    repeats: list[int] = field(default_factory=list)
     ranks_us: dict[str, float] = field(default_factory=dict)
     busbw_by_group: dict[str, float] = field(default_factory=dict)
     swept_us: dict[str, float] = field(default_factory=dict)
@@ -157,6 +161,21 @@ class Results:
     rows: list[Row] = field(default_factory=list)
     skipped: list[Skip] = field(default_factory=list)
     complete: bool = False
+
+    @property
+    def wrong_rows(self) -> int:
+        return sum(row.wrong > 0 for row in self.rows)
+
+    @property
+    def failures(self) -> list[str]:
+        """The skips that are faults."""
+        return [f"{s.what}: {s.reason}" for s in self.skipped if s.reason.startswith(FAILED)]
+
+    def add_skips(self, outcomes: Outcomes) -> list[Skip]:
+        """Keep the skips among them, and return those that are new."""
+        skips = dict.fromkeys(each for each in outcomes if isinstance(each, Skip))
+        self.skipped += (new := [skip for skip in skips if skip not in self.skipped])
+        return new
 
 
 def save_json(results: Results, path: Path, more: Mapping[str, object] = {}) -> None:

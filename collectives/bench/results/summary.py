@@ -32,7 +32,7 @@ SHARES = {
 class Line:
     """One curve's figures by size: speed-ups over a baseline, or one of the `SHARES`.
 
-    A speed-up that a busy host has distorted is None.
+    A figure that a busy host has distorted is None.
     """
 
     label: str
@@ -47,8 +47,8 @@ class Line:
         return statistics.geometric_mean(figures) if all(figures) else 0.0
 
 
-def with_speedups(rows: Sequence[Row], baselines: Sequence[str]) -> list[Row]:
-    """Give each row its speed over the fastest right row that differs from it by a baseline."""
+def rivals_of(rows: Sequence[Row], baselines: Sequence[str]) -> list[dict[str, Row]]:
+    """For each row and baseline, find the fastest right row that differs from it by just that."""
     rivals: list[dict[str, Row]] = [{} for _ in rows]
     for baseline in baselines:
         names = baseline.split(OR)
@@ -61,13 +61,17 @@ def with_speedups(rows: Sequence[Row], baselines: Sequence[str]) -> list[Row]:
                 matching = candidates.get(_conditions(row, free))
                 if matching and getattr(row, axis) not in names and not row.wrong:
                     found[baseline] = min(matching, key=lambda rival: rival.time_us)
+    return rivals
+
+
+def with_speedups(rows: Sequence[Row], baselines: Sequence[str]) -> list[Row]:
     return [
         replace(
             row,
             speedups={name: rival.time_us / row.time_us for name, rival in found.items()},
             busy_baselines=[name for name, rival in found.items() if rival.is_busy],
         )
-        for row, found in zip(rows, rivals, strict=True)
+        for row, found in zip(rows, rivals_of(rows, baselines), strict=True)
     ]
 
 
@@ -99,13 +103,15 @@ def summarise(rows: Sequence[Row]) -> list[Line]:
     for row, label in zip(rows, distinct_labels(rows), strict=True):
         figures = row.sound_speedups
         if row.memory_limit_share is not None and not row.wrong:
-            figures[MEMORY_LIMIT] = row.memory_limit_share
+            figures[MEMORY_LIMIT] = None if row.is_busy else row.memory_limit_share
         if row.hidden_share is not None:
-            figures[HIDDEN] = row.hidden_share
+            figures[HIDDEN] = None if row.is_busy else row.hidden_share
         if row.peak_share is not None:
             figures[PEAK] = row.peak_share
         for against, figure in figures.items():
-            lines[against][label][size_label(row)] = figure
+            by_size, size = lines[against][label], size_label(row)
+            # Sizes are rounded to four digits, so two may look alike.
+            by_size[f"{row.nominal_bytes} B" if size in by_size else size] = figure
     return [
         Line(label, against, by_size)
         for against, by_label in lines.items()

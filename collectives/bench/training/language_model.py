@@ -6,7 +6,7 @@ from typing import Any
 from collectives.bench.case import ProblemCase
 from collectives.bench.config.yaml_file import YamlSection, choice, integer
 from collectives.bench.driver import Contender, Experiment, Prepared
-from collectives.bench.harness.arrays import training_tensors
+from collectives.bench.harness.arrays import torch_tensors
 from collectives.bench.harness.job import Job
 from collectives.bench.harness.process_groups import ALONE, TORCH_BACKENDS, process_group
 from collectives.bench.harness.timing import Subject
@@ -37,7 +37,7 @@ class LanguageModelCase(ProblemCase[TransformerShape]):
 
 
 def _prepare(job: Job, shape: TransformerShape, algorithm: str) -> Prepared:
-    tensors, mine = training_tensors(job), [job.world.rank]
+    tensors, mine = torch_tensors(job), [job.world.rank]
     from collectives.bench.training import gradients
     from collectives.bench.training.transformer import Training
 

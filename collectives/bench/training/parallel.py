@@ -3,16 +3,17 @@
 import gc
 import traceback
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from collectives.bench.case import ProblemCase
-from collectives.bench.config.keys import FLOAT32, dtype_among
+from collectives.bench.config.keys import COST_KEYS, FLOAT32, dtype_among
 from collectives.bench.config.yaml_file import YamlSection, choice, integer
 from collectives.bench.driver import WARM_DRAW, Columns, Contender, Experiment, Prepared
-from collectives.bench.harness.arrays import torch_tensors, training_tensors
-from collectives.bench.harness.job import Job
+from collectives.bench.harness.arrays import torch_tensors
+from collectives.bench.harness.job import Job, recording_paused
 from collectives.bench.harness.process_groups import ALONE, FAKE, TORCH_BACKENDS, process_group
 from collectives.bench.harness.timing import RoundSchedule, Subject
 from collectives.bench.results.schema import FAILED, TRAINING_STEP, Outcomes, Row, Skip
@@ -41,7 +42,7 @@ _FIRST_STEPS = 2
 
 class ParallelCase(ProblemCase[MlpShape]):
     collective, has_entries = TRAINING_STEP, False
-    case_keys = ("calls", "warmup")
+    case_keys = ("calls", "warmup", *COST_KEYS)
     required_keys, optional_keys = ("layers", "width", "tokens"), ("dtype",)
     parse_algorithm, usual_algorithms = choice(_BACKENDS), (ALONE, *TORCH_BACKENDS)
     usual_schedule = RoundSchedule(times_tail=False)
@@ -106,7 +107,9 @@ class _StepExperiment(Experiment):
             raise ArgumentError("Gloo is compared on these steps on CPUs only")
         if _BACKENDS[algorithm] == "nccl" and self._parallelism == "hsdp" and self._on_gpu:
             _check_room_for_two_groups(self.job.world.topology)
-        device = training_tensors(self.job).device
+        is_recorded = VARIANTS.get(algorithm, {}).get("is_recorded", True)
+        setting: Any = nullcontext if is_recorded else recording_paused()
+        device = torch_tensors(self.job).device
         process_group(self.job, _BACKENDS[algorithm])  # which refuses a missing back end
         try:
             from collectives.bench.training.steps import STEPS
@@ -130,7 +133,8 @@ class _StepExperiment(Experiment):
             return {"ran": ran, **(memory.columns() if memory else {})}
 
         count_wrong = partial(self._count_wrong, algorithm)
-        return Prepared(Subject([step.run]), describe, count_wrong, step.load, checked_calls=1)
+        subject = Subject([step.run], setting=setting)
+        return Prepared(subject, describe, count_wrong, step.load, checked_calls=1)
 
     def _carrier(self, algorithm: str) -> str:
         if "across_hosts" in VARIANTS.get(algorithm, ()):

@@ -64,6 +64,8 @@ def expected_result(
     problem: Problem, members: tuple[int, ...], position: int, draw: int
 ) -> np.ndarray | None:
     """Return the result at `position` in a group of world ranks, or None if it gets none."""
+    if not problem.roles(position)[1]:
+        return None
     shape, options = problem.shape, problem.options
 
     def pattern(source: int) -> np.ndarray:
@@ -87,10 +89,6 @@ def expected_result(
 
     everyone, axis, counts = range(problem.ranks), options.get("axis", 0), options.get("counts")
     match problem.collective:
-        case "reduce" | "gather" if position != problem.root:
-            return None
-        case "send" if position % 2 == 0:
-            return None
         case "all_reduce" | "reduce":
             return whole(reduced(everyone))
         case "scan":

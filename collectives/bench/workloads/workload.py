@@ -103,6 +103,15 @@ class Problem:
     def bus_factor(self) -> float:
         return bus_factor(self.collective, self.ranks)
 
+    def roles(self, position: int) -> tuple[bool, bool]:
+        """Say whether the input at a position is read, and whether it gets a result."""
+        if self.collective == "send":
+            return position % 2 == 0, position % 2 == 1
+        if self.root in (None, position):
+            return True, True
+        is_to_root = self.collective in ("reduce", "gather")
+        return is_to_root, not is_to_root
+
     def least_traffic(self, in_place: bool) -> int:
         """Count the bytes that the whole group must read and write, each once."""
         read = written = self.whole_count * self.ranks

@@ -132,9 +132,13 @@ def test_a_wrong_sum_is_noticed_in_a_call_and_in_a_step_and_messages_are_right(t
 
 
 @needs_torch
-def test_on_one_host_the_store_and_gloo_listen_on_loopback_alone():
+def test_on_one_host_pytorch_listens_on_loopback_alone_and_computes_on_one_thread():
     source = """
+        import os
+
+        os.environ.pop("OMP_NUM_THREADS", None)
         import psutil
+        import torch
 
         from collectives.bench.harness.job import open_job
         from collectives.bench.harness.process_groups import process_group
@@ -145,6 +149,7 @@ def test_on_one_host_the_store_and_gloo_listen_on_loopback_alone():
         with open_job("host", tuned=False) as job:
             before = listening()
             process_group(job, "gloo")
+            assert torch.get_num_threads() == 1  # whichever case has loaded it
             opened = {address.ip for address in listening() - before}
         assert opened == {"127.0.0.1"}, opened
     """

@@ -31,6 +31,14 @@ def test_every_recipe_is_timed_and_checked(tmp_path):
     assert [row["algorithm"] for row in rows] == ["fused", "unfused"] * len(RECIPES)
     assert not any(row["wrong"] for row in rows)
     assert rows[2]["ran"] == "gemm-fusion + all-reduce"
+    assert len({row["shape"] for row in rows}) == len(RECIPES)  # or they would share a baseline
+
+
+def test_a_case_s_key_in_an_entry_is_not_ignored_in_silence(tmp_path):
+    text = "rounds: 2\nprograms:\n  - {program: softmax, shape: 2x2, algorithm: copy}\n"
+    with pytest.warns(UserWarning, match=":3: algorithm is ignored here") as warned:
+        read_benchmarks(written(tmp_path, text), Overrides())
+    assert len(warned) == 1
 
 
 @pytest.mark.parametrize(

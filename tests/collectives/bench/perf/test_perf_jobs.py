@@ -14,6 +14,7 @@ from tests.support.jobs import run_cli, run_job
 MANY = """
     import contextlib, json, os, sys
     from pathlib import Path
+    from collectives.bench.errors import ConfigError
     from collectives.bench.harness.job import Job
     from collectives.cli import app
     from collectives.api.group import Group
@@ -25,6 +26,8 @@ MANY = """
         out = all_reduce(self, x, **options)
         if self.rank == 1 and len(x) == 77:
             out[:3] += 1
+        if len(x) == 99:
+            raise ConfigError("cut short")
         return out
 
     Group.all_reduce = faulty
@@ -48,6 +51,7 @@ LINES = {name: (f"{name} -b 2 -e 2K -f 32 -r 1 -g 1", {}) for name in PROGRAMS} 
     "large": ("broadcast -b 1K -e 8G -f 4 -R 1 -z 2 -S 1", {"NCCL_TESTS_MIN_BW": "1e9"}),
     "graph": ("all_reduce -G 5", {}),
     "unwritable": ("all_reduce -b 8 -e 8 -J /proc/self/out.json", {}),
+    "cut": ("all_reduce -b 392 -e 396 -i 4 -J cut.json", {}),
 }
 
 
@@ -120,6 +124,11 @@ def test_graphs_are_refused_on_cpus(logs):
 
 def test_a_file_that_cannot_be_written_is_refused_before_the_table(logs):
     assert logs["unwritable"].read_text().startswith("error: cannot write /proc/self/out.json")
+
+
+def test_a_table_that_is_cut_short_keeps_its_lines(logs):
+    results = read_run(logs["cut"].with_suffix(".json"))
+    assert ([row.bytes for row in results.rows], results.complete) == ([392, 392], False)
 
 
 def test_it_starts_its_own_ranks_and_its_json_serves_both_kinds_of_reader(tmp_path):

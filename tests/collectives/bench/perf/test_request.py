@@ -12,7 +12,7 @@ from tests.support.cli import invoke
 def perf(monkeypatch):
     """Return the request that a command line makes, and how many ranks it would start."""
     seen = {}
-    monkeypatch.setattr("collectives.bench.starting.start_ranks", lambda n, *_: seen.update(n=n))
+    monkeypatch.setattr("collectives.bench.starting.become_ranks", lambda n, *_: seen.update(n=n))
     monkeypatch.setattr("collectives.bench.runner.run_as_rank", lambda _, work, **__: work(None))
     monkeypatch.setattr(
         "collectives.bench.perf.runner.run_perf", lambda _, request, __: seen.update(asked=request)

@@ -114,3 +114,16 @@ def test_long_runs_on_many_hosts_fit_120_columns(display, capsys):
     shown = capsys.readouterr().out
     assert max(map(len, shown.splitlines())) <= 120
     assert shown.count("100000.00") == 31 + 1  # Every size, and the mean.
+
+
+def test_a_busy_host_gives_no_share_either(display, capsys):
+    display.conclude(Results(rows=[row(hidden_share=0.77, memory_limit_share=0.77, core_wait=0.5)]))
+    assert " ".join(capsys.readouterr().out.split()).count("auto busy") == 2
+
+
+def test_sizes_that_look_alike_each_keep_their_ratio(display, capsys):
+    rows = [row(bytes=(1 << 20) + more, speedups={"mpi": 2 + more}) for more in (0, 16)]
+    display.conclude(Results(rows=rows))
+    assert "1 MiB 1048592 B geomean time ratio auto 2.00 18.00 6.00" in " ".join(
+        capsys.readouterr().out.split()
+    )

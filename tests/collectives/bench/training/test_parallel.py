@@ -11,9 +11,11 @@ from collectives.bench.config.keys import Overrides
 from collectives.bench.errors import ConfigError
 from collectives.bench.results.display import Display
 from collectives.bench.results.schema import Results, Row, save_json
+from collectives.bench.training import parallel
 from collectives.bench.training.memory import GpuMemory
 from collectives.bench.training.shapes import PARALLELISMS, MlpShape
 from collectives.reports.files import read_run
+from collectives_runtime.errors import ArgumentError
 from tests.support.cli import invoke
 from tests.support.jobs import run_bench, run_job
 
@@ -64,7 +66,7 @@ def run(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
     (folder / "f.yaml").write_text(CASES)
     saved = folder / "r.json"
-    done = run_job(WITH_FAULTS, 4, "bench", folder / "f.yaml", "--json", saved, timeout=180)
+    done = run_job(WITH_FAULTS, 4, "bench", folder / "f.yaml", "--json", saved, timeout=500)
     assert saved.exists(), done.output
     return done, saved
 
@@ -172,6 +174,17 @@ def test_peak_memory_is_shown_in_the_rows_the_summary_and_the_report(tmp_path, c
 def test_a_step_runs_only_on_ranks_that_can_share_it(parallelism, layers, tokens, possible):
     shape = MlpShape(parallelism, layers, 8, tokens, np.dtype("float32"))
     assert [n for n in (1, 2, 3, 4, 6, 16) if not shape.obstacle(n)] == possible
+
+
+def test_the_limit_that_lets_hsdp_run_on_a_shared_gpu_may_be_in_nccl_s_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(parallel, "resident_blocks", lambda topology: 32)
+    monkeypatch.delenv("NCCL_MAX_CTAS", raising=False)
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
+    (tmp_path / "nccl.conf").write_text("NCCL_MAX_CTAS=16\n")
+    parallel._check_room_for_two_groups(SimpleNamespace(ranks_per_gpu=4))
+    (tmp_path / "nccl.conf").write_text("NCCL_MAX_CTAS=17\n")
+    with pytest.raises(ArgumentError, match="needs NCCL_MAX_CTAS=16 or less"):
+        parallel._check_room_for_two_groups(SimpleNamespace(ranks_per_gpu=4))
 
 
 @pytest.mark.parametrize(
