@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from collectives.api.group import Counts, Group
 from collectives_runtime.arguments import as_int, as_tuple
@@ -43,7 +44,7 @@ def all_reduce_rms_norm(
                 f"{name} is a {type(operand).__name__}; pass a tensor, in the order "
                 "all_reduce_rms_norm(x, group, residual, weight)"
             )
-        _check_dense(operand, name)
+        check_tensor(operand, name)
         # One meta tensor among real ones would make PyTorch skip the call.
         if isinstance(x, Tensor) and operand.device != x.device:
             raise ArgumentError(f"{name} is on {operand.device}; move it to x's {x.device}")
@@ -143,7 +144,7 @@ def _group_for(x: Tensor, group: AnyGroup) -> Group:
             f"x is a {type(x).__name__}; pass one tensor, or use the group's own call, which has "
             "no gradient"
         )
-    _check_dense(x, "x")
+    check_tensor(x, "x")
     if isinstance(group, Group):
         return group
     if not torch.compiler.is_dynamo_compiling():
@@ -152,9 +153,11 @@ def _group_for(x: Tensor, group: AnyGroup) -> Group:
     return getattr(named_groups, ("cuda_" if x.is_cuda else "cpu_") + name)
 
 
-def _check_dense(tensor: Tensor, name: str) -> None:
+def check_tensor(tensor: Tensor, name: str) -> None:
     if tensor.layout != torch.strided:
         raise ArgumentError(f"{name} is {tensor.layout}; convert it with to_dense()")
+    if unpack_dual(tensor).tangent is not None:  # PyTorch would take the result's for zero
+        raise ArgumentError(f"{name} has a tangent, but there is no forward mode; use backward")
 
 
 def _common(group: Group, algorithm: str) -> tuple[Tensor, int, str]:

@@ -10,7 +10,7 @@ from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.flight_recorder import Activity
 from collectives_runtime.faults.health import Health
 from collectives_runtime.memory.interface import Memory
-from collectives_runtime.memory.tensors import mark_written
+from collectives_runtime.memory.tensors import mark_written, untraced
 from collectives_runtime.memory.windows import Region, owner_of
 from collectives_runtime.ops.calls import ArrayInfo, Call
 
@@ -40,6 +40,7 @@ class SlowPath:
         self._record(caller)
         return self.launch(x, out, is_async=True)
 
+    @untraced
     def launch(self, x: Any, out: Any, is_async: bool = False) -> Any:
         """A call that has just been recorded."""
         memory, health, is_list = self.memory, self.health, self.call.is_plural

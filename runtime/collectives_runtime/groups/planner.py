@@ -24,6 +24,7 @@ from collectives_runtime.execution.order import Order
 from collectives_runtime.execution.plan import Plan
 from collectives_runtime.execution.schedulers import Exchanging, Scheduler
 from collectives_runtime.execution.thunks import Thunk
+from collectives_runtime.memory.tensors import untraced
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import Call
 from collectives_runtime.ops.experts import TokenRouting
@@ -62,6 +63,7 @@ class Planner:
         self._topology = job.topology_for(health.members)
         self.profile: Profile | None = None
 
+    @untraced
     def plan(self, call: Call) -> Plan:
         self._health.check()
         if call.links is not None:

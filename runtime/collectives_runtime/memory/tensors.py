@@ -2,17 +2,34 @@
 
 import functools
 import sys
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.numerics import as_dtype
 
+Function = TypeVar("Function", bound=Callable[..., Any])
+
 
 def is_tensor(array: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(array, torch.Tensor)
+
+
+def untraced(function: Function) -> Function:
+    """Keeps `torch.compile` out of a function, whose NumPy it would take for the user's."""
+    disabled = None
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **options: Any) -> Any:
+        nonlocal disabled
+        if not disabled and "torch._dynamo" in sys.modules:  # which takes seconds to import
+            disabled = sys.modules["torch"].compiler.disable(function)
+        return (disabled or function)(*arguments, **options)
+
+    return cast(Function, call)
 
 
 @functools.cache
