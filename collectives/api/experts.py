@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Self
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.groups.plan_cache import PlanCache
 from collectives_runtime.groups.token_buffers import Arrays, TokenBuffers
+from collectives_runtime.memory.tensors import untraced
 
 from .group_numbers import new_number
 
@@ -69,7 +70,8 @@ class MoeAllToAll:
         self._buffers: TokenBuffers | None = buffers
         #: The `got` that is valid, and how many tokens this rank gave for it.
         self._latest: tuple[Dispatched | None, int] = None, 0
-        self._number = new_number(self)
+        #: For collectives.torch, in forms that Dynamo can read.
+        self._number, self._type_name = new_number(self), buffers.experts.dtype.name
 
     def __repr__(self) -> str:
         return f"<MoeAllToAll {self._experts}>"
@@ -92,7 +94,7 @@ class MoeAllToAll:
             with self._cache.checking("combine"):
                 raise ArgumentError(
                     "got is not from the latest dispatch of this moe_all_to_all; combine before "
-                    "the next dispatch, or make another moe_all_to_all for that"
+                    "its next dispatch, or call of collectives.torch, or make another for that"
                 )
         return self._combine(results, got._arrays, tokens, out, _getframe(1))
 
@@ -115,6 +117,7 @@ class MoeAllToAll:
         if error is None:  # otherwise the others may never come, and the group's end frees them
             self.close()
 
+    @untraced
     def _dispatch(self, inputs: Sequence[Any], caller: FrameType) -> Dispatched:
         buffers = self._open_buffers("dispatch")
         plan = self._cache.for_dispatch(self._experts, inputs)
@@ -124,12 +127,20 @@ class MoeAllToAll:
         self._latest = got, plan.call.operand.shape[0]
         return got
 
+    def _combine_copy(self, results: Any, tables: Arrays, tokens: int, caller: FrameType) -> Any:
+        """With the `tables` of any earlier dispatch. It overwrites the latest `got.results`."""
+        buffers, self._latest = self._open_buffers("combine"), (None, 0)
+        arrays = buffers.for_dispatch(buffers.plain, results)[0] | tables
+        return self._combine(results, arrays, tokens, None, caller)
+
+    @untraced
     def _combine(
         self, results: Any, arrays: Arrays, tokens: int, out: Any, caller: FrameType
     ) -> Any:
         buffers = self._open_buffers("combine")
-        outbox, inputs = buffers.outbox_for(arrays["went"]), [arrays["went"], arrays["came"]]
-        if results is not outbox:
+        outbox, inputs = arrays.get("outbox", arrays["results"]), [arrays["went"], arrays["came"]]
+        # Only an input can be warned about, if its gradient is cut.
+        if results is not outbox or getattr(results, "requires_grad", False):
             inputs.append(results)
         plan = self._cache.for_combine(self._experts, tokens, inputs[2:])
         if self._experts.is_sorted:

@@ -12,6 +12,7 @@ from collectives.api.experts import Dispatched, MoeAllToAll
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.callers import user_frame
 
+from .functional import check_tensor
 from .operators import define, numbered, operators, plain
 
 #: The dispatch operator's results, by their names in the layout "rank". Some may be empty.
@@ -22,6 +23,7 @@ _TABLES = "inbox_ids", "inbox_weights", "went", "came", "places", "offsets", "co
 class _Sizes(NamedTuple):
     group: int
     max_tokens: int
+    top_k: int
     rows: int
     #: 0 in the layout "rank".
     sorted_experts: int
@@ -38,6 +40,10 @@ def dispatch(
         _check_operands(moe, x=x, scales=scales)
         if torch.is_grad_enabled() and (x.requires_grad or scales.requires_grad):
             raise ArgumentError("float8 tokens have no gradient here; detach x and scales")
+    else:
+        x = _autocast(x, moe._type_name)
+    weights = _autocast(weights, "float32")
+    expert_ids = expert_ids.clone()  # a backward reads them, and the caller may reuse its own
     rows, their_scales, *tables = operators.dispatch(x, expert_ids, weights, scales, *_common(moe))
     kind = "sorted" if moe._experts.is_sorted else "inbox"
     arrays = dict(zip(_TABLES, tables, strict=True)) | {"moe": moe, "expert_ids": expert_ids}
@@ -50,6 +56,7 @@ def combine(results: Tensor, moe: MoeAllToAll, got: Dispatched) -> Tensor:
     if not isinstance(got, Dispatched) or got._arrays.get("moe") is not moe:
         raise ArgumentError("got is not from collectives.torch.dispatch with this moe_all_to_all")
     _check_operands(moe, tokens=got.tokens, results=results)
+    results = _autocast(results, moe._type_name)
     names = "inbox_weights", "expert_ids", "went", "came", "places"
     return operators.combine(results, *[got._arrays[name] for name in names], *_common(moe))
 
@@ -59,16 +66,22 @@ def _check_operands(moe: MoeAllToAll, **tensors: Tensor) -> None:
         raise ArgumentError(f"moe is a {type(moe).__name__}; pass group.moe_all_to_all(...)")
     first = next(iter(tensors.values()))
     for name, tensor in tensors.items():
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided:
-            raise ArgumentError(f"{name} is a {type(tensor).__name__}; pass a dense tensor")
+        if not isinstance(tensor, Tensor):
+            raise ArgumentError(f"{name} is a {type(tensor).__name__}; pass a tensor")
+        check_tensor(tensor, name)
         if tensor.device != first.device:  # one meta tensor would make PyTorch skip the call
             raise ArgumentError(f"{name} is on {tensor.device}; move it to {first.device}")
+
+
+def _autocast(tensor: Tensor, dtype: str) -> Tensor:
+    is_enabled = torch.is_autocast_enabled("cuda" if tensor.is_cuda else "cpu")
+    return tensor.to(getattr(torch, dtype)) if is_enabled else tensor
 
 
 def _common(moe: MoeAllToAll) -> tuple[Tensor, Tensor, list[int]]:
     experts = moe._experts
     sorted_experts = experts.per_rank if experts.is_sorted else 0
-    sizes = [experts.group_size, experts.max_tokens, experts.rows, sorted_experts]
+    sizes = [experts.group_size, experts.max_tokens, experts.top_k, experts.rows, sorted_experts]
     return moe._number.tensor, moe._group._number.tensor, sizes
 
 
@@ -102,8 +115,10 @@ class _Dispatch:
             is_empty = arrays["came"][:, 0] < 0
 
         def cleared(rows: Tensor) -> Tensor:
-            as_bytes = rows.view(len(rows), -1).view(torch.uint8)  # float8 has few operators
-            return as_bytes.masked_fill(is_empty[:, None], 0).view(rows.dtype).view(rows.shape)
+            copy = rows.clone()  # and no view, which the caller could not change in place
+            as_bytes = copy.view(len(copy), -1).view(torch.uint8)  # float8 has few operators
+            as_bytes.masked_fill_(is_empty[:, None], 0)
+            return copy
 
         scales = nothing.clone() if got.scales is None else cleared(got.scales)
         return cleared(got.tokens), scales, *(arrays.get(n, nothing).clone() for n in _TABLES)
@@ -115,8 +130,8 @@ class _Dispatch:
         def table(*shape: int) -> Tensor:
             return x.new_empty(shape, dtype=torch.int32)
 
-        size, max_tokens, rows, experts = _Sizes(*common[-1])
-        choices = size * max_tokens, ids.shape[1]
+        size, max_tokens, top_k, rows, experts = _Sizes(*common[-1])
+        choices = size * max_tokens, top_k
         return (
             x.new_empty(rows, *x.shape[1:]),
             table(0) if scales is None else scales.new_empty(rows, *scales.shape[1:]),
@@ -167,8 +182,8 @@ class _Combine:
     @staticmethod
     def run(results: Tensor, weights: Tensor, ids: Tensor, *arguments: Any) -> Tensor:
         went, came, places, moe, *_ = arguments
-        arrays = {"went": went, "came": came, "places": places, "inbox_weights": plain(weights)}
-        return numbered(moe)._combine(plain(results), arrays, len(ids), None, user_frame())
+        tables = {"went": went, "came": came, "places": places, "inbox_weights": plain(weights)}
+        return numbered(moe)._combine_copy(plain(results), tables, len(ids), user_frame())
 
     @staticmethod
     def fake(results: Tensor, weights: Tensor, ids: Tensor, *others: Any) -> Tensor:
@@ -183,9 +198,10 @@ class _Combine:
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         *weighed, ids, moe, group = ctx.saved_tensors
-        unused = grad.new_zeros(ids.shape, dtype=torch.float32)
-        of_results, *_ = operators.dispatch(grad, ids, unused, None, moe, group, ctx.sizes)
-        of_weights = None
+        zeros, common = grad.new_zeros(ids.shape, dtype=torch.float32), (moe, group, ctx.sizes)
+        # Those of the weights stay zeros in the layout "rank". Were they None, a compiler would
+        # give an idle rank no backward.
+        of_results, _, _, of_weights, *_ = operators.dispatch(grad, ids, zeros, None, *common)
         if weighed:
             results, weights, places = weighed
             products = (of_results.float() * results).sum(1)

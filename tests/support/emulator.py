@@ -25,7 +25,11 @@ from collectives_runtime.backends.cuda.kernels.launches import (
 )
 from collectives_runtime.backends.cuda.kernels.ragged import RaggedThunk, ragged_variant
 from collectives_runtime.backends.cuda.kernels.thunks import KernelThunk, ListThunk
-from collectives_runtime.backends.cuda.kernels.tokens import exchange_arguments, exchange_kernel
+from collectives_runtime.backends.cuda.kernels.tokens import (
+    TokenThunk,
+    exchange_arguments,
+    exchange_kernel,
+)
 from collectives_runtime.bootstrap.threads import Cluster
 from collectives_runtime.execution.address_computation import AddressComputationThunk, pairings_of
 from collectives_runtime.execution.plan import Plan
@@ -235,7 +239,7 @@ class EmulatedGroup:
             return self._same_addresses.ctypes.data if self.mapped[rank] else 0
 
         kernel = KernelThunk(self.launches[rank], memory, recorder, translation)
-        return ListThunk(kernel, [table], routing.counts, memory)
+        return TokenThunk(kernel, table, routing, memory)
 
     def on_stream(self, call, dimensions, thunk, rank, pairings=()):
         memory, health = self.memories[rank], self._healths[rank]

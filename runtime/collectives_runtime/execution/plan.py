@@ -1,6 +1,7 @@
 """A plan is a checked call with its scheduler. Eager calls and programs both run plans."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -62,7 +63,7 @@ class Plan(Attempts):
         health: Health,
         later_parts: Sequence[LaunchDimensions] = (),
     ) -> None:
-        self.call, self.dimensions = call, dimensions
+        self.call, self.dimensions, self._means = call, dimensions, (scheduler, memory, health)
         #: A list has one for each large array and each bucket, and is recorded with the first.
         self.parts = dimensions, *later_parts
         inputs, results = call.inputs(health.position), call.results(health.position)
@@ -85,6 +86,10 @@ class Plan(Attempts):
 
     def __call__(self, x: Any, *, out: Any) -> Any:
         return self.run(x, out, user_frame())
+
+    def resized(self, call: Call) -> "Plan":
+        """For a call with an equal spec, if the thunk takes its lengths from the operands."""
+        return Plan(replace(call, spec=self.call.spec), self.dimensions, *self._means)
 
     def give_way(self, successor: "Callable[[], Plan | None]") -> None:
         """Become `successor()` in the first call for which there is one."""

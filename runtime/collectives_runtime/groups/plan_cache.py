@@ -60,11 +60,14 @@ class PlanCache:
         self.exchanges: dict[Hashable, list[Plan]] = {}
         #: Uneven calls keep only the latest plan of each kind.
         self._latest: dict[OpSpec, tuple[object, Plan]] = {}
+        #: The first of each exchange of tokens, whose back end is open. Its thunk serves them all.
+        self._for_any_tokens: dict[OpSpec, Plan] = {}
 
     def clear(self) -> None:
         self.plans.clear()
         self.exchanges.clear()
         self._latest.clear()
+        self._for_any_tokens.clear()
 
     def checking(self, name: str) -> "_Checking":
         return _Checking(name, self._communicator.health)
@@ -244,10 +247,17 @@ class PlanCache:
         with contextlib.suppress(*MISSES):
             return self.plans[key()]
         with self.checking(name):
-            plan = self._communicator.plan(check())
+            plan = self._plan(check())
         with contextlib.suppress(AttributeError):
             self._keep(key(), plan)
         return plan
+
+    def _plan(self, call: Call) -> Plan:
+        if not call.spec.routes_tokens:
+            return self._communicator.plan(call)
+        if call.spec not in self._for_any_tokens:
+            self._for_any_tokens[call.spec] = self._communicator.plan(call)
+        return self._for_any_tokens[call.spec].resized(call)
 
     def _keep(self, key: Hashable, plan: Plan) -> None:
         with contextlib.suppress(TypeError):  # another library's type need not be hashable

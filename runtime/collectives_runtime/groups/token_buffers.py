@@ -1,7 +1,6 @@
 """The memory of a `moe_all_to_all`: one allocation that peers map, and the arrays in it."""
 
 import sys
-from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
@@ -34,7 +33,7 @@ class TokenBuffers:
         choices = [ArrayInfo((0, experts.top_k), dtype) for dtype in (INT32, FLOAT32)]
         x, float8 = (ArrayInfo((0, experts.hidden), dtype) for dtype in (experts.dtype, FLOAT8[0]))
         scales = ArrayInfo((0, experts.most_scale_bytes), np.dtype("uint8"))
-        plain = check_dispatch(experts, [x, *choices])
+        self.plain = plain = check_dispatch(experts, [x, *choices])
         scaled = check_dispatch(experts, [float8, *choices, scales])
         communicator.plan(plain)  # which checks the algorithm before anything is sent
         communicator.agree_on("moe_all_to_all", f"{experts}, algorithm={experts.algorithm}")
@@ -42,25 +41,22 @@ class TokenBuffers:
             communicator.plan_ahead(call)
         nbytes = max(sum(map(_room, self._contents(call).values())) for call in (plain, scaled))
         self._bytes = communicator.empty(nbytes, "uint8")
-        self._arrays: dict[Hashable, tuple[Arrays, tuple[Any, ...]]] = {}
-        self._outboxes: dict[bool, Any] = {}
+        self._arrays: dict[tuple[int, bool], Arrays] = {}
 
-    def for_dispatch(self, call: Call, x: Any) -> tuple[Arrays, tuple[Any, ...]]:
+    def for_dispatch(self, dispatch: Call, like: Any) -> tuple[Arrays, list[Any]]:
         """All the arrays, and those among them that are the call's results."""
-        key = call.fingerprint, is_tensor(owner_of(x))
-        if key not in self._arrays:
-            arrays, start = {"outbox": self.outbox_for(x)}, 0
-            for name, info in self._contents(call).items():
-                arrays.setdefault(name, self._view(start, info, x))
+        assert isinstance(dispatch.spec, ExpertDispatch)
+        key = dispatch.fingerprint, is_tensor(owner_of(like))
+        if not (arrays := self._arrays.get(key)):
+            arrays, start = {}, 0
+            for name, info in self._contents(dispatch).items():
+                arrays[name] = self._view(start, info, as_tensor=key[1])
                 start += _room(info)
-            outs = tuple(arrays[name] for name in ExpertDispatch(self.experts).named_results(call))
-            self._arrays[key] = {"results": arrays["outbox"], **arrays}, outs
-        return self._arrays[key]
-
-    def outbox_for(self, like: Any) -> Any:
-        if (key := is_tensor(owner_of(like))) not in self._outboxes:
-            self._outboxes[key] = self._view(0, self.experts.outbox, like)
-        return self._outboxes[key]
+            self._arrays[key] = arrays
+        for name, tensor in arrays.items() if key[1] else ():
+            if tensor.requires_grad:  # its last user's history, or gradient, would pile up
+                arrays[name] = tensor.detach()
+        return arrays, [arrays[name] for name in dispatch.spec.buffers]
 
     def new_result(self, like: Any, tokens: int) -> Any:
         shape, memory = (tokens, self.experts.hidden), self._memory
@@ -76,15 +72,13 @@ class TokenBuffers:
 
     def _contents(self, dispatch: Call) -> Operands:
         """In the order in which they lie. Where the rows are not sorted, results are the outbox."""
-        experts = self.experts
-        results = {"results": experts.results} if experts.is_sorted else {}
-        return (
-            {"outbox": experts.outbox} | results | ExpertDispatch(experts).named_results(dispatch)
-        )
+        assert isinstance(dispatch.spec, ExpertDispatch)
+        outbox = {"outbox": self.experts.outbox} if self.experts.is_sorted else {}
+        return outbox | {"results": self.experts.results} | dispatch.spec.buffers
 
-    def _view(self, start: int, info: ArrayInfo, like: Any) -> Any:
+    def _view(self, start: int, info: ArrayInfo, *, as_tensor: bool) -> Any:
         raw = self._bytes[start : start + info.nbytes]
-        if not is_tensor(owner_of(like)):
+        if not as_tensor:
             return self._memory.view_as(raw, *info)
         torch = sys.modules["torch"]
         # No stream has to wait for another, which a capture would not allow.

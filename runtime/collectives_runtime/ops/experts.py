@@ -5,9 +5,10 @@ A rank sorts its inbox by expert, and weighs the experts' results, in steps of i
 """
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -18,14 +19,12 @@ from .calls import ArrayInfo, Call, OpSpec
 from .numerics import BFLOAT16, FLOAT8, FLOAT32, as_dtype
 from .routes import Routing
 from .row_steps import RowStep, count_by_expert, place_by_expert, scatter_rows, sum_rows
-from .uneven import rows_of
 
 INT32 = np.dtype("int32")
 _RESULT_TYPES = np.dtype("float16"), BFLOAT16, FLOAT32
 #: Kernels count rows, ids, and the bytes of a row in 32 bits.
 _MOST_ROWS, _MOST_HIDDEN = 2**31 - 1, 2**28
 
-#: In the order of a call's operands.
 Operands = dict[str, ArrayInfo]
 
 
@@ -79,9 +78,9 @@ class ExpertOptions:
         """What goes back, by slot. A sum of several experts' rows is not rounded on its way."""
         return ArrayInfo((self.slots, self.hidden), FLOAT32) if self.is_sorted else self.results
 
-    @property
+    @cached_property
     def tables(self) -> Operands:
-        """What a dispatch leaves besides rows."""
+        """What an exchange leaves besides rows."""
         choices = self.slots, self.top_k
         return {
             "inbox_ids": ArrayInfo(choices, INT32),
@@ -89,9 +88,6 @@ class ExpertOptions:
             # A token's slot at each position, and each slot's own number; -1 where no row travels.
             "went": ArrayInfo((self.max_tokens, self.group_size), INT32),
             "came": ArrayInfo((self.slots, 1), INT32),
-            "places": ArrayInfo(choices, INT32),
-            "counts": ArrayInfo((self.per_rank,), INT32),
-            "offsets": ArrayInfo((self.per_rank,), INT32),
         }
 
     def __str__(self) -> str:
@@ -137,82 +133,81 @@ class OwnStep(NamedTuple):
 class TokenRouting(Routing):
     """Rows go where their experts are, or come back and are added. So it has no `link`."""
 
-    def __init__(
-        self,
-        experts: ExpertOptions,
-        tokens: int,
-        rows: Sequence[ArrayInfo],
-        counts: tuple[int, int],
-        *,
-        returns: bool,
-    ) -> None:
-        """`rows` are the arrays of which a token has a row on the wire. The exchange takes so many
-        `counts` of the call's first inputs and results."""
-        super().__init__(experts.group_size, 0, lambda source, target: None, clears=False)
-        self.experts, self.tokens, self.counts, self.returns = experts, tokens, counts, returns
-        self.row_bytes = [ArrayInfo(shape[1:], dtype).nbytes for shape, dtype in rows]
+    def __init__(self, spec: "ExpertSpec", counts: tuple[int, int]) -> None:
+        """The exchange takes so many `counts` of the call's first inputs and results."""
+        super().__init__(spec.experts.group_size, 0, lambda source, target: None, clears=False)
+        self.experts, self.returns, self.counts = spec.experts, spec.returns, counts
+        self.row_bytes = [row.nbytes for row in spec.rows]
 
 
 @dataclass(frozen=True)
 class ExpertSpec(OpSpec):
-    """Its results are the buffers of a `moe_all_to_all`, of which peers map the first ones."""
+    """Calls with equal specs differ only in their number of tokens, and no thunk depends on that.
+    Their results are the buffers of a `moe_all_to_all`, of which peers map the first ones."""
 
     is_uneven = routes_tokens = fans_out = has_several_results = needs_out = True
+    returns: ClassVar[bool]
 
     experts: ExpertOptions
+    #: What a token has on the wire: its row, and any scales.
+    rows: tuple[ArrayInfo, ...]
 
     @abstractmethod
-    def named_inputs(self, call: Call) -> Operands: ...
-
-    @abstractmethod
-    def named_results(self, call: Call) -> Operands: ...
+    def names(self, side: str) -> Sequence[str]:
+        """Of the operands on the side "x" or "out"."""
 
     @abstractmethod
     def own_steps(self, call: Call, position: int) -> list[OwnStep]:
         """They follow a dispatch's exchange, and precede a combine's."""
 
-    def results(self, call: Call, position: int) -> tuple[ArrayInfo, ...]:
-        return tuple(self.named_results(call).values())
-
     def operand_name(self, call: Call, side: str, index: int) -> str:
-        return list(self.named_inputs(call) if side == "x" else self.named_results(call))[index]
+        return self.names(side)[index]
+
+    def signature(self, call: Call) -> str:
+        return self._spelled(call, self.rows)
 
     def _step(
         self, call: Call, function: Callable[..., None], names: str, *numbers: int
     ) -> OwnStep:
-        operands = self.named_inputs(call) | self.named_results(call)
-        arrays = tuple(operands[name] for name in names.split())
-        indices = tuple(map(list(operands).index, names.split()))
-        return OwnStep(RowStep(function, arrays, numbers), indices)
+        indices = tuple(map([*self.names("x"), *self.names("out")].index, names.split()))
+        operands = *call.operands, *call.results(0)
+        return OwnStep(RowStep(function, tuple(operands[at] for at in indices), numbers), indices)
 
     def _spelled(self, call: Call, arrays: Sequence[object]) -> str:
         origin = f"moe_all_to_all of call {self.experts.number}"
         return self.spell(call, [*map(str, arrays), origin], {})
 
 
+@dataclass(frozen=True)
 class ExpertDispatch(ExpertSpec):
-    name = "dispatch"
+    name, returns = "dispatch", False
     INPUTS = "x", "expert_ids", "weights", "scales"
 
-    def named_inputs(self, call: Call) -> Operands:
-        return dict(zip(self.INPUTS, call.operands, strict=False))
+    id_bytes: int
 
-    def named_results(self, call: Call) -> Operands:
-        def with_rows(names: Sequence[str], rows: int) -> Operands:
-            infos = (ArrayInfo((rows, *shape[1:]), dtype) for shape, dtype in _sent_rows(call))
-            return dict(zip(names, infos, strict=False))
+    @cached_property
+    def buffers(self) -> Operands:
+        """Its results, in order."""
 
-        experts, tables = self.experts, self.experts.tables
-        results = _picked(tables, "inbox_ids inbox_weights went came")
-        results |= with_rows(("inbox", "inbox_scales"), experts.slots)
+        def with_rows(kind: str, count: int) -> Operands:
+            infos = (ArrayInfo((count, *shape), dtype) for shape, dtype in self.rows)
+            return dict(zip((kind, kind + "_scales"), infos, strict=False))
+
+        experts, by_expert = self.experts, ArrayInfo((self.experts.per_rank,), INT32)
+        buffers = experts.tables | with_rows("inbox", experts.slots)
         if experts.is_sorted:
-            results |= tables | with_rows(("sorted", "sorted_scales"), experts.rows)
-        return results
+            buffers |= {"places": buffers["inbox_ids"], "counts": by_expert, "offsets": by_expert}
+            buffers |= with_rows("sorted", experts.rows)
+        return buffers
+
+    def names(self, side: str) -> Sequence[str]:
+        return self.INPUTS[: 2 + len(self.rows)] if side == "x" else tuple(self.buffers)
+
+    def results(self, call: Call, position: int) -> tuple[ArrayInfo, ...]:
+        return tuple(self.buffers.values())
 
     def routing(self, call: Call, position: int) -> TokenRouting:
-        rows, tokens = _sent_rows(call), call.operand.shape[0]
-        counts = len(call.operands), 4 + len(rows)
-        return TokenRouting(self.experts, tokens, rows, counts, returns=False)
+        return TokenRouting(self, (len(call.operands), len(self.experts.tables) + len(self.rows)))
 
     def own_steps(self, call: Call, position: int) -> list[OwnStep]:
         if not self.experts.is_sorted:
@@ -222,47 +217,42 @@ class ExpertDispatch(ExpertSpec):
         return [
             self._step(call, count_by_expert, "inbox_ids counts", first),
             self._step(call, place_by_expert, "inbox_ids counts offsets places", first, align),
-            *(self._step(call, scatter_rows, names) for names in copies[: len(_sent_rows(call))]),
+            *(self._step(call, scatter_rows, names) for names in copies[: len(self.rows)]),
         ]
 
     def describe(self, call: Call, most_arrays: int | None = None) -> str:
-        return self._spelled(call, _sent_rows(call))
-
-    def signature(self, call: Call) -> str:
-        return self._spelled(call, list(map(rows_of, _sent_rows(call))))
+        return self._spelled(call, [call.operand, *call.operands[3:]])
 
 
 @dataclass(frozen=True)
 class ExpertCombine(ExpertSpec):
-    """It has no `results` among its inputs if the experts have written them in the outbox."""
+    name, returns = "combine", True
 
-    name = "combine"
-    INPUTS = "went", "came", "results", "places", "inbox_weights"
+    #: Whether the experts have written their results in the outbox, so that they are no input.
+    is_in_place: bool
 
-    tokens: int
+    def names(self, side: str) -> Sequence[str]:
+        if side == "out":
+            return "got.results", "out"
+        names = "went", "came", "results", "places", "inbox_weights"
+        return names if self.experts.is_sorted else names[: 2 if self.is_in_place else 3]
 
-    def named_inputs(self, call: Call) -> Operands:
-        return dict(zip(self.INPUTS, call.operands, strict=False))
-
-    def named_results(self, call: Call) -> Operands:
-        out = ArrayInfo((self.tokens, self.experts.hidden), self.experts.dtype)
-        return {"got.results": self.experts.outbox, "out": out}
+    def results(self, call: Call, position: int) -> tuple[ArrayInfo, ...]:
+        experts = self.experts
+        return experts.outbox, ArrayInfo((call.options["tokens"], experts.hidden), experts.dtype)
 
     def routing(self, call: Call, position: int) -> TokenRouting:
-        return TokenRouting(self.experts, self.tokens, [self.experts.outbox], (2, 2), returns=True)
+        return TokenRouting(self, (2, 2))
 
     def own_steps(self, call: Call, position: int) -> list[OwnStep]:
         if self.experts.is_sorted:
             return [self._step(call, sum_rows, "results places inbox_weights got.results")]
-        if "results" in self.named_inputs(call):
-            return [self._step(call, scatter_rows, "results came got.results")]
-        return []
+        if self.is_in_place:
+            return []
+        return [self._step(call, scatter_rows, "results came got.results")]
 
     def describe(self, call: Call, most_arrays: int | None = None) -> str:
-        return self._spelled(call, [self.named_results(call)["out"]])
-
-    def signature(self, call: Call) -> str:
-        return self._spelled(call, [])
+        return self._spelled(call, call.results(0)[1:])
 
 
 def check_dispatch(experts: ExpertOptions, inputs: Sequence[ArrayInfo]) -> Call:
@@ -288,24 +278,17 @@ def check_dispatch(experts: ExpertOptions, inputs: Sequence[ArrayInfo]) -> Call:
                 f"scales is {info}; give it a row of 1 to {experts.most_scale_bytes} bytes for "
                 f"each of the {tokens} tokens"
             )
-    return Call(ExpertDispatch(experts), tuple(inputs), experts.group_size, {}, experts.algorithm)
+    rows = tuple(ArrayInfo(shape[1:], dtype) for shape, dtype in (x, *scales))
+    spec = ExpertDispatch(experts, rows, ids.dtype.itemsize)
+    return Call(spec, tuple(inputs), experts.group_size, {}, experts.algorithm)
 
 
 def check_combine(experts: ExpertOptions, tokens: int, results: ArrayInfo | None = None) -> Call:
     """`results` is None if they are in the outbox."""
     if results and results != experts.results:
         raise ArgumentError(f"results is {results}; pass {experts.results}, as got.results is")
-    inputs = _picked(experts.tables, "went came") | ({"results": results} if results else {})
-    if experts.is_sorted:
-        inputs |= _picked(experts.tables, "places inbox_weights")
-    spec = ExpertCombine(experts, tokens)
-    return Call(spec, tuple(inputs.values()), experts.group_size, {}, experts.algorithm)
-
-
-def _sent_rows(dispatch: Call) -> tuple[ArrayInfo, ...]:
-    """`x`, and any scales."""
-    return dispatch.operands[::3]
-
-
-def _picked(operands: Mapping[str, ArrayInfo], names: str) -> Operands:
-    return {name: operands[name] for name in names.split()}
+    row = ArrayInfo((experts.hidden,), experts.outbox.dtype)
+    spec = ExpertCombine(experts, (row,), is_in_place=not results)
+    infos = experts.tables | {"results": experts.results, "places": experts.tables["inbox_ids"]}
+    inputs = tuple(infos[name] for name in spec.names("x"))
+    return Call(spec, inputs, experts.group_size, {"tokens": tokens}, experts.algorithm)

@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+from functools import partial
 
 import pytest
 
@@ -189,6 +190,28 @@ def test_compiled_code_follows_the_process_group_that_it_is_given(fresh_compiler
         everyone = list(range(size))
         halves = everyone[: size // 2], everyone[size // 2 :]
         assert cc.simulate(on_rank, size) == [[everyone, half] for half in halves for _ in half]
+
+
+@pytest.mark.filterwarnings("ignore:Dynamo")
+def test_the_compiler_stays_out_of_a_group_s_own_calls(fresh_compiler):
+    def rank(world):
+        moe = world.moe_all_to_all(num_experts=1, top_k=1, max_tokens=1, hidden=1, dtype="float32")
+        x, ids = torch.ones(1, 1), torch.zeros(1, 1, dtype=int)
+        got = torch.compile(moe.dispatch, backend="eager")(x, ids, x)
+        norm = partial(world.all_reduce_rms_norm, moe.combine(got.tokens, got), x, x[0])
+        norm()  # or Dynamo would spend seconds on checking the arguments
+        return torch.compile(norm, backend="eager")()[1].item()
+
+    assert cc.simulate(rank, 1) == [2]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_is_refused_and_does_not_give_zeros():
+    def rank(world):
+        with pytest.raises(cc.ArgumentError, match="x has a tangent"):
+            torch.func.jvp(lambda x: cct.all_reduce(x, world), (torch.ones(2),), (torch.ones(2),))
+
+    cc.simulate(rank, 1)
 
 
 def test_a_group_that_is_made_for_inference_serves_a_backward():

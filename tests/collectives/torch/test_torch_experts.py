@@ -1,6 +1,7 @@
 """dispatch and combine of collectives.torch, against autograd on all experts in one place."""
 
 import runpy
+from functools import partial
 
 import pytest
 
@@ -69,6 +70,80 @@ def test_two_layers_share_their_buffers_and_have_gradients(world, layout):
 def test_a_layer_compiles_whole(layout):
     layer = torch.compile(across_ranks, fullgraph=True, backend="aot_eager", dynamic=False)
     cc.simulate(lambda world: check_two_layers(world, layout, layer), 3)
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("layout", ["rank", "expert"])
+def test_checkpointed_layers_are_computed_again(world, layout):
+    checkpoint = pytest.importorskip("torch.utils.checkpoint").checkpoint
+    check_two_layers(world, layout, partial(checkpoint, across_ranks, use_reentrant=False))
+
+
+def test_a_compiled_combine_has_a_backward_where_the_experts_are_idle():
+    combine = torch.compile(cct.combine, fullgraph=True, backend="aot_eager")
+
+    def rank(world):
+        (x, ids, weights), moe = operands(world, 0), world.moe_all_to_all(**SIZES)
+        got = cct.dispatch(x, moe, ids, weights)
+        combine(torch.zeros_like(got.tokens), moe, got).sum().backward()
+        return world.recent_calls(1)[0].collective
+
+    assert cc.simulate(rank, 1) == ["reduce_scatter"]
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize(("layout", "times"), [("rank", 1), ("expert", 3)])
+def test_the_caller_may_reuse_its_ids_and_change_its_got(world, layout, times):
+    x, ids, weights = (tensor.detach() for tensor in operands(world, 0))
+    with world.moe_all_to_all(**SIZES, layout=layout) as moe:
+        got = cct.dispatch(x, moe, ids.zero_(), torch.ones_like(weights))
+        ids.fill_(-1)
+        results = torch.ones_like(got.tokens, requires_grad=True)
+        cct.combine(results, moe, got).sum().backward()
+        assert results.grad[:, 0].sum() == (world.rank == 0) * sum(TOKENS) * times
+        got = cct.dispatch(x.requires_grad_(), moe, ids.zero_(), torch.ones_like(weights))
+        cct.combine(got.tokens.mul_(2), moe, got).sum().backward()
+        assert (x.grad == 2 * times).all()
+
+
+@pytest.mark.ranks(3)
+def test_autocast_gives_the_operands_the_types_that_the_calls_need(world):
+    x, ids, weights = operands(world, 0)
+    unit = torch.eye(4, device=x.device)
+    with world.moe_all_to_all(**SIZES, layout="expert") as moe:
+        with torch.autocast(x.device.type, torch.bfloat16):
+            got = cct.dispatch(x @ unit, moe, ids, weights @ unit[:3, :3])
+            y = cct.combine(got.tokens @ unit, moe, got)
+        y.sum().backward()
+    total = (weights.bfloat16().float() * (ids >= 0)).sum(1, keepdim=True)
+    torch.testing.assert_close(y, x.bfloat16().float() * total)
+    torch.testing.assert_close(x.grad, total.expand_as(x), rtol=0.02, atol=0.05)
+
+
+@pytest.mark.ranks(3)
+def test_a_combine_of_a_copy_ends_the_got_whose_results_it_overwrites(world):
+    x, ids, weights = (tensor.detach() for tensor in operands(world, 0))
+    with world.moe_all_to_all(**SIZES) as moe:
+        copy, got = cct.dispatch(x, moe, ids, weights), moe.dispatch(x, ids, weights)
+        cct.combine(copy.tokens, moe, copy)
+        with pytest.raises(cc.ArgumentError, match="not from the latest dispatch"):
+            moe.combine(got.results, got)
+
+
+@pytest.mark.parametrize("layout", ["rank", "expert"])
+def test_the_buffers_keep_no_history_and_no_gradient_from_step_to_step(layout):
+    def rank(world):
+        x, ids, weights = (tensor.detach() for tensor in operands(world, 0))
+        moe = world.moe_all_to_all(**SIZES, layout=layout)
+        for _ in range(2):
+            got = moe.dispatch(x, ids, weights)
+            assert not got.results.requires_grad
+            got.results.copy_(got.tokens.requires_grad_()).sum().backward()
+            assert (got.tokens.grad == 1).all()
+        with pytest.warns(UserWarning, match="combine cuts the gradient"):
+            moe.combine(got.results, got)
+
+    cc.simulate(rank, 1)
 
 
 @pytest.mark.ranks(3)

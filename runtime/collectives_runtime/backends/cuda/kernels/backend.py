@@ -32,7 +32,7 @@ from .compiler import KernelVariant
 from .launches import LaunchAddresses, Peers, arguments_for, variant_for
 from .ragged import RaggedThunk, fits_ragged_kernel, ragged_variant
 from .thunks import KernelThunk, ListThunk
-from .tokens import exchange_arguments, exchange_kernel
+from .tokens import TokenThunk, exchange_arguments, exchange_kernel
 from .workspace import PeerMemory
 
 
@@ -104,7 +104,7 @@ class KernelBackend(Backend):
         launch = _launcher_of(variant, dimensions, self._order, name)
         arguments, table = exchange_arguments(call, routing, peers)
         kernel = self._thunk_of([launch(arguments, table)], dimensions)
-        return ListThunk(kernel, [table], routing.counts, self._memory)
+        return TokenThunk(kernel, table, routing, self._memory)
 
     def allocate(self, nbytes: int) -> Array | None:
         if not self.is_open:

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 from collectives_runtime.algorithms.catalog import CATALOG, MAX_THREADS, PACKET, WARP
 from collectives_runtime.arguments import ceil_div
 from collectives_runtime.backends.cuda.extension import native
+from collectives_runtime.memory.interface import Memory
+from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import ArrayInfo, Call
 from collectives_runtime.ops.experts import OwnStep, TokenRouting
 from collectives_runtime.ops.row_steps import RowStep, scatter_rows, sum_rows
@@ -16,7 +18,7 @@ from . import abi
 from .compiler import KernelVariant
 from .epilogue_source import type_name
 from .launches import Peers, local_grid
-from .thunks import KernelLaunch
+from .thunks import KernelLaunch, KernelThunk, ListThunk
 
 #: The packets that a thread of row_steps.cu takes at a time, in the kernels that go over rows.
 _DEPTHS = {scatter_rows: 4, sum_rows: 2}
@@ -41,13 +43,30 @@ def exchange_kernel(
 def exchange_arguments(
     call: Call, routing: TokenRouting, peers: Peers
 ) -> tuple[abi.Arguments, abi.TokenSizes]:
-    """All but the arrays."""
+    """All but the arrays and the number of tokens."""
     arguments, experts = peers.arguments(), routing.experts
     arguments.fingerprint = call.fingerprint
-    sizes = routing.tokens, experts.max_tokens, experts.top_k, experts.per_rank, *routing.row_bytes
+    sizes = 0, experts.max_tokens, experts.top_k, experts.per_rank, *routing.row_bytes
     if routing.returns:
         return arguments, abi.Combine(*sizes)
     return arguments, abi.Dispatch(*sizes, id_bytes=call.operands[1].dtype.itemsize)
+
+
+class TokenThunk(ListThunk):
+    """Each launch counts the tokens: the rows of a dispatch's `x`, or of a combine's `out`."""
+
+    def __init__(
+        self, kernel: KernelThunk, table: abi.TokenSizes, routing: TokenRouting, memory: Memory
+    ) -> None:
+        super().__init__(kernel, [table], routing.counts, memory)
+        self._table, self._returns, experts = table, routing.returns, routing.experts
+        row_bytes = experts.hidden * experts.dtype.itemsize if self._returns else table.row_bytes
+        tokens = ctypes.addressof(table) + abi.TokenSizes.tokens.offset
+        self.native = native.for_tokens(self.native, tokens, row_bytes, self._returns)
+
+    def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
+        self._table.tokens = len((outputs[1] if self._returns else inputs[0]).view)
+        super().launch(inputs, outputs, stream)
 
 
 class StepLaunch(NamedTuple):

@@ -106,6 +106,21 @@ static enum launch_outcome launch_adjoining(struct launcher *launcher, struct la
   return start(&self->kernel, call->stream) ? LAUNCHED : FAILED;
 }
 
+// An exchange of tokens, which are the rows of its first input, or if it `returns` them, of its
+// second output.
+struct token_launcher {
+  struct launcher launcher, *inner;
+  uint32_t *tokens;
+  int row_bytes, returns;
+};
+
+static enum launch_outcome launch_tokens(struct launcher *launcher, struct launch *call) {
+  struct token_launcher *self = (struct token_launcher *)launcher;
+  const struct operand *rows = self->returns ? &call->out[1] : &call->x[0];
+  *self->tokens = (rows->end - rows->address) / self->row_bytes;
+  return self->inner->launch(self->inner, call);
+}
+
 // The end of ragged.cu's Table, in rows.
 struct own_table {
   int64_t input_rows, output_rows, row_bytes;
@@ -196,6 +211,14 @@ PyObject *for_adjoining(PyObject *Py_UNUSED(module), PyObject *arguments) {
   PyObject *owner;
   if (!PyArg_ParseTuple(arguments, "O&O&pO", as_launcher, &self.inner, as_kernel, &self.kernel,
                         &self.precedes, &owner))
+    return NULL;
+  return capsule_of_copy(&self, sizeof self, arguments);
+}
+
+PyObject *for_tokens(PyObject *Py_UNUSED(module), PyObject *arguments) {
+  struct token_launcher self = {.launcher = {launch_tokens}};
+  if (!PyArg_ParseTuple(arguments, "O&O&ip", as_launcher, &self.inner, ADDRESS(tokens),
+                        &self.row_bytes, &self.returns))
     return NULL;
   return capsule_of_copy(&self, sizeof self, arguments);
 }

@@ -67,6 +67,7 @@ PyMODINIT_FUNC PyInit_cuda_runtime(void) {
       {"for_graphs", for_graphs, METH_VARARGS, NULL},
       {"for_list", for_list, METH_VARARGS, NULL},
       {"for_packing", for_packing, METH_VARARGS, NULL},
+      {"for_tokens", for_tokens, METH_VARARGS, NULL},
       {"for_adjoining", for_adjoining, METH_VARARGS, NULL},
       {"for_ragged", for_ragged, METH_VARARGS, NULL},
       {"for_transfers", for_transfers, METH_VARARGS, NULL},

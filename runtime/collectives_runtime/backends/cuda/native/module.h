@@ -9,6 +9,7 @@
 PyObject *for_kernel(PyObject *module, PyObject *none, PyObject *keywords);
 PyObject *for_list(PyObject *module, PyObject *arguments);
 PyObject *for_packing(PyObject *module, PyObject *arguments);
+PyObject *for_tokens(PyObject *module, PyObject *arguments);
 PyObject *for_adjoining(PyObject *module, PyObject *arguments);
 PyObject *for_ragged(PyObject *module, PyObject *arguments);
 // transfers.c

@@ -90,6 +90,29 @@ def test_random_routings_match_plain_loops(emulate, algorithm, changes):
     assert not any(status.fault for status in gpus.statuses)
 
 
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_one_launch_serves_every_number_of_tokens(emulate, algorithm):
+    """Also where `x` and `out` have gaps, so that other arrays stand in for them."""
+    gpus, given = emulate(algorithm), options(3)
+    layers = [Layer(3, given, count, tokens=[count, 9 - count, 1]) for count in (3, 9, 0, 7, 3)]
+    for inputs in layers[3].inputs:
+        inputs[0] = inputs[0].repeat(2, axis=1)[:, ::2]
+
+    def work(world, moe):
+        wrong, launches = layers[0].wrong_on(world, moe), gpus.launches[world.rank]
+        for layer in layers[1:]:
+            got = moe.dispatch(*layer.inputs[world.rank])
+            x = layer.inputs[world.rank][0]
+            out = x.copy() if x.flags.c_contiguous else x.repeat(2, axis=1)[:, ::2]
+            wrong |= layer.wrong_in(got, world.rank)
+            moe.combine(layer.results_of(world.rank, 27), got, out)
+            assert out.tobytes() == layer.combined(world.rank).tobytes()
+        return wrong, gpus.launches[world.rank] is launches, launches[0].from_python
+
+    # Python launches only the combines that have no tokens, or gaps.
+    assert on_ranks(given, work) == [(set(), True, slow) for slow in (2, 2, 1)]
+
+
 @pytest.mark.parametrize("layout", ["rank", "expert"])
 def test_a_rank_s_own_kernels_serve_the_way_through_nccl(emulate, layout):
     given = options(3, layout=layout)
