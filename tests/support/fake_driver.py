@@ -19,7 +19,7 @@ from tests.support.emulator import EmulatedLaunch, address_of, load
 PATIENCE_SECONDS = 60
 NOT_READY, ILLEGAL_ADDRESS, UNKNOWN = 600, 700, 999
 _RELAXED, _WRITE_VALUE, _THREADS = 2, 2, 32
-_TRANSFERS_BYTES = 16 + 2 * (abi.MAX_KERNEL_RANKS - 1) * (64 + 40 * abi.MESSAGES_PER_LAUNCH)
+_TRANSFERS_BYTES = 8 + 2 * (abi.MAX_KERNEL_RANKS - 1) * (64 + 40 * abi.MESSAGES_PER_LAUNCH)
 #: The bytes of each parameter. A kernel's handle is its place here, from 1.
 KERNELS = {
     "copy": [ctypes.sizeof(abi.Copy)],
