@@ -5,6 +5,7 @@ import os
 import runpy
 import shutil
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -12,6 +13,8 @@ import numpy
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
+if sys.platform != "linux":
+    sys.exit("error: collectives runs only on Linux")
 native = runpy.run_path("runtime/collectives_runtime/extensions.py")
 
 
@@ -34,17 +37,17 @@ class BuildWhatChanged(build_ext):
     def compiled(self, source: Path) -> str:
         key = repr([native["digest"]([source]), self.compiler.compiler_so, sys.version])
         # Not in `build_temp`, which pip makes anew for each editable install.
-        folder = Path("build", "objects", hashlib.sha256(key.encode()).hexdigest()[:16])
-        (target,) = self.compiler.object_filenames([str(source)], output_dir=str(folder))
-        if not Path(target).exists():
-            Path(target).parent.mkdir(parents=True, exist_ok=True)
-            self.compiler.compile(
-                [str(source)],
-                output_dir=str(folder),
-                include_dirs=[numpy.get_include(), str(native["SHARED_HEADERS"])],
-                extra_postargs=list(native["FLAGS"]),
-            )
-        return target
+        target = Path("build", "objects", f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.o")
+        if not target.exists():
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # A build that is killed, or runs beside another, must leave no half of an object.
+            with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+                headers = [numpy.get_include(), str(native["SHARED_HEADERS"])]
+                (made,) = self.compiler.compile(
+                    [str(source)], folder, None, headers, extra_postargs=list(native["FLAGS"])
+                )
+                os.replace(made, target)
+        return str(target)
 
 
 setup(

@@ -7,6 +7,11 @@ an MPI wheel only if the machine has no MPI, and with CuPy and NCCL only if it h
 is compiled again if it has changed.
 """
 
+import sys
+
+if sys.version_info < (3, 11):  # noqa: UP036
+    sys.exit(f"error: {sys.executable} is too old; set PYTHON to a Python 3.11 or later")
+
 import configparser
 import ctypes
 import importlib.metadata
@@ -15,12 +20,10 @@ import os
 import re
 import runpy
 import subprocess
-import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 VENV = ROOT / ".venv"
-OLDEST_PYTHON = (3, 11)
 # Set for the run of this script inside .venv, which installs what is missing.
 IN_VENV = "COLLECTIVES_LOCAL_ENVIRONMENT"
 BUILD_NEEDS = "a C compiler and Python's headers: apt install gcc python3-dev python3-venv"
@@ -105,8 +108,6 @@ def install(extras: list[str]) -> None:
 
 
 def main(arguments: list[str]) -> None:
-    if sys.version_info < OLDEST_PYTHON:
-        sys.exit(f"error: {sys.executable} is too old; set PYTHON to a Python 3.11 or later")
     tests = arguments[:1] == ["--tests"]
     paths = [str(ROOT), str(ROOT / "runtime"), *os.environ.get("PYTHONPATH", "").split(os.pathsep)]
     os.environ["PYTHONPATH"] = os.pathsep.join(dict.fromkeys(filter(None, paths)))

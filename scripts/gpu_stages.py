@@ -36,7 +36,7 @@ def run_stage(stage: str, launcher: str, pytest_arguments: list[str], signals: l
     options = ["--collectives-backend=cuda", f"--collectives-ranks={stage}"]
     arguments = [*pytest, *options, *pytest_arguments]
     with prepared_job(int(stage), arguments, gpus=False, launcher=launcher) as job:
-        return supervise(job.command, os.environ | job.environment, signals)
+        return supervise(job.command, os.environ | job.environment, signals, is_launcher=True)
 
 
 def main() -> int:

@@ -85,3 +85,24 @@ def test_a_second_run_takes_just_what_the_first_skipped(tmp_path):
     (tmp_path / "extra.py").touch()
     second = run_python([*command, "@skipped"], cwd=tmp_path)
     assert "1 passed, 2 skipped" in first.stdout and " 2 passed in" in second.stdout
+
+
+def test_an_old_python_is_told_so_before_anything_that_it_lacks():
+    script = ROOT / "scripts" / "environment.py"
+    old = "import sys; sys.version_info = 3, 6; sys.modules['importlib.metadata'] = None"
+    assert "too old" in run_python(f"{old}; exec(open('{script}').read())").stderr
+
+
+def test_a_compiler_that_dies_leaves_nothing_for_the_next_build(tmp_path):
+    for name in ("runtime", "collectives", "setup.py", "setup.cfg", "README.md"):
+        (tmp_path / name).symlink_to(ROOT / name)
+    (cc := tmp_path / "cc").write_text('until [ "$1" = -o ]; do shift; done; echo >"$2"; exit 9')
+    build = ["env", "-C", tmp_path, sys.executable, "setup.py", "build_ext"]
+    assert run_command(build, env={"CC": f"sh {cc}"}).returncode
+    assert (tmp_path / "build" / "objects").exists()
+    assert not list((tmp_path / "build").rglob("*.o"))
+
+
+def test_a_command_runs_with_its_output_closed():
+    command = [sys.executable, "-m", "collectives", "--version"]
+    run_command(["sh", "-c", '"$@" >&-', "-", *command]).check()

@@ -1,5 +1,6 @@
 """The `collectives` command. Each subcommand is a function in the module of its name."""
 
+import os
 import sys
 import warnings
 from typing import Annotated
@@ -60,6 +61,10 @@ def _line(kind: str, message: object) -> str:
 
 def main() -> None:
     """Run the command line. A bad argument exits with status 2, other failures with 1."""
+    for name, mode in (("stdin", "r"), ("stdout", "w")):
+        if getattr(sys, name) is None:  # closed, as a daemon's may be
+            setattr(sys, name, stream := open(os.devnull, mode))  # noqa: SIM115
+            os.set_inheritable(stream.fileno(), True)
     # A name from a user's file must not end a run because the terminal cannot show it.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.formatwarning = _format_warning

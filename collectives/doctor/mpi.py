@@ -1,11 +1,11 @@
 """Checks of the MPI library and its launchers. None of them starts MPI."""
 
 import importlib.util
-import os
 import shutil
 import subprocess
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from collectives.doctor.findings import Finding
 from collectives.launch.mpirun import find_launcher
@@ -60,7 +60,7 @@ def check_launcher(library: str) -> Iterator[Finding]:
         return
 
     on_path = shutil.which("mpirun")
-    if on_path and os.path.dirname(on_path) != os.path.dirname(launcher):
+    if on_path and Path(on_path).parent.resolve() != Path(launcher).parent.resolve():
         fails = _family_of(on_path) not in (family, None)
         yield Finding(
             "warning",

@@ -2,12 +2,13 @@
 
 import os
 import secrets
+import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 
-from collectives.launch import mpirun, torchrun
+from collectives.launch import mpirun, rank, torchrun
 from collectives.launch.mpirun import JobCommand
 from collectives.launch.mps import shared_gpus
 from collectives.launch.processes import deferred_signals, supervise
@@ -44,10 +45,26 @@ def launch(ranks: int, arguments: Sequence[str], *, gpus: bool = True) -> int:
     with deferred_signals() as signals, prepared_job(ranks, arguments, gpus=gpus) as job:
         environment = os.environ | job.environment | torchrun.variables_of_job(ranks, gpus=gpus)
         environment[LAUNCH_VARIABLE] = name = secrets.token_hex(8)
+        environment[rank.INPUT_VARIABLE] = path = _path_of_input()
+        stdin = subprocess.DEVNULL if path else None
         summarize = partial(_print_summary, name)
         return supervise(
-            job.command, environment, signals, is_launcher=True, before_stopping=summarize
+            job.command,
+            environment,
+            signals,
+            stdin=stdin,
+            is_launcher=True,
+            before_stopping=summarize,
         )
+
+
+def _path_of_input() -> str:
+    """If rank 0 can read it there, since Open MPI 5 may never pass on its end."""
+    with suppress(OSError):
+        if not os.isatty(0) and not (os.path.isfile("/dev/stdin") and os.lseek(0, 0, os.SEEK_CUR)):
+            os.close(rank.open_input(path := f"/proc/{os.readlink('/proc/self')}/fd/0"))
+            return path
+    return ""
 
 
 def _print_summary(launch: str) -> None:

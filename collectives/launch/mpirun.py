@@ -69,16 +69,9 @@ def find_launcher() -> str:
     raise CollectiveError(f"found neither mpiexec nor mpirun; {how_to_get_mpi()}")
 
 
-def usable_cores() -> int:
-    """Count the cores that this process may run on."""
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def describe_job(ranks: int, python_command: Sequence[str]) -> JobCommand:
     """Return the job that runs a Python command on `ranks` ranks. The user's variables win."""
-    defaults = _ONE_HOST | (_MORE_RANKS_THAN_CORES if ranks > usable_cores() else {})
+    defaults = _ONE_HOST | (_MORE_RANKS_THAN_CORES if ranks > len(os.sched_getaffinity(0)) else {})
     defaults |= {} if shutil.which("ssh") else _NO_SSH
     environment = {name: value for name, value in defaults.items() if name not in os.environ}
     if not os.isatty(1):

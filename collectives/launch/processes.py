@@ -61,13 +61,14 @@ def supervise(
     environment: Mapping[str, str],
     signals: list[int],
     *,
+    stdin: int | None = None,
     output: IO | None = None,
     seconds: float = math.inf,
     is_launcher: bool = False,
     before_stopping: Callable[[], None] = lambda: None,
 ) -> int:
     """Run a command until it ends, `signals` fills or `seconds` pass; return a shell's status."""
-    child = subprocess.Popen(command, env=environment, stdout=output, stderr=output)
+    child = subprocess.Popen(command, env=environment, stdin=stdin, stdout=output, stderr=output)
     with if_killed(shlex.join([sys.executable, __file__, str(child.pid)])):
         status = _wait_for(child, signals, time.monotonic() + seconds, is_launcher)
         if status is not None:
@@ -127,16 +128,19 @@ def _is_alive(process: psutil.Process) -> bool:
 
 def stop_child(child: subprocess.Popen, *, grace: float = 0.0) -> None:
     """Give a child `grace` seconds to end, then ask it to, then kill what is left of its tree."""
-    if child.poll() is not None:
-        return
-    family = process_tree(child.pid)
-    with suppress(subprocess.TimeoutExpired):
-        child.wait(grace)
-    child.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        child.wait(_TERMINATE_GRACE_SECONDS)
+    if child.poll() is None:
+        _stop(child, grace)
+        child.wait()
+
+
+def _stop(root: subprocess.Popen | psutil.Process, grace: float) -> None:
+    family = process_tree(root.pid)
+    for seconds, step in ((grace, root.terminate), (_TERMINATE_GRACE_SECONDS, root.kill)):
+        with suppress(subprocess.TimeoutExpired, psutil.TimeoutExpired):
+            root.wait(seconds)
+        with suppress(psutil.NoSuchProcess):
+            step()
     kill_all(family)
-    child.wait()
 
 
 def process_tree(pid: int) -> list[psutil.Process]:
@@ -155,15 +159,5 @@ def kill_all(processes: Sequence[psutil.Process]) -> None:
             process.kill()
 
 
-def _stop_orphan(pid: int) -> None:
-    """As `stop_child`, for the child of a supervisor that was killed."""
-    family = process_tree(pid)
-    with suppress(psutil.NoSuchProcess, psutil.TimeoutExpired):
-        for root in family[:1]:
-            root.terminate()
-            root.wait(_TERMINATE_GRACE_SECONDS)
-    kill_all(family)
-
-
-if __name__ == "__main__":
-    _stop_orphan(int(sys.argv[1]))
+if __name__ == "__main__":  # for the child of a supervisor that was killed
+    _stop(psutil.Process(int(sys.argv[1])), grace=0)

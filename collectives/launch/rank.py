@@ -13,11 +13,18 @@ from contextlib import suppress
 COMMAND_VARIABLE = "COLLECTIVES_RANK_COMMAND"
 #: Set for a job whose ranks get the variables of PyTorch's env://.
 GPUS_VARIABLE = "COLLECTIVES_RANK_GPUS"
+#: The path of the job's input, if that does not pass through the launcher.
+INPUT_VARIABLE = "COLLECTIVES_RANK_INPUT"
 
 
-def _describe_rank_to_torch() -> None:
+def open_input(path: str) -> int:
+    descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # a pipe's writer may be gone
+    os.set_blocking(descriptor, True)
+    return descriptor
+
+
+def _describe_rank_to_torch(rank: str) -> None:
     """As torchrun does. Scripts take LOCAL_RANK for their GPU, so ranks that share one share it."""
-    rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK", "0")
     gpus = int(os.environ.pop(GPUS_VARIABLE))
     os.environ.update(RANK=rank, LOCAL_RANK=str(int(rank) % gpus) if gpus else rank, GROUP_RANK="0")
 
@@ -39,8 +46,11 @@ def _run_under_mpich(command: list[str], launcher_socket: int) -> None:
 if __name__ == "__main__":
     command, hidden_from_launcher = json.loads(os.environ.pop(COMMAND_VARIABLE))
     os.environ.update(hidden_from_launcher)
+    rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK", "0")
+    if path := os.environ.pop(INPUT_VARIABLE, None):
+        os.dup2(open_input(path if rank == "0" else os.devnull), 0)
     if GPUS_VARIABLE in os.environ:
-        _describe_rank_to_torch()
+        _describe_rank_to_torch(rank)
     if "PMI_FD" in os.environ:
         _run_under_mpich(command, int(os.environ["PMI_FD"]))
     os.execv(command[0], command)

@@ -9,11 +9,11 @@ import sys
 import psutil
 import pytest
 
-from collectives.launch.mpirun import describe_job, find_launcher, usable_cores
+from collectives.launch.mpirun import describe_job, find_launcher
 from collectives.launch.processes import process_tree, stop_child
 from collectives_runtime.errors import CollectiveError
 from tests.support.allocations import ALLOCATIONS
-from tests.support.jobs import checkout_environment, run_cli
+from tests.support.jobs import checkout_environment, run_cli, run_command
 
 REPORT = """
 import json, sys
@@ -23,6 +23,7 @@ seen = MPI.COMM_WORLD.gather([sys.argv[1:], len(psutil.Process().cpu_affinity())
 if seen:
     print(json.dumps(seen))
 """
+CORES = len(os.sched_getaffinity(0))
 AWKWARD = [":", "--mca", "-n", "3", "--help", "--", "", '"two words"', "$(exit 9)", "-m", "é"]
 
 
@@ -37,15 +38,25 @@ def script(tmp_path):
 
 
 def test_more_ranks_than_cores_run_unbound_and_get_their_arguments_as_text(script):
-    ranks = min(usable_cores() + 1, 9)
+    ranks = min(CORES + 1, 9)
     done = run_cli("run", "-n", ranks, script(REPORT), *AWKWARD).check()
-    assert json.loads(done.stdout) == [[AWKWARD, usable_cores()]] * ranks
+    assert json.loads(done.stdout) == [[AWKWARD, CORES]] * ranks
+
+
+@pytest.mark.parametrize(("feed", "text"), [("", ""), ("printf abc |", "abc")])
+def test_rank_0_reads_the_input_to_its_end(script, feed, text):
+    path = script(
+        "import os, sys; os.write(1, f'{os.environ[\"RANK\"]}{sys.stdin.read()} '.encode())"
+    )
+    run = [sys.executable, "-m", "collectives", "run", "-n", 2, path]
+    done = run_command(["sh", "-c", f'{feed} "$@"', "-", *run]).check()
+    assert sorted(done.stdout.split()) == [f"0{text}", "1"]
 
 
 def test_a_module_gets_the_options_that_follow_it(tmp_path):
     (tmp_path / "my_module.py").write_text(REPORT)
     done = run_cli("run", "-n", 2, "-m", "my_module", "-n", 5, "-h", cwd=tmp_path).check()
-    assert json.loads(done.stdout) == [[["-n", "5", "-h"], usable_cores()]] * 2
+    assert json.loads(done.stdout) == [[["-n", "5", "-h"], CORES]] * 2
 
 
 @pytest.mark.parametrize("allocation", ALLOCATIONS)
