@@ -1,6 +1,7 @@
 """Runs real processes for tests: jobs, plain Python and the command line.
 
-Each function waits for the end, and fails the test with the output so far at the timeout.
+Each function waits for the end, and fails the test with the output so far at the timeout. Ranks'
+output is not buffered, so only the text of one argument of `print` is sure to stay in one piece.
 """
 
 import contextlib

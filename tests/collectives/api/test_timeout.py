@@ -88,7 +88,7 @@ def test_a_job_starts_and_ends_without_a_deadline(launcher):
     source = """
         import collectives as cc
         world = cc.init(backend="host")
-        print(world.timeout, world.all_reduce(1))
+        print(f"{world.timeout} {world.all_reduce(1)}")
     """
     done = run_job(source, 2, launcher=launcher, env={"COLLECTIVES_TIMEOUT": "none"})
     assert done.check().stdout.count("None 2") == 2

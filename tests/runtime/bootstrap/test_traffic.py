@@ -22,6 +22,8 @@ from tests.support.fault_tools import *
 sys.setswitchinterval(1)
 connection._BUSY_POLLS = connection._IDLE_POLLS
 bootstrap._NAP_SECONDS = clock._NAP_SECONDS = watchdog.TICK_SECONDS = 0.5
+# Nor may a thread that waits long for the GIL seem to be a rank, or a store, that has stopped.
+connection._STUCK_SECONDS = connection._CLOSE_SECONDS = watchdog.ANSWER_SECONDS = 60
 
 
 class CountingStore(dist.Store):

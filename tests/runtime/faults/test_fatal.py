@@ -157,7 +157,7 @@ def test_an_exception_in_a_thread_ends_the_job_unless_that_is_a_daemon(job):
 
 
 @runs("""
-    sys.excepthook = lambda kind, error, trace: print("the user's hook saw", error, flush=True)
+    sys.excepthook = lambda kind, error, trace: print(f"the user's hook saw {error}", flush=True)
     world = start()
     if world.rank == 1:
         raise LookupError("the cause")

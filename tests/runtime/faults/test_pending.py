@@ -8,7 +8,7 @@ from tests.support.fault_tools import BOTH, runs
     world = start()
     time.sleep(0.2 * world.rank)
     if world.rank == 2:
-        print("sum", world.all_reduce(X)[0])
+        print(f"sum {world.all_reduce(X)[0]}")
     else:
         world.all_reduce(X, async_op=True)
     world.all_reduce(X[: 1 + (world.rank == 1)], async_op=True)
@@ -87,7 +87,7 @@ def test_a_thread_that_outlives_the_main_one_may_start_calls(job):
         world.recv(X.copy(), 0, async_op=True)
         sys.exit()
     time.sleep(0.5)
-    print("got", world.recv(0 * big, 1).sum())
+    print(f"got {world.recv(0 * big, 1).sum()}")
     work = world.recv(X.copy(), 1, async_op=True)
     while not work.is_completed():
         time.sleep(0.01)

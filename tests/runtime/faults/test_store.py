@@ -75,7 +75,7 @@ def test_ranks_that_miss_init_or_differ_in_size_are_named(job):
     """
     if os.environ["RANK"] != "0":
         error = error_from(cc.init, timeout=1)
-        print(type(error).__name__, error)
+        print(f"{type(error).__name__} {error}")
 """,
     under=BARE,
 )
