@@ -14,7 +14,6 @@ from collectives.bench.config import floors
 from collectives.bench.config.keys import (
     COMMON_KEYS,
     COST_KEYS,
-    FLOAT32,
     Overrides,
     read_baselines,
     read_max_cost,
@@ -40,7 +39,7 @@ from collectives.bench.workloads.workload import (
 )
 from collectives_runtime.algorithms.catalog import PEER_MEMORY, parse_algorithm
 from collectives_runtime.errors import ArgumentError
-from collectives_runtime.ops.numerics import OPERATORS, REDUCIBLE, check_reducible
+from collectives_runtime.ops.numerics import FLOAT32, OPERATORS, REDUCIBLE, check_reducible
 from collectives_runtime.ops.replica_groups import Groups, parse_groups
 
 _KEYS = (

@@ -11,14 +11,13 @@ from collectives.bench.harness.timing import RoundSchedule
 from collectives.bench.results.summary import OR
 from collectives.bench.sizes import size_range
 from collectives_runtime.algorithms.catalog import PACKET
-from collectives_runtime.ops.numerics import as_dtype
+from collectives_runtime.ops.numerics import FLOAT32, as_dtype
 
 COMMON_KEYS = ("format", "name", "backend", "tuned", "ranks", "baseline", "algorithm", "rounds")
 #: Of the kinds whose contenders can be timed in pairs.
 COST_KEYS = ("max_cost", "seconds")
 BACKENDS = ("auto", "cuda", "host")
 FLOATS = ("float32", "float16", "bfloat16")
-FLOAT32 = np.dtype("float32")
 _PAIRED_SECONDS = 10
 
 

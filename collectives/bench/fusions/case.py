@@ -12,7 +12,7 @@ import numpy as np
 
 import collectives as cc
 from collectives.bench.case import ProblemCase
-from collectives.bench.config.keys import FLOAT32, FLOATS, dtype_among
+from collectives.bench.config.keys import FLOATS, dtype_among
 from collectives.bench.config.yaml_file import YamlSection, choice, integer
 from collectives.bench.driver import Contender, Experiment, Prepared
 from collectives.bench.errors import ConfigError
@@ -25,6 +25,7 @@ from collectives.bench.harness.timing import RoundSchedule, Subject, Timing
 from collectives.bench.results.schema import PROGRAM, Outcomes, Row
 from collectives.programs.explanation import explain
 from collectives.programs.interpreter import interpret
+from collectives_runtime.ops.numerics import FLOAT32
 
 _MOST_INPUT_SETS = 4
 _BY_KERNELS = "kernel"

@@ -9,7 +9,7 @@ from functools import partial
 from typing import Any
 
 from collectives.bench.case import ProblemCase
-from collectives.bench.config.keys import COST_KEYS, FLOAT32, dtype_among
+from collectives.bench.config.keys import COST_KEYS, dtype_among
 from collectives.bench.config.yaml_file import YamlSection, choice, integer
 from collectives.bench.driver import WARM_DRAW, Columns, Contender, Experiment, Prepared
 from collectives.bench.harness.arrays import torch_tensors
@@ -25,6 +25,7 @@ from collectives_runtime.algorithms.topology import Topology
 from collectives_runtime.backends.cuda.nccl.settings import read_settings
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.wording import headline
+from collectives_runtime.ops.numerics import FLOAT32
 from collectives_runtime.ops.replica_groups import Groups
 
 #: Our back end on a second world, by that one's options.
@@ -55,11 +56,13 @@ class ParallelCase(ProblemCase[MlpShape]):
         return [MlpShape(each, layers, width, tokens, dtype) for each in parallelisms]
 
     def check(self, job: Job) -> None:
+        needs = []
         for shape in self.problems:
             # A lower bound: every contender's weights and gradients, and one's activations.
             needed = 2 * shape.weight_bytes * len(self.algorithms) + shape.activation_bytes
             shards = 1 if shape.parallelism in ("ddp", "experts") else job.world.size
-            job.check_fits(self.name, [(shape.blocks, needed // shards)])
+            needs.append((shape.blocks, needed // shards))
+        job.check_fits(self.name, needs)
 
     def measure(self, job: Job, problem: MlpShape) -> Outcomes:
         if obstacle := problem.obstacle(job.world.size):

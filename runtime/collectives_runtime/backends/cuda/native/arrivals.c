@@ -24,7 +24,6 @@ int arrive(Arrivals *self, const Device *device, uint32_t value, bool waits, uin
     atomic_store_explicit(&wait->call, call, memory_order_relaxed);
     atomic_store_explicit(&wait->value, value, memory_order_relaxed);
     atomic_store_explicit(&self->wait_count, self->wait_count + 1, memory_order_release);
-    self->is_timed = call != 0;
     self->awaited = value;
   }
   return device->driver.cuStreamBatchMemOp(stream, count, operations, 0);
@@ -67,7 +66,8 @@ static bool look(struct sampled *sampled, int64_t looked_at, int64_t now) {
     if (waited_ns > LONGEST_WAIT_NS)
       atomic_compare_exchange_strong(self->words[k].on_host, &theirs, awaited + 1);
   }
-  return self->is_timed && (self->waited_ns || own != awaited || has_moved);
+  bool is_timed = self->waits[(self->wait_count - 1) % TIMED_WAITS].call;
+  return is_timed && (self->waited_ns || own != awaited || has_moved);
 }
 
 static bool read_words(Arrivals *self, PyObject *words) {

@@ -29,9 +29,8 @@ typedef struct Arrivals {
     void *on_device;
   } words[MAX_RANKS];
   int count;
-  // The latest value that a stream was told to wait for, and whether that call is recorded.
+  // The latest value that a stream was told to wait for.
   _Atomic uint32_t awaited;
-  _Atomic bool is_timed;
   // The latest waits, each with its call as a label has it.
   struct {
     _Atomic uint32_t value;
