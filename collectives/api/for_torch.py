@@ -26,7 +26,7 @@ class GroupForTorch(Group):
         nothing, and gives NotImplemented."""
         known = ((x.numel(),), x.dtype, *key) if counts is None else ((), x.dtype, key)
         plan = self._plans.get(known, NO_PLAN)
-        return plan.attempt_flat(x, out, user_frame(2), async_op, counts, recv_counts)
+        return plan.attempt_flat(x, out, user_frame(), async_op, counts, recv_counts)
 
     def call(
         self, key: CallKey, x: Any, out: Any, async_op: bool, counts: Counts, recv_counts: Counts

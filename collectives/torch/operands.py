@@ -11,7 +11,7 @@ from collectives_runtime.errors import ArgumentError
 
 Tensors = list[torch.Tensor]
 
-#: By their values, which take less time to look up.
+#: By their values. That is also the hash of a ReduceOp, which takes far less time to ask for.
 _OPERATORS = {
     ReduceOp.SUM.value: "sum",
     ReduceOp.AVG.value: "avg",
@@ -91,7 +91,7 @@ class LastSteps(list[Callable[[], object]]):
 
 def operator_of(options: Any, inputs: Tensors) -> str | None:
     """Our name for it, if we have it for these."""
-    name = _OPERATORS.get(options.reduceOp.op.value)
+    name = _OPERATORS.get(hash(options.reduceOp))
     return None if name == "avg" and not all(map(_is_inexact, inputs)) else name
 
 

@@ -4,8 +4,10 @@ import functools
 import gc
 import linecache
 import sys
-import threading
+from collections.abc import Callable
 from types import CodeType, FrameType
+
+from collectives_runtime import extensions
 
 _OUR_PACKAGES = ("collectives", "collectives_runtime", "contextlib")
 _LIBRARIES = frozenset((*_OUR_PACKAGES, "torch", "threading", ""))  # "" is generated code
@@ -15,16 +17,15 @@ def is_ours(frame: FrameType) -> bool:
     return _package(frame) in _OUR_PACKAGES
 
 
-def user_frame(depth: int = 0) -> FrameType:
-    """The innermost caller outside this library and PyTorch, from `depth` frames up.
+@functools.cache
+def _is_library(module: str) -> bool:
+    """The benchmark calls us as a user's script does."""
+    return module.partition(".")[0] in _LIBRARIES and not module.startswith("collectives.bench.")
 
-    A thread of autograd's has none, and works for the main thread's `backward`."""
-    own = sys._getframe(depth + 1)
-    return (
-        _outside_libraries(own)
-        or _outside_libraries(_frame_of(threading.main_thread().ident or 0))
-        or own
-    )
+
+#: The innermost caller outside this library and PyTorch. A thread of autograd's has none, and works
+#: for the main thread's `backward`. It can stand in for `sys._getframe`, and ignores the depth.
+user_frame: Callable[..., FrameType] = extensions.load("timing").frame_finder(_is_library)
 
 
 def whereabouts(thread: int) -> str | None:
@@ -62,18 +63,6 @@ def _frame_of(thread: int) -> FrameType | None:
         return sys._current_frames().get(thread)
     finally:
         gc.enable()
-
-
-def _outside_libraries(frame: FrameType | None) -> FrameType | None:
-    while frame and _is_library(frame.f_globals.get("__name__", "")):
-        frame = frame.f_back
-    return frame
-
-
-@functools.cache
-def _is_library(module: str) -> bool:
-    """The benchmark calls us as a user's script does."""
-    return module.partition(".")[0] in _LIBRARIES and not module.startswith("collectives.bench.")
 
 
 def line_number(code: CodeType, instruction: int) -> int:

@@ -1,6 +1,7 @@
 // record.h's Timer, for the calls that Python records and runs.
 #define PY_SSIZE_T_CLEAN
 #include "launcher.h"
+#include "callers.h"
 #include "record.h"
 
 #include <structmember.h>
@@ -81,7 +82,9 @@ static PyTypeObject TimerType = {
 };
 
 PyMODINIT_FUNC PyInit_timing(void) {
-  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "timing", .m_size = -1};
+  static PyMethodDef functions[] = {{"frame_finder", frame_finder, METH_O, NULL}, {0}};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "timing", .m_size = -1,
+                                   .m_methods = functions};
   PyObject *module = PyModule_Create(&definition);
   if (module && PyModule_AddType(module, &TimerType) < 0) Py_CLEAR(module);
   return module;
