@@ -3,7 +3,7 @@
 import gc
 import traceback
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -70,6 +70,10 @@ class ParallelCase(ProblemCase[MlpShape]):
         gc.collect()  # The last models are cycles, and must not go while memory is counted.
         # Alone is first, and so pays for what all share, such as cuBLAS's code and workspace.
         algorithms = sorted(self.algorithms, key=lambda algorithm: algorithm != ALONE)
+        if job.world.backend == "cuda" and "dist-nccl" in algorithms:
+            # NCCL's own start would count for the first of its users, so it counts for none.
+            with suppress(ArgumentError):  # which the contender reports
+                job.once("NCCL's start", partial(_connected_group, job, "dist-nccl", ()))
         return _StepExperiment(job, self, problem).measure_all(algorithms)
 
 
