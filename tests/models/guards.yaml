@@ -4,16 +4,16 @@
 #   finds:  what Spin must then find, if not a race
 mailbox:
   sender's fence:
-    source: [mailbox.cuh, "== EMPTY; } fence();"]
+    source: [mailbox.cuh, "words[r] = ESCAPE; } fence();"]
     mutant: [mailbox.pml, "fence(MOVER) /* sender's */", skip]
   reader's fence:
-    source: [mailbox.cuh, "any_is(ESCAPE), false)) { fence();"]
+    source: [mailbox.cuh, "(escapes, false)) { fence();"]
     mutant: [mailbox.pml, "fence(MOVER) /* reader's */", skip]
   wait for packets:
-    source: [mailbox.cuh, "return !missing; }); if (!came) return false;"]
+    source: [mailbox.cuh, "return !missing; }); if (came) clear(at, packets, from); return came;"]
     mutant: [mailbox.pml, FROM_ALL(PACKET_CAME), "true"]
   emptying:
-    source: [mailbox.cuh, "store_if(from(r), slots + r * ROW, {EMPTY, 0});"]
+    source: [mailbox.cuh, "store_if(filled(r), own_slots(at) + r * ROW, {EMPTY, 0});"]
     mutant: [mailbox.pml, "store_relaxed(MOVER, mailbox[slot], EMPTY)", skip]
   second half:
     source: [mailbox.cuh, "sync_.parity() * MAILBOX_BYTES"]
@@ -54,7 +54,7 @@ flagged:
 
 staged:
   handshake's release:
-    source: [sync.cuh, "store_release(&to->low, header.low);", if (PEER_ATOMICS) fence();]
+    source: [sync.cuh, "store_release(&to->low, header.low);"]
     mutant: [staged.pml, store_release(TALKER, store_relaxed(TALKER]
   handshake's acquire:
     source: [sync.cuh, "load_acquire(theirs) : Packet{load_acquire(&theirs->low)}"]
@@ -73,7 +73,7 @@ staged:
     source: [sync.cuh, bool came = true; __syncthreads();]
     mutant: [sync.pml, syncthreads() /* first */, skip]
   barrier's release:
-    source: [sync.cuh, "store_release(flag_at(threadIdx.x), reached);"]
+    source: [sync.cuh, "if (RELEASES) store_release(flag_at(threadIdx.x), reached);"]
     mutant: [sync.pml, store_release(TALKER, store_relaxed(TALKER]
   barrier's acquire:
     source: [sync.cuh, load_acquire(flag)]
@@ -109,20 +109,20 @@ staged:
 
 tokens:
   dispatch's handshake:
-    source: [tokens_direct.cu, "peers.learn(sync, translation) && send_tokens(", sync.shake_hands<2>]
+    source: [tokens_direct.cu, "load_rest(); if (!peers.learn(sync)) return false;", sync.shake_hands<2>]
     mutant: [tokens.pml, "shake_hands() /* dispatch's */", "d_step { send_header() }"]
   dispatch's barrier:
     source: [tokens_direct.cu, "send_tokens(sync, call, peers) && sync.finish()"]
     mutant: [tokens.pml, "meet() /* dispatch's */", skip]
   combine's handshake:
-    source: [tokens_direct.cu, "if (!peers.learn(sync, translation)) return sync.end(false);"]
+    source: [tokens_direct.cu, "went_to(next.row); if (!peers.learn(sync)) return false;"]
     mutant: [tokens.pml, "shake_hands() /* combine's */", "d_step { send_header() }"]
   combine's barrier:
-    source: [tokens_direct.cu, sync.end(sync.finish());]
-    mutant: [tokens.pml, "meet() /* combine's */", skip]
-  wait for the notes:
-    source: [tokens_push.cu, "sync.hear_header(threadIdx.x, coming[threadIdx.x]);"]
-    mutant: [tokens.pml, hear_header() /* with the notes */, skip]
+    source: [tokens_direct.cu, "fetch_results(sync, call, peers) && sync.finish<false>()"]
+    mutant: [tokens.pml, "await_flags() /* combine's */", skip]
+  wait for a packet or its skip:
+    source: [mailbox.cuh, "return __all_sync(~0u, !(exists & is_missing)); }); if (!came) return false;"]
+    mutant: [tokens.pml, FROM_ALL(PACKET_CAME), "true"]
 
 lock:
   refusal:

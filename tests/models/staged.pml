@@ -2,7 +2,7 @@
  * the headers here. A third call reuses the first one's headers, and after a push its staging too.
  * A staged call has three rounds, so that a buffer is reused, of one packet for each peer.
  * Of the handshake's two headers, the model has the input's, in two words as without peer atomics.
- * With them the words arrive together after a fence, which is one of the orders tried here. */
+ * With them the words arrive together and need no release, as in tokens.pml. */
 #define CALLS 3
 #define ROUNDS 3
 mtype = { TWO_SHOT, SCATTER, PULL, DIRECT, FUSED, PUSH }

@@ -1,23 +1,25 @@
 /* Expert dispatch and combine: tokens_direct.cu and tokens_push.cu, in any order of three calls.
  * Before each call the user's kernels read the inbox and write the outbox, as they may until then.
  * A rank has one token, which goes to one of its two peers in turn.
- * The handshake and the barrier are those of staged.pml, and the mailbox is that of mailbox.pml. */
+ * The handshake and the barrier are those of staged.pml, and the mailbox is that of mailbox.pml.
+ * Assumed: a load is over once a store has been computed from it. */
 #define CALLS 3
 mtype = { DISPATCH, COMBINE, PUSHED_DISPATCH, PUSHED_COMBINE }
 #include "sync.pml"
 
 Cell inbox[RANKS * RANKS], outbox[RANKS * RANKS];
 Word mailbox[RANKS * 2 * RANKS];
-bit notes[RANKS * 2 * RANKS];  /* each in one word with its header */
+hidden byte sent;
 
 #define SLOT(owner, sender) (owner * RANKS + sender)
 #define GOES(sender, receiver) (receiver == (sender + 1 + call / 2 % 2) % RANKS)
 #define EMPTY 0
-#define IS_ANNOUNCED(peer) notes[AT(me, peer)]
-#define PACKET_CAME(peer) (!IS_ANNOUNCED(peer) || mailbox[AT(me, peer)].value != EMPTY)
+#define SKIPPED 255
+#define SENT(sender, receiver) (GOES(sender, receiver) -> call : SKIPPED)
+#define PACKET_CAME(peer) (mailbox[AT(me, peer)].value != EMPTY)
 
 inline shake_hands() {
-  d_step { EACH_PEER { store_release(TALKER, headers[AT(PEER, me)], call) } skip }
+  d_step { send_header() }
   d_step {
     FROM_ALL(HEADER_CAME) -> EACH_PEER { load_acquire(TALKER, headers[AT(me, PEER)]) }
     syncthreads()
@@ -32,34 +34,34 @@ inline dispatch() {
 
 inline combine() {
   shake_hands() /* combine's */;
-  d_step { EACH_PEER { load(MOVER, outbox[SLOT(PEER, me)], call) } skip }
-  meet() /* combine's */
+  d_step {
+    EACH_PEER {
+      load(MOVER, outbox[SLOT(PEER, me)], call);
+      outbox[SLOT(PEER, me)].reads.by[MOVER] = 0 /* its sum is stored */
+    }
+    syncthreads();
+    EACH_PEER { store_relaxed(TALKER, FLAG(PEER, me), REACHED) }
+    skip
+  }
+  d_step { await_flags() /* combine's */ }
 }
 
 inline push() {
   d_step {
-    EACH_PEER {
-      notes[AT(PEER, me)] = GOES(me, PEER);
-      if :: GOES(me, PEER) -> store_relaxed(MOVER, mailbox[AT(PEER, me)], call) :: else fi
-    }
+    EACH_PEER { sent = SENT(me, PEER); store_relaxed(MOVER, mailbox[AT(PEER, me)], sent) }
     send_header()
   }
-  d_step { hear_header() /* with the notes */; syncthreads() }
   d_step {
     FROM_ALL(PACKET_CAME) ->
     EACH_PEER {
-      assert(IS_ANNOUNCED(PEER) == GOES(PEER, me));
-      if
-      :: IS_ANNOUNCED(PEER) ->
-         assert(mailbox[AT(me, PEER)].value == call);
-         mailbox[AT(me, PEER)].writer = MOVER;  /* having seen the packet, it follows that store */
-         store_relaxed(MOVER, mailbox[AT(me, PEER)], EMPTY)
-      :: else
-      fi;
+      assert(mailbox[AT(me, PEER)].value == SENT(PEER, me));
+      mailbox[AT(me, PEER)].writer = MOVER;  /* having seen the packet, it follows that store */
+      store_relaxed(MOVER, mailbox[AT(me, PEER)], EMPTY);
       if :: KIND == PUSHED_DISPATCH -> store(MOVER, inbox[SLOT(me, PEER)], call) :: else fi
     }
     skip
   }
+  d_step { hear_header() }
 }
 
 active [RANKS] proctype rank() {

@@ -27,8 +27,6 @@ from collectives_runtime.backends.cuda.kernels.ragged import RaggedThunk, ragged
 from collectives_runtime.backends.cuda.kernels.thunks import KernelThunk, ListThunk
 from collectives_runtime.backends.cuda.kernels.tokens import (
     TokenThunk,
-    exchange_arguments,
-    exchange_kernel,
 )
 from collectives_runtime.bootstrap.threads import Cluster
 from collectives_runtime.execution.address_computation import AddressComputationThunk, pairings_of
@@ -227,19 +225,19 @@ class EmulatedGroup:
         thunk = RaggedThunk(call, routing, launch, self._peers[rank], self.memories[rank], recorder)
         return self.on_stream(call, LaunchDimensions("ragged", 2, 32), thunk, rank)
 
-    def token_exchange(self, call, routing, algorithm, rank, recorder):
+    def token_exchange(self, call, routing, dimensions, rank, recorder):
         """A thunk, for a group of simulated ranks to run in place of its own."""
-        peers, memory = self._peers[rank], self.memories[rank]
-        variant, name = exchange_kernel(routing, algorithm, peers)
-        arguments, table = exchange_arguments(call, routing, peers)
-        function = load(replace(variant, position=-1), name, edit=self._edit)
-        self.launches[rank] = [EmulatedLaunch(function, 2, 64, arguments, table)]
+        memory, grid = self.memories[rank], (dimensions.blocks, dimensions.threads)
 
         def translation(address):
             return self._same_addresses.ctypes.data if self.mapped[rank] else 0
 
-        kernel = KernelThunk(self.launches[rank], memory, recorder, translation)
-        return TokenThunk(kernel, table, routing, memory)
+        def thunk_of(variant, name, *parameters):
+            function = load(replace(variant, position=-1), name, edit=self._edit)
+            self.launches[rank] = [EmulatedLaunch(function, *grid, *parameters)]
+            return KernelThunk(self.launches[rank], memory, recorder, translation)
+
+        return TokenThunk(call, routing, dimensions, self._peers[rank], memory, thunk_of)
 
     def on_stream(self, call, dimensions, thunk, rank, pairings=()):
         memory, health = self.memories[rank], self._healths[rank]

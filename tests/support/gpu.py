@@ -14,7 +14,7 @@ from tests.support.fault_tools import health_of
 
 KERNELS = ("one-shot", "two-shot-push", "two-shot")
 #: The first words of a packet that the push protocols have to escape, as in sources/workspace.cuh.
-RESERVED_WORDS = (0xFFE7C01A, 0xFFE7C01B)
+RESERVED_WORDS = tuple(range(0xFFE7C018, 0xFFE7C01C))
 
 
 def cupy_of(world):

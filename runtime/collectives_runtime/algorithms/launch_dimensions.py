@@ -15,7 +15,6 @@ from .catalog import (
     ONE_SHOT,
     PACKET,
     RAGGED,
-    TOKEN_DIRECT,
     TOKEN_PUSH,
     TWO_SHOT,
     TWO_SHOT_PUSH,
@@ -38,8 +37,8 @@ UNSHARED_BLOCKS = 32
 XLA_THREADS = 512
 _SPREAD_THREADS = 128
 
-#: A header of token-push has a bit for each token, and what all ranks push must fit the mailbox.
-_MOST_PUSHED_TOKENS, _MOST_PUSHED_BYTES = 64, 7 * MiB
+#: The tokens that all ranks could push must fit the mailbox.
+_MOST_PUSHED_BYTES = 7 * MiB
 
 #: XLA's limits on bytes x group size. They are the NVLink defaults, which we have not measured.
 XLA_ONE_SHOT_LIMIT, XLA_TWO_SHOT_LIMIT = 2 * MiB, 32 * MiB
@@ -121,10 +120,10 @@ def _by_rule(
     kernel = asked.kernel or _best_kernel(traffic, topology)
     if RAGGED.serves(traffic.spec):
         kernel = RAGGED
-    elif kernel is TOKEN_PUSH and not _fits_token_push(traffic):
+    elif kernel is TOKEN_PUSH and traffic.busiest_link > _MOST_PUSHED_BYTES:
         raise ArgumentError(
-            f"{kernel.name!r} takes a max_tokens of up to {_MOST_PUSHED_TOKENS}, and "
-            f"{_MOST_PUSHED_BYTES // MiB} MiB of tokens from all ranks; use 'auto'"
+            f"{kernel.name!r} takes up to {_MOST_PUSHED_BYTES // MiB} MiB of tokens from all "
+            "ranks; lower max_tokens, or use 'auto'"
         )
     if asked.blocks is None:
         return _grid(kernel, traffic, topology)
@@ -156,25 +155,17 @@ def kernel_obstacle(group: tuple[int, ...], topology: Topology) -> str | None:
     return None
 
 
-def _fits_token_push(traffic: Traffic) -> bool:
-    is_few = (
-        isinstance(spec := traffic.spec, ExpertSpec)
-        and spec.experts.max_tokens <= _MOST_PUSHED_TOKENS
-    )
-    return is_few and traffic.busiest_link <= _MOST_PUSHED_BYTES
-
-
 def _best_kernel(traffic: Traffic, topology: Topology) -> Kernel:
     spec, nbytes, size = traffic.spec, traffic.nbytes, traffic.group_size
-    if spec.routes_tokens and not _fits_token_push(traffic):
-        return TOKEN_DIRECT
     kernels = kernels_for(spec)
     smallest, largest = kernels[0], kernels[-1]
     if topology.link != "shared":
         return smallest if traffic.busiest_link <= XLA_ONE_SHOT_LIMIT else largest
     # Measured with all ranks on one H100, where pushes win while all of them fit well in its L2.
-    if spec.routes_tokens:
-        return smallest if nbytes * size * size <= 10 * MiB else largest
+    if isinstance(spec, ExpertSpec):
+        peers_reached = (size - 1) * (1 - (1 - 1 / size) ** spec.experts.top_k)
+        gains = traffic.busiest_link * peers_reached <= (5 if spec.returns else 3) * MiB
+        return smallest if gains and traffic.busiest_link <= _MOST_PUSHED_BYTES else largest
     if not spec.has_one_total:
         per_rank = nbytes * size if spec.joins and not spec.splits else nbytes
         return smallest if per_rank * size <= 6 * MiB else largest

@@ -27,8 +27,8 @@ Arrays = dict[str, Any]
 
 class TokenBuffers:
     def __init__(self, communicator: Communicator, experts: ExpertOptions) -> None:
-        """Collective. It also opens the back end and loads its kernels, so a graph can hold the
-        first calls."""
+        """Collective. It also opens the back end and loads the usual kernels, so a graph can hold
+        the first calls."""
         self._communicator, self._memory, self.experts = communicator, communicator.memory, experts
         choices = [ArrayInfo((0, experts.top_k), dtype) for dtype in (INT32, FLOAT32)]
         x, float8 = (ArrayInfo((0, experts.hidden), dtype) for dtype in (experts.dtype, FLOAT8[0]))

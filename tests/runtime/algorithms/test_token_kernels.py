@@ -10,8 +10,8 @@ from collectives_runtime.ops.experts import check_combine, check_experts
 SHARED = Topology(link="shared", ranks_per_gpu=4)
 
 
-def dimensions(topology, max_tokens, tokens=0, hidden=7168, algorithm="auto"):
-    sizes = {"num_experts": 8, "top_k": 2, "max_tokens": max_tokens, "hidden": hidden, "align": 1}
+def dimensions(topology, max_tokens, tokens=0, top_k=2, algorithm="auto"):
+    sizes = {"num_experts": 8, "top_k": top_k, "max_tokens": max_tokens, "hidden": 7168, "align": 1}
     experts = check_experts(
         **sizes, dtype="bfloat16", layout="rank", algorithm=algorithm, group_size=4, number=1
     )
@@ -24,7 +24,7 @@ def dimensions(topology, max_tokens, tokens=0, hidden=7168, algorithm="auto"):
     [
         (SHARED, 1, "token-push", 4),
         (SHARED, 32, "token-push", 33),
-        (SHARED, 64, "token-direct", 33),
+        (SHARED, 128, "token-direct", 33),
         (SHARED, 4096, "token-direct", 33),
         (Topology(), 32, "token-push", 32),
         (Topology(), 64, "token-direct", 32),
@@ -40,8 +40,12 @@ def test_all_ranks_choose_alike_whatever_their_tokens(topology, max_tokens, algo
     assert dimensions(topology, max_tokens, tokens=max_tokens) == found
 
 
-@pytest.mark.parametrize(("max_tokens", "hidden"), [(65, 8), (64, 16384)])
-def test_a_push_takes_no_more_than_its_header_and_the_mailbox_hold(max_tokens, hidden):
-    assert dimensions(SHARED, max_tokens, hidden=hidden).algorithm == "token-direct"
-    with pytest.raises(ArgumentError, match="up to 64, and 7 MiB"):
-        dimensions(SHARED, max_tokens, hidden=hidden, algorithm="token-push")
+@pytest.mark.parametrize(("top_k", "algorithm"), [(1, "token-push"), (8, "token-direct")])
+def test_tokens_that_reach_fewer_ranks_are_pushed_for_longer(top_k, algorithm):
+    assert dimensions(SHARED, 100, top_k=top_k).algorithm == algorithm
+
+
+def test_a_push_takes_no_more_than_the_mailbox_holds():
+    assert dimensions(SHARED, 129, top_k=1).algorithm == "token-direct"
+    with pytest.raises(ArgumentError, match="up to 7 MiB"):
+        dimensions(SHARED, 129, algorithm="token-push")

@@ -161,9 +161,7 @@ class Table(ctypes.Structure):
 
 
 class TokenSizes(ctypes.Structure):
-    _fields_ = fields(
-        c_uint32, "tokens max_tokens top_k experts_per_rank row_bytes scale_bytes id_bytes unused"
-    )
+    _fields_ = fields(c_uint32, "tokens max_tokens id_words unused")
 
 
 class Dispatch(TokenSizes):

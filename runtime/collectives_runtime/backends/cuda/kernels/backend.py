@@ -32,7 +32,7 @@ from .compiler import KernelVariant
 from .launches import LaunchAddresses, Peers, arguments_for, variant_for
 from .ragged import RaggedThunk, fits_ragged_kernel, ragged_variant
 from .thunks import KernelThunk, ListThunk
-from .tokens import TokenThunk, exchange_arguments, exchange_kernel
+from .tokens import TokenThunk
 from .workspace import PeerMemory
 
 
@@ -99,12 +99,11 @@ class KernelBackend(Backend):
     def prepare_tokens(
         self, call: Call, routing: TokenRouting, dimensions: LaunchDimensions
     ) -> Thunk:
-        peers = self.peer_memory.peers
-        variant, name = exchange_kernel(routing, dimensions.algorithm, peers)
-        launch = _launcher_of(variant, dimensions, self._order, name)
-        arguments, table = exchange_arguments(call, routing, peers)
-        kernel = self._thunk_of([launch(arguments, table)], dimensions)
-        return TokenThunk(kernel, table, routing, self._memory)
+        def load(variant: KernelVariant, name: str, *parameters: Any) -> KernelThunk:
+            launch = _launcher_of(variant, dimensions, self._order, name)
+            return self._thunk_of([launch(*parameters)], dimensions)
+
+        return TokenThunk(call, routing, dimensions, self.peer_memory.peers, self._memory, load)
 
     def allocate(self, nbytes: int) -> Array | None:
         if not self.is_open:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,6 +21,23 @@ from .epilogue_source import epilogue_macros, type_name
 SOURCES = Path(__file__).with_name("sources")
 #: The first architecture on which a kernel can be launched while the one before it drains.
 HOPPER = 90
+
+
+class TokenShape(NamedTuple):
+    """What the kernels of expert dispatch and combine are compiled for."""
+
+    top_k: int
+    experts_per_rank: int
+    row_bytes: int
+    scale_bytes: int
+    #: Whether the rows and scales of all its arrays are whole, aligned packets.
+    is_whole: bool
+    #: Whether the grid has a thread for each packet that could be pushed.
+    sweeps_once: bool
+
+    @property
+    def macros(self) -> dict[str, int]:
+        return {f"TOKEN_{name.upper()}": int(value) for name, value in self._asdict().items()}
 
 
 @dataclass(frozen=True)
@@ -52,6 +69,7 @@ class KernelVariant:
     epilogue: Epilogue | None = None
     #: Whether the threads that share one of its rows lie in several blocks.
     spans_blocks: bool = False
+    token: TokenShape | None = None
 
     @classmethod
     def reducing(cls, name: str, dtype: np.dtype, op: str, **options: Any) -> "KernelVariant":
@@ -78,6 +96,7 @@ class KernelVariant:
             "FUSED": int(bool(self.epilogue)),
             "SPANS_BLOCKS": int(self.spans_blocks),
             **(epilogue_macros(self.epilogue) if self.epilogue else {"TEAM": 1}),
+            **(self.token.macros if self.token else {}),
         }
         return [f"-D{name}={value}" for name, value in {**CONSTANTS, **own}.items()]
 

@@ -1,13 +1,22 @@
 """Expert dispatch and combine on our kernels. It needs no GPU, so the emulator runs it too."""
 
 import ctypes
+import functools
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
-from collectives_runtime.algorithms.catalog import CATALOG, MAX_THREADS, PACKET, WARP
+from collectives_runtime.algorithms.catalog import (
+    CATALOG,
+    MAX_THREADS,
+    PACKET,
+    WARP,
+    LaunchDimensions,
+)
+from collectives_runtime.algorithms.launch_dimensions import Traffic
 from collectives_runtime.arguments import ceil_div
 from collectives_runtime.backends.cuda.extension import native
+from collectives_runtime.execution.thunks import Thunk
 from collectives_runtime.memory.interface import Memory
 from collectives_runtime.memory.windows import Region
 from collectives_runtime.ops.calls import ArrayInfo, Call
@@ -15,58 +24,78 @@ from collectives_runtime.ops.experts import OwnStep, TokenRouting
 from collectives_runtime.ops.row_steps import RowStep, scatter_rows, sum_rows
 
 from . import abi
-from .compiler import KernelVariant
+from .compiler import KernelVariant, TokenShape
 from .epilogue_source import type_name
 from .launches import Peers, local_grid
 from .thunks import KernelLaunch, KernelThunk, ListThunk
 
 #: The packets that a thread of row_steps.cu takes at a time, in the kernels that go over rows.
 _DEPTHS = {scatter_rows: 4, sum_rows: 2}
+#: Loads the kernel of that name, and gives the thunk that launches it with these parameters.
+Load = Callable[[KernelVariant, str, abi.Arguments, abi.TokenSizes], KernelThunk]
 
 
-def exchange_kernel(
-    routing: TokenRouting, algorithm: str, peers: Peers
-) -> tuple[KernelVariant, str]:
-    """One module serves both calls."""
-    kernel = CATALOG[algorithm]
-    variant = KernelVariant(
-        kernel.moving_source,
-        routing.size,
-        element=type_name(routing.experts.outbox.dtype),
-        result=type_name(routing.experts.dtype),
-        position=-1 if kernel.shakes_hands else peers.position,
-        peer_atomics=peers.topology.peer_atomics,
-    )
-    return variant, "combine_tokens" if routing.returns else "dispatch_tokens"
+class TokenThunk(Thunk):
+    """Each launch counts the tokens: the rows of a dispatch's `x`, or of a combine's `out`.
 
-
-def exchange_arguments(
-    call: Call, routing: TokenRouting, peers: Peers
-) -> tuple[abi.Arguments, abi.TokenSizes]:
-    """All but the arrays and the number of tokens."""
-    arguments, experts = peers.arguments(), routing.experts
-    arguments.fingerprint = call.fingerprint
-    sizes = 0, experts.max_tokens, experts.top_k, experts.per_rank, *routing.row_bytes
-    if routing.returns:
-        return arguments, abi.Combine(*sizes)
-    return arguments, abi.Dispatch(*sizes, id_bytes=call.operands[1].dtype.itemsize)
-
-
-class TokenThunk(ListThunk):
-    """Each launch counts the tokens: the rows of a dispatch's `x`, or of a combine's `out`."""
+    Its kernel is for aligned arrays if the rows allow that. Others get their own when they come."""
 
     def __init__(
-        self, kernel: KernelThunk, table: abi.TokenSizes, routing: TokenRouting, memory: Memory
+        self,
+        call: Call,
+        routing: TokenRouting,
+        dimensions: LaunchDimensions,
+        peers: Peers,
+        memory: Memory,
+        load: Load,
     ) -> None:
-        super().__init__(kernel, [table], routing.counts, memory)
-        self._table, self._returns, experts = table, routing.returns, routing.experts
-        row_bytes = experts.hidden * experts.dtype.itemsize if self._returns else table.row_bytes
-        tokens = ctypes.addressof(table) + abi.TokenSizes.tokens.offset
-        self.native = native.for_tokens(self.native, tokens, row_bytes, self._returns)
+        self._routing, self._memory = routing, memory
+        experts, returns = routing.experts, routing.returns
+        arguments = peers.arguments()
+        arguments.fingerprint = call.fingerprint
+        self._table = table = (abi.Combine if returns else abi.Dispatch)(0, experts.max_tokens)
+        table.id_words = 0 if returns else call.operands[1].dtype.itemsize // 4
+        name = "combine_tokens" if returns else "dispatch_tokens"
+
+        @functools.cache
+        def kernel(is_whole: bool) -> ListThunk:
+            variant = _variant(call, routing, dimensions, peers, is_whole)
+            return ListThunk(load(variant, name, arguments, table), [table], routing.counts, memory)
+
+        self._kernel = kernel
+        self._is_whole = not any(nbytes % PACKET for nbytes in routing.row_bytes)
+        self.native = native.for_tokens(
+            kernel(self._is_whole).native,
+            ctypes.addressof(table) + abi.TokenSizes.tokens.offset,
+            experts.hidden * experts.dtype.itemsize if returns else routing.row_bytes[0],
+            PACKET if self._is_whole else 1,
+            returns,
+        )
 
     def launch(self, inputs: Sequence[Region], outputs: Sequence[Region], stream: int) -> None:
-        self._table.tokens = len((outputs[1] if self._returns else inputs[0]).view)
-        super().launch(inputs, outputs, stream)
+        rows = [outputs[1]] if self._routing.returns else [inputs[0], *inputs[3:]]
+        self._table.tokens = len(rows[0].view)
+        is_aligned = not any(self._memory.address(each.view) % PACKET for each in rows)
+        self._kernel(self._is_whole and is_aligned).launch(inputs, outputs, stream)
+
+
+def _variant(
+    call: Call, routing: TokenRouting, dimensions: LaunchDimensions, peers: Peers, is_whole: bool
+) -> KernelVariant:
+    kernel, experts = CATALOG[dimensions.algorithm], routing.experts
+    threads = (dimensions.blocks or 1) * (dimensions.threads or 1)
+    sweeps_once = not kernel.shakes_hands and Traffic.of(call, routing).num_elements <= threads
+    row_bytes, *scale_bytes = routing.row_bytes
+    sizes = experts.top_k, experts.per_rank, row_bytes, sum(scale_bytes)
+    return KernelVariant(
+        kernel.moving_source,
+        routing.size,
+        element=type_name(experts.outbox.dtype),
+        result=type_name(experts.dtype),
+        position=-1 if kernel.shakes_hands else peers.position,
+        peer_atomics=peers.topology.peer_atomics,
+        token=TokenShape(*sizes, is_whole, sweeps_once),
+    )
 
 
 class StepLaunch(NamedTuple):

@@ -107,16 +107,18 @@ static enum launch_outcome launch_adjoining(struct launcher *launcher, struct la
 }
 
 // An exchange of tokens, which are the rows of its first input, or if it `returns` them, of its
-// second output.
+// second output. Those, and any scales, must have this `alignment`.
 struct token_launcher {
   struct launcher launcher, *inner;
   uint32_t *tokens;
-  int row_bytes, returns;
+  int row_bytes, alignment, returns;
 };
 
 static enum launch_outcome launch_tokens(struct launcher *launcher, struct launch *call) {
   struct token_launcher *self = (struct token_launcher *)launcher;
   const struct operand *rows = self->returns ? &call->out[1] : &call->x[0];
+  const char *scales = !self->returns && call->x_count > 3 ? call->x[3].address : NULL;
+  if (((uintptr_t)rows->address | (uintptr_t)scales) % self->alignment) return DECLINED;
   *self->tokens = (rows->end - rows->address) / self->row_bytes;
   return self->inner->launch(self->inner, call);
 }
@@ -217,8 +219,8 @@ PyObject *for_adjoining(PyObject *Py_UNUSED(module), PyObject *arguments) {
 
 PyObject *for_tokens(PyObject *Py_UNUSED(module), PyObject *arguments) {
   struct token_launcher self = {.launcher = {launch_tokens}};
-  if (!PyArg_ParseTuple(arguments, "O&O&ip", as_launcher, &self.inner, ADDRESS(tokens),
-                        &self.row_bytes, &self.returns))
+  if (!PyArg_ParseTuple(arguments, "O&O&iip", as_launcher, &self.inner, ADDRESS(tokens),
+                        &self.row_bytes, &self.alignment, &self.returns))
     return NULL;
   return capsule_of_copy(&self, sizeof self, arguments);
 }

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import collectives as cc
+from collectives_runtime.algorithms.catalog import parse_algorithm
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.backends.cuda.kernels.tokens import StepLaunch, adjoined
 from collectives_runtime.backends.simulated import SimulatedBackend
@@ -43,10 +44,11 @@ def emulate(monkeypatch):
     """Gives an EmulatedGroup of 3, whose kernels simulated ranks then use."""
 
     def start(algorithm, **settings):
-        def prepare_tokens(backend, call, routing, dimensions):
+        def prepare_tokens(backend, call, routing, _):
+            dimensions = parse_algorithm(algorithm + "@2x64" * ("@" not in algorithm), call.spec)
             health = backend._bootstrap.health
             with _compiling:
-                return gpus.token_exchange(call, routing, algorithm, health.rank, health.recorder)
+                return gpus.token_exchange(call, routing, dimensions, health.rank, health.recorder)
 
         gpus = EmulatedGroup(3, **settings)
         gpus.mapped = [True] * 3
@@ -74,6 +76,8 @@ def on_ranks(given, work):
         *product(ALGORITHMS, [{"hidden": 1096}, {"hidden": 7, "top_k": 35, "max_tokens": 40}]),
         ("token-push", {"hidden": 264, "layout": "expert", "align": 4, "max_tokens": 25}),
         ("token-push", {"hidden": 5, "layout": "expert"}),
+        ("token-push", {"max_tokens": 70}),
+        ("token-push@3x96", {}),  # a warp for each token
     ],
     ids=str,
 )
@@ -111,6 +115,27 @@ def test_one_launch_serves_every_number_of_tokens(emulate, algorithm):
 
     # Python launches only the combines that have no tokens, or gaps.
     assert on_ranks(given, work) == [(set(), True, slow) for slow in (2, 2, 1)]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+def test_rows_of_whole_packets_may_start_anywhere(emulate, algorithm):
+    emulate(algorithm)
+    layers = Layer(3, options(3), 0, tokens=[9] * 3), Layer(3, options(3), 1, scales=(4,))
+    layers[0].inputs[1][0] = misaligned(layers[0].inputs[1][0])
+    layers[1].inputs[2][3] = misaligned(layers[1].inputs[2][3])
+
+    def work(world, moe):
+        wrong = [layer.wrong_on(world, moe) for layer in layers]
+        got = moe.dispatch(*layers[0].inputs[world.rank])
+        out = misaligned(layers[0].inputs[world.rank][0])
+        moe.combine(layers[0].results_of(world.rank, 27), got, out)
+        return wrong, out.tobytes() == layers[0].combined(world.rank).tobytes()
+
+    assert on_ranks(options(3), work) == [([set(), set()], True)] * 3
+
+
+def misaligned(array):
+    return np.concatenate([array.ravel()[:1], array.ravel()])[1:].reshape(array.shape)
 
 
 @pytest.mark.parametrize("layout", ["rank", "expert"])

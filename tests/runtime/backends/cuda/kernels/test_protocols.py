@@ -5,11 +5,11 @@ import time
 import warnings
 
 import numpy as np
-import psutil
 import pytest
 
 import collectives as cc
 from collectives_runtime.backends.cuda.kernels import abi
+from tests.support.fault_tools import count_descriptors
 from tests.support.gpu import (
     KERNELS,
     RESERVED_WORDS,
@@ -205,7 +205,7 @@ def test_closed_groups_give_back_their_memory_and_descriptors(world):
                 group.all_reduce(x, out=x)
         time.sleep(0.5)  # for the news that the peer has left them too
         world.barrier(), world.barrier()
-        return cupy.cuda.runtime.memGetInfo()[0], psutil.Process().num_fds()
+        return cupy.cuda.runtime.memGetInfo()[0], count_descriptors()
 
     free, descriptors = after_groups(1)
     later_free, later_descriptors = after_groups(4)

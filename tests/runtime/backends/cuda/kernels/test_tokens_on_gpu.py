@@ -45,6 +45,27 @@ def test_a_graph_follows_new_routings(world, algorithm, layout):
 
 
 @pytest.mark.ranks(3)
+def test_a_graph_can_be_the_first_to_need_a_kernel(world, algorithm):
+    """Those for scales, and for arrays that are not aligned."""
+    cupy, me = cupy_on_one_host(world), world.rank
+    layer = Layer(3, options(3, hidden=48), 0, tokens=[9] * 3, scales=(4,))
+    with (
+        world.moe_all_to_all(**layer.options, algorithm=algorithm) as moe,
+        own_stream(cupy) as stream,
+    ):
+        inputs = [upload(world, array) for array in layer.inputs[me]]
+        results = upload(world, layer.results_of(me, 27))
+        out = cupy.empty(9 * 48 + 1, results.dtype)[1:].reshape(9, 48)
+        stream.begin_capture()
+        got = moe.dispatch(*inputs)
+        moe.combine(results, got, out)
+        (graph := stream.end_capture()).launch(stream)
+        assert not layer.wrong_in(got, me)
+        assert download(out).tobytes() == layer.combined(me).tobytes()
+        del graph
+
+
+@pytest.mark.ranks(3)
 def test_pytorch_captures_the_first_calls_on_its_tensors(world, algorithm):
     cupy, torch = cupy_on_one_host(world), pytest.importorskip("torch")
     with torch.device("cuda", cupy.cuda.Device().id):

@@ -26,8 +26,9 @@ inline void load_relaxed_if(bool condition, const Packet* from, Packet& value) {
 inline void store_relaxed(Packet* to, Packet value) { store_relaxed_if(true, to, value); }
 
 inline Packet load_relaxed(const Packet* from) {
-  Packet value = {};
-  load_relaxed_if(true, from, value);
+  Packet value;
+  asm volatile("{ .reg .b128 v; ld.relaxed.sys.global.b128 v, [%2]; mov.b128 {%0, %1}, v; }"
+               : "=l"(value.low), "=l"(value.high) : "l"(from) : "memory");
   return value;
 }
 

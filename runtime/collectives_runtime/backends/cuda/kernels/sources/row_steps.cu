@@ -13,7 +13,8 @@ template <bool WHOLE>
 inline void scatter(char* rows, const u32* places, Extent of_places, char* target, Extent of_target) {
   constexpr u32 DEPTH = WHOLE ? 4 : 1;
   const u32 bytes = of_target.row_bytes;
-  for_each_tile<DEPTH>(of_places.rows, bytes, [&](u32 row, u32 at) {
+  FOR_EACH_TILE(tile, Tile<DEPTH>(of_places.rows, bytes)) {
+    const u32 row = tile.row, at = tile.at;
     Packet packets[DEPTH] = {};
     bool is_loaded = false;
 #pragma unroll 1
@@ -26,8 +27,7 @@ inline void scatter(char* rows, const u32* places, Extent of_places, char* targe
       is_loaded = true;
       FOR_EACH(k, DEPTH) row_of<WHOLE>(target, place, bytes).set(at + k * TILE_STRIDE, packets[k]);
     }
-    return true;
-  });
+  }
 }
 
 KERNEL scatter_rows(char* rows, Extent, const u32* places, Extent of_places, char* target,
@@ -42,7 +42,8 @@ inline void sum(char* rows, Extent of_rows, const u32* places, Extent of_places,
                 const float* weights, char* target) {
   constexpr u32 DEPTH = WHOLE ? 2 : 1;
   const u32 bytes = of_rows.row_bytes, columns = of_places.words();
-  for_each_tile<DEPTH>(of_places.rows, bytes, [&](u32 row, u32 at) {
+  FOR_EACH_TILE(tile, Tile<DEPTH>(of_places.rows, bytes)) {
+    const u32 row = tile.row, at = tile.at;
     Sums sums[DEPTH];
     bool has_places = false;
 #pragma unroll 1
@@ -54,10 +55,9 @@ inline void sum(char* rows, Extent of_rows, const u32* places, Extent of_places,
       FOR_EACH(k, DEPTH) packets[k] = source.get(at + k * TILE_STRIDE);
       FOR_EACH(k, DEPTH) sums[k].add(packets[k], weights[entry]);
     }
-    if (!has_places) return true;
+    if (!has_places) continue;
     FOR_EACH(k, DEPTH) sums[k].template store<WHOLE>(target, row, bytes, at + k * TILE_STRIDE);
-    return true;
-  });
+  }
 }
 
 KERNEL sum_rows(char* rows, Extent of_rows, const u32* places, Extent of_places,

@@ -94,9 +94,9 @@ class Sync {
     }
   }
 
-  // Every thread of the block calls this, after its first sends.
-  bool compare_headers() const {
-    if (!count_block()) return false;
+  // Every thread of the block calls this, after its first sends, and says if it has `failed`.
+  bool compare_headers(bool failed = false) const {
+    if (!count_block(failed)) return false;
     u64 note;
     return !checks_headers() || hear_header(lane_id(), note);
   }
@@ -132,9 +132,9 @@ class Sync {
   }
 
   // For the barrier protocols: every block waits for every rank's header, and learns where the
-  // first ARRAYS of its input and output are. A header is released and acquired, so all that the
-  // sender's earlier kernels wrote is visible with it. Nor does any earlier call still use a rank's
-  // staging area or flags.
+  // first ARRAYS of its input and output are. A header follows the end of the sender's earlier
+  // kernels, and is acquired, so all that they wrote is visible with it. Nor does any earlier call
+  // still use a rank's staging area or flags.
   template <u32 ARRAYS>
   Handshake shake_hands(Translation translation, Arrays own, Addresses& addresses) const {
     const u32 peer = threadIdx.x % RANKS, array = threadIdx.x / RANKS;
@@ -142,7 +142,6 @@ class Sync {
     const auto word = [&] { return array ? sequence() : call_word(); };
     if (array < ARRAYS && blockIdx.x == 0) {
       const u64 address = translation.of(array ? own.output : own.input);
-      if (PEER_ATOMICS) fence();  // while the counter is on its way
       Packet* ours = header(args.peers[peer].workspace, array, args.me());
       if (!failed_before()) publish(ours, {word(), address});
     }
@@ -180,8 +179,12 @@ class Sync {
     return !__syncthreads_or(!meet(step, is_last));
   }
 
-  // A kernel's only barrier, after which it does nothing. Its end stands for the second sync.
-  bool finish() const { return meet(1, true); }
+  // A kernel's only barrier, after which it does nothing. Its end stands for the second sync. A
+  // block that has only read the peers' memory, and has stored what it read, has nothing to release.
+  template <bool RELEASES = true>
+  bool finish() const {
+    return meet<RELEASES>(1, true);
+  }
 
   // Polls until `ready`, and returns false if the deadline, a failure or the host comes first.
   template <class Ready>
@@ -251,7 +254,7 @@ class Sync {
   }
 
   // Without PEER_ATOMICS, no access to a header is wider than 8 bytes. Its first word then releases
-  // its second. With them the caller has made the fence.
+  // its second.
   static void publish(Packet* to, Packet header) {
     if (PEER_ATOMICS) return store_relaxed(to, header);
     store_relaxed(&to->high, header.high);
@@ -268,13 +271,15 @@ class Sync {
   u64* flag_at(u32 peer) const { return &args.peers[peer].workspace->flags[blockIdx.x][args.me()]; }
   const u64* flag_of(u32 peer) const { return &args.own->flags[blockIdx.x][peer]; }
 
+  template <bool RELEASES = true>
   bool meet(u32 step, bool is_last) const {
     const u64 reached = step_word(step);
     bool came = true;
     __syncthreads();
     if (is_last && threadIdx.x + WARP >= blockDim.x) admit_if_peers_run();
     if (signals()) {
-      store_release(flag_at(threadIdx.x), reached);
+      if (RELEASES) store_release(flag_at(threadIdx.x), reached);
+      else store_relaxed(flag_at(threadIdx.x), reached);
       const u64* flag = flag_of(threadIdx.x);
       came = wait([&] { return load_acquire(flag) - reached < 2; });
     }

@@ -5,26 +5,55 @@
 // A tile is DEPTH packets for each lane of a warp, this far apart, and lies within one row.
 constexpr u32 TILE_STRIDE = WARP * PACKET;
 
-// Calls visit(row, offset of the lane's first packet), in whole warps, until that returns false.
-// Neighbouring tiles go to different blocks, so that a few rows still use many multiprocessors.
-template <u32 DEPTH, class Visit>
-__forceinline__ bool for_each_tile(u32 rows, u32 row_bytes, Visit visit) {
-  const u32 per_row = (row_bytes + DEPTH * TILE_STRIDE - 1) / (DEPTH * TILE_STRIDE);
-  const u32 first = threadIdx.x / WARP * gridDim.x + blockIdx.x, warps = thread_count() / WARP;
-#pragma unroll 1
-  for (u32 tile = first; tile < rows * per_row; tile += warps) {
-    const u32 at = tile % per_row * DEPTH * TILE_STRIDE + lane_id() * PACKET;
-    if (!visit(tile / per_row, at)) return false;
+// A lane's place in the tiles that its warp takes. A block has one run of them, so that it touches
+// few pages: otherwise each multiprocessor misses its TLB for every one. ONCE promises that there is
+// a warp for each tile. They are then dealt out in turn, which takes fewer instructions.
+template <u32 DEPTH = 1, bool ONCE = false>
+class Tile {
+ public:
+  u32 row, at;  // the offset of the lane's first packet
+
+  // The first. `backwards` begins with the warps that would otherwise be the last to get one.
+  Tile(u32 rows, u32 row_bytes, bool backwards = false) : per_row_((row_bytes + BYTES - 1) / BYTES) {
+    const u32 count = rows * per_row_, each = count / gridDim.x, longer = count % gridDim.x;
+    const u32 begin = blockIdx.x * each + least(blockIdx.x, longer);
+    const u32 warp = backwards ? warps() - 1 - threadIdx.x / WARP : threadIdx.x / WARP;
+    end_ = ONCE ? count : begin + each + (blockIdx.x < longer);
+    go_to(ONCE ? warp * gridDim.x + blockIdx.x : begin + warp);
   }
-  return true;
-}
+
+  bool exists() const { return index_ < end_; }
+
+  // Gives whether there is one.
+  bool advance() {
+    if (ONCE || index_ + warps() >= end_) return false;
+    return go_to(index_ + warps()), true;
+  }
+
+  // If the rows lay one after another, each padded to whole tiles.
+  u32 offset() const { return index_ * BYTES + lane_id() * PACKET; }
+
+ private:
+  static constexpr u32 BYTES = DEPTH * TILE_STRIDE;
+  u32 per_row_, index_, end_;
+
+  static u32 warps() { return blockDim.x / WARP; }
+
+  void go_to(u32 index) {
+    index_ = index, row = index / per_row_, at = index % per_row_ * BYTES + lane_id() * PACKET;
+  }
+};
+
+#define FOR_EACH_TILE(tile, first)        \
+  if (auto tile = (first); tile.exists()) \
+    _Pragma("unroll 1") for (bool goes_on = true; goes_on; goes_on = tile.advance())
 
 template <bool WHOLE>
 inline Piece<WHOLE> row_of(char* array, u32 row, u32 row_bytes) {
   return {array + u64{row} * row_bytes, row_bytes};
 }
 
-inline u32 in_whole_packets(u32 bytes) { return (bytes + PACKET - 1) / PACKET * PACKET; }
+constexpr u32 in_whole_packets(u32 bytes) { return (bytes + PACKET - 1) / PACKET * PACKET; }
 
 // Of packets of Elements. They start at zero, are held in float32, and are rounded once, to RESULT.
 class Sums {

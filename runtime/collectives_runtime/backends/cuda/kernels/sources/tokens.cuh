@@ -1,25 +1,36 @@
 // The arguments of expert dispatch and combine, and what both protocols do with them. The arrays
 // have the names that ops/experts.py gives them, and abi.py mirrors the structs.
+//
+// A few tokens take as long as their instructions take to fetch. So a kernel is compiled for one
+// shape of token, and holds no code for any other.
 #pragma once
 #include "sync.cuh"
 #include "token_rows.cuh"
 
+// A token travels as the packets of its row, then those of its scales, and one for each choice.
+constexpr u32 ROW_BYTES = TOKEN_ROW_BYTES, SCALE_BYTES = TOKEN_SCALE_BYTES, TOP_K = TOKEN_TOP_K;
+constexpr u32 SCALES_START = in_whole_packets(ROW_BYTES);
+constexpr u32 CHOICES_START = SCALES_START + in_whole_packets(SCALE_BYTES);
+constexpr u32 TOKEN_BYTES = CHOICES_START + TOP_K * PACKET;
+
+inline Piece<TOKEN_IS_WHOLE> token_row(char* array, u32 row, u32 bytes = ROW_BYTES) {
+  return row_of<TOKEN_IS_WHOLE>(array, row, bytes);
+}
+
+inline bool owns(u32 position, i32 id) {
+  return u32(id) - position * TOKEN_EXPERTS_PER_RANK < TOKEN_EXPERTS_PER_RANK;
+}
+
 struct TokenSizes {
-  u32 tokens, max_tokens, top_k, experts_per_rank;
-  u32 row_bytes, scale_bytes, id_bytes, unused;
+  u32 tokens, max_tokens;
+  u32 id_words, unused;
 
   u32 slot(u32 position, u32 token) const { return position * max_tokens + token; }
 };
 
-struct Choice {
-  i32 id;
-  float weight;
-};
-
-// Besides its row, a token has extras: the packets of its scales, and then one for each Choice.
 struct Dispatch : TokenSizes {
   char* x;
-  const void* ids;
+  const i32* ids;
   const float* weights;
   char* scales;
   i32* inbox_ids;
@@ -27,59 +38,81 @@ struct Dispatch : TokenSizes {
   i32 *went, *came;
   char *inbox, *inbox_scales;
 
-  // As the user gave it, or -1 past the end.
-  i64 id(u32 token, u32 k) const {
-    if (token >= tokens || k >= top_k) return -1;
-    const u32 entry = token * top_k + k;
-    return id_bytes == 8 ? static_cast<const i64*>(ids)[entry] : static_cast<const i32*>(ids)[entry];
+  // Its lower word, or -1 past the end. That is enough to route by, since a wrong id fails the call.
+  i32 id(u32 token, u32 k = lane_id()) const {
+    return token < tokens && k < TOP_K ? ids[(token * TOP_K + k) * id_words] : -1;
   }
 
-  bool owns(u32 position, i64 id) const {
-    return u64(id) - position * experts_per_rank < experts_per_rank;
-  }
-
-  // A bit for each position that a token goes to. A whole warp calls this.
-  u32 destinations(u32 token) const {
+  // A bit for each position that a token goes to. A whole warp calls this, each lane with its `id`.
+  u32 destinations(u32 token, i32 own) const {
     u32 mask = 0;
 #pragma unroll 1
-    for (u32 first = 0; first < top_k; first += WARP) {
-      const i64 own = id(token, first + lane_id());
-      FOR_EACH_RANK(r) mask |= u32{__ballot_sync(~0u, owns(r, own)) != 0} << r;
+    for (u32 next = WARP;; own = id(token, next + lane_id()), next += WARP) {
+      FOR_EACH_RANK(r) mask |= u32{owns(r, own)} << r;
+      if (next >= TOP_K) return __reduce_or_sync(~0u, mask);
     }
-    return mask;
   }
 
-  u32 choices_start() const { return in_whole_packets(scale_bytes); }
-  u32 extra_bytes() const { return choices_start() + top_k * PACKET; }
+  // A whole warp calls this.
+  void set_went(u32 me, u32 token, u32 destinations) const {
+    const u32 r = lane_id();
+    if (r < RANKS) went[token * RANKS + r] = destinations >> r & 1 ? slot(me, token) : -1;
+  }
+};
 
-  // An id that is out of range fails the call, and takes its token nowhere.
-  Packet extra(const Sync& sync, u32 token, u32 at, bool& is_sound) const {
-    if (token >= tokens || at >= extra_bytes()) return {};
-    if (at < choices_start()) return row_of<false>(scales, token, scale_bytes).get(at);
-    const u32 k = (at - choices_start()) / PACKET;
-    const i64 given = id(token, k), experts = i64{RANKS} * experts_per_rank;
-    const float weight = weights[token * top_k + k];
-    const bool exists = -1 <= given && given < experts;
-    if (!exists) is_sound = sync.refuse(NO_SUCH_EXPERT, {sync.args.me(), token, given, experts});
-    return {bit_cast<u64>(Choice{exists ? i32(given) : -1, weight}), 0};
+// The packet at one offset of one token, whatever it holds.
+class TokenPacket {
+ public:
+  TokenPacket(const Dispatch& call, u32 token, u32 at) : call_(call), token_(token), at_(at) {}
+
+  Packet load() const {
+    if (token_ >= call_.tokens) return {};
+    if (!is_choice()) return row(call_.x, call_.scales, token_).get(offset());
+    const u32 entry = token_ * TOP_K + k();
+    const i32* id = call_.ids + entry * call_.id_words;
+    return bit_cast<Packet>(Choice{id[0], call_.weights[entry], id[call_.id_words - 1]});
+  }
+
+  // An id that is out of range fails the call. It belongs to no rank, or counts as its lower word.
+  bool check(const Sync& sync, Packet packet) const {
+    constexpr i64 EXPERTS = RANKS * TOKEN_EXPERTS_PER_RANK;
+    const Choice choice = bit_cast<Choice>(packet);
+    const i64 id = call_.id_words == 2 ? i64{choice.last_word} << 32 | u32(choice.id) : choice.id;
+    if (__builtin_expect(!is_choice() || (-1 <= id && id < EXPERTS), true)) return true;
+    return sync.refuse(NO_SUCH_EXPERT, {sync.args.me(), token_, id, EXPERTS});
   }
 
   // Into the arrays of `receiver`, which lie `shift` bytes from this rank's. The choices of a token
   // that does not come are written too, as none.
-  void set_extra(u32 receiver, i64 shift, u32 slot, u32 at, Packet packet, bool comes) const {
-    const auto theirs = [&](auto* array) { return (decltype(array))((char*)array + shift); };
-    if (at < choices_start()) {
-      if (comes) row_of<false>(theirs(inbox_scales), slot, scale_bytes).set(at, packet);
-    } else if (const u32 k = (at - choices_start()) / PACKET; k < top_k) {
-      const Choice choice = bit_cast<Choice>(packet.low);
-      theirs(inbox_ids)[slot * top_k + k] = comes && owns(receiver, choice.id) ? choice.id : -1;
-      theirs(inbox_weights)[slot * top_k + k] = comes ? choice.weight : 0;
-      if (k == 0) theirs(came)[slot] = comes ? slot : -1;
-    }
+  void store(u32 sender, u32 receiver, i64 shift, Packet packet, bool comes) const {
+    const auto theirs = [&](auto* array) { return decltype(array)((char*)array + shift); };
+    const u32 slot = call_.slot(sender, token_), entry = slot * TOP_K + k();
+    if (comes) row(theirs(call_.inbox), theirs(call_.inbox_scales), slot).set(offset(), packet);
+    if (!is_choice()) return;
+    const Choice choice = bit_cast<Choice>(packet);
+    theirs(call_.inbox_ids)[entry] = comes & owns(receiver, choice.id) ? choice.id : -1;
+    theirs(call_.inbox_weights)[entry] = comes ? choice.weight : 0;
+    if (k() == 0) theirs(call_.came)[slot] = comes ? slot : -1;
   }
 
-  void set_went(u32 me, u32 token, u32 destinations) const {
-    FOR_EACH_RANK(r) went[token * RANKS + r] = destinations >> r & 1 ? slot(me, token) : -1;
+ private:
+  struct Choice {
+    i32 id;
+    float weight;
+    i32 last_word, unused;
+  };
+
+  const Dispatch& call_;
+  u32 token_, at_;
+
+  u32 k() const { return (at_ - CHOICES_START) / PACKET; }
+  bool is_choice() const { return k() < TOP_K; }
+
+  // A choice lies past the end of either.
+  bool is_scale() const { return SCALE_BYTES && at_ >= SCALES_START; }
+  u32 offset() const { return is_scale() ? at_ - SCALES_START : at_; }
+  Piece<TOKEN_IS_WHOLE> row(char* rows, char* scales, u32 index) const {
+    return token_row(is_scale() ? scales : rows, index, is_scale() ? SCALE_BYTES : ROW_BYTES);
   }
 };
 
@@ -87,14 +120,17 @@ struct Combine : TokenSizes {
   const i32 *went, *came;
   char *outbox, *out;
 
-  bool went_to(u32 position, u32 token) const { return went[token * RANKS + position] >= 0; }
-  bool came_from(u32 position, u32 token) const { return came[slot(position, token)] >= 0; }
+  // Lane r loads a token's entry for position r, and `positions` makes a bit of each.
+  i32 went_to(u32 token) const {
+    return lane_id() < RANKS && token < tokens ? went[token * RANKS + lane_id()] : -1;
+  }
+  i32 came_from(u32 token) const { return lane_id() < RANKS ? came[slot(lane_id(), token)] : -1; }
+  static u32 positions(i32 entry) { return __ballot_sync(~0u, entry >= 0); }
 
-  // `parts` are zeros where the token did not go.
-  template <bool WHOLE>
-  void set_total(u32 token, u32 at, const Packet (&parts)[RANKS]) const {
+  // Of the `parts` whose positions have a bit.
+  void set_total(u32 token, u32 at, const Packet (&parts)[RANKS], u32 positions) const {
     Sums sums;
-    FOR_EACH_RANK(r) sums.add(parts[r]);
-    sums.store<WHOLE>(out, token, row_bytes, at);
+    FOR_EACH_RANK(r) if (positions >> r & 1) sums.add(parts[r]);
+    sums.store<TOKEN_IS_WHOLE>(out, token, ROW_BYTES, at);
   }
 };

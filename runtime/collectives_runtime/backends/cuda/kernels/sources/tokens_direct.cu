@@ -5,6 +5,7 @@
 // receiver has finished with its last `got`, and a reader that the outbox is written.
 // After: a kernel ends only once each of its blocks has met the same block of every peer, after
 // that block's last access. So later kernels find the whole inbox, and may rewrite the outbox.
+// A combine's blocks have only read, and have stored the sums before they meet, so release nothing.
 // Between the two, a slot has one writer. Which block that is matters to nobody, so ranks may have
 // any numbers of tokens.
 #include "tokens.cuh"
@@ -12,10 +13,11 @@
 // Each rank's buffers are one allocation with one layout, and the call's first result lies in it.
 class PeerBuffers {
  public:
-  PeerBuffers(const Arguments& args, Addresses& shared) : args_(args), shared_(shared) {}
+  PeerBuffers(const Arguments& args, Addresses& shared)
+      : args_(args), shared_(shared), translation_(args) {}
 
-  bool learn(const Sync& sync, Translation translation) const {
-    if (!sync.shake_hands<2>(translation, args_.unshifted, shared_).agreed) return false;
+  bool learn(const Sync& sync) const {
+    if (!sync.shake_hands<2>(translation_, args_.unshifted, shared_).agreed) return false;
     FOR_EACH_RANK(r) if (!shared_.outputs[r]) return sync.refuse(NOT_MAPPED, {r});
     return true;
   }
@@ -26,73 +28,85 @@ class PeerBuffers {
  private:
   const Arguments& args_;
   Addresses& shared_;
+  const Translation translation_;
 };
 
-template <bool WHOLE>
-inline void send_rows(const Dispatch& call, const PeerBuffers& peers, u32 me) {
-  constexpr u32 DEPTH = WHOLE ? 4 : 1;
-  for_each_tile<DEPTH>(call.tokens, call.row_bytes, [&](u32 token, u32 at) {
-    const auto source = row_of<WHOLE>(call.x, token, call.row_bytes);
-    Packet packets[DEPTH];
-    FOR_EACH(k, DEPTH) packets[k] = source.get(at + k * TILE_STRIDE);
-    const u32 goes = call.destinations(token), slot = call.slot(me, token);
-    FOR_EACH_RANK(r) if (goes >> r & 1) {
-      const auto target = row_of<WHOLE>(call.inbox + peers.shift(r), slot, call.row_bytes);
-      FOR_EACH(k, DEPTH) target.set(at + k * TILE_STRIDE, packets[k]);
-    }
-    return true;
-  });
-}
-
+// A warp's first loads are under way during the handshake.
 inline bool send_tokens(const Sync& sync, const Dispatch& call, const PeerBuffers& peers) {
+  constexpr u32 DEPTH = TOKEN_IS_WHOLE ? 4 : 1;
   const u32 me = sync.args.me();
-  bool is_sound = true;
-  if (aligned(call.x, call.row_bytes)) send_rows<true>(call, peers, me);
-  else send_rows<false>(call, peers, me);
-  for_each_tile<1>(call.max_tokens, call.extra_bytes(), [&](u32 token, u32 at) {
-    const Packet packet = call.extra(sync, token, at, is_sound);
-    const u32 goes = call.destinations(token), slot = call.slot(me, token);
-    FOR_EACH_RANK(r) call.set_extra(r, peers.shift(r), slot, at, packet, goes >> r & 1);
-    if (at == 0) call.set_went(me, token, goes);
+  Tile<DEPTH> tile(call.tokens, ROW_BYTES);
+  Packet packets[DEPTH];
+  i32 id;
+  const auto load_row = [&] {
+    id = call.id(tile.row);
+    FOR_EACH(k, DEPTH) packets[k] = token_row(call.x, tile.row).get(tile.at + k * TILE_STRIDE);
     return true;
-  });
+  };
+  // What follows a token's row is sent for every token that there could be.
+  Tile<> rest(call.max_tokens, TOKEN_BYTES - SCALES_START, true);
+  Packet rest_packet;
+  i32 rest_id;
+  const auto place = [&] { return TokenPacket(call, rest.row, SCALES_START + rest.at); };
+  const auto load_rest = [&] {
+    rest_id = call.id(rest.row), rest_packet = place().load();
+    return true;
+  };
+
+  bool has_row = tile.exists() && load_row(), has_rest = rest.exists() && load_rest();
+  if (!peers.learn(sync)) return false;
+  bool is_sound = true;
+#pragma unroll 1
+  for (; has_rest; has_rest = rest.advance() && load_rest()) {
+    const u32 goes = call.destinations(rest.row, rest_id);
+    FOR_EACH_RANK(r) place().store(me, r, peers.shift(r), rest_packet, goes >> r & 1);
+    if (rest.at < TILE_STRIDE) call.set_went(me, rest.row, goes);
+    is_sound &= place().check(sync, rest_packet);
+  }
+#pragma unroll 1
+  for (; has_row; has_row = tile.advance() && load_row()) {
+    const u32 goes = call.destinations(tile.row, id);
+    FOR_EACH_RANK(r) if (goes >> r & 1) {
+      const auto target = token_row(call.inbox + peers.shift(r), call.slot(me, tile.row));
+      FOR_EACH(k, DEPTH) target.set(tile.at + k * TILE_STRIDE, packets[k]);
+    }
+  }
   return !__syncthreads_or(!is_sound);
 }
 
 KERNEL dispatch_tokens(const __grid_constant__ Arguments args,
                        const __grid_constant__ Dispatch call) {
   __shared__ Addresses shared;
-  const Translation translation(args);
-  const Sync sync(args);
   const PeerBuffers peers(args, shared);
-  sync.end(peers.learn(sync, translation) && send_tokens(sync, call, peers) && sync.finish());
+  const Sync sync(args);
+  sync.end(send_tokens(sync, call, peers) && sync.finish());
 }
 
-template <bool WHOLE>
-inline void fetch_results(const Combine& call, const PeerBuffers& peers, u32 me) {
-  constexpr u32 DEPTH = WHOLE ? 8 / RANKS : 1;
-  for_each_tile<DEPTH>(call.tokens, call.row_bytes, [&](u32 token, u32 at) {
-    u32 bytes[RANKS];
-    FOR_EACH_RANK(r) bytes[r] = call.went_to(r, token) ? call.row_bytes : 0;
+// Where a token went is loaded a tile ahead, so that no load waits for another.
+inline bool fetch_results(const Sync& sync, const Combine& call, const PeerBuffers& peers) {
+  constexpr u32 DEPTH = TOKEN_IS_WHOLE ? 8 / RANKS : 1;
+  Tile<DEPTH> next(call.tokens, ROW_BYTES);
+  i32 went = call.went_to(next.row);
+  if (!peers.learn(sync)) return false;
+#pragma unroll 1
+  for (bool has_next = next.exists(); has_next;) {
+    const u32 token = next.row, at = next.at, due = call.positions(went);
     Packet parts[DEPTH][RANKS];
     FOR_EACH_RANK(r) {
-      auto source = row_of<WHOLE>(call.outbox + peers.shift(r), call.slot(me, token), call.row_bytes);
-      source.bytes = bytes[r];
+      auto source = token_row(call.outbox + peers.shift(r), call.slot(sync.args.me(), token));
+      if (!(due >> r & 1)) source.bytes = 0;
       FOR_EACH(k, DEPTH) parts[k][r] = source.get(at + k * TILE_STRIDE);
     }
-    FOR_EACH(k, DEPTH) call.set_total<WHOLE>(token, at + k * TILE_STRIDE, parts[k]);
-    return true;
-  });
+    if ((has_next = next.advance())) went = call.went_to(next.row);
+    FOR_EACH(k, DEPTH) call.set_total(token, at + k * TILE_STRIDE, parts[k], due);
+  }
+  return true;
 }
 
 KERNEL combine_tokens(const __grid_constant__ Arguments args,
                       const __grid_constant__ Combine call) {
   __shared__ Addresses shared;
-  const Translation translation(args);
-  const Sync sync(args);
   const PeerBuffers peers(args, shared);
-  if (!peers.learn(sync, translation)) return sync.end(false);
-  if (aligned(call.out, call.row_bytes)) fetch_results<true>(call, peers, args.me());
-  else fetch_results<false>(call, peers, args.me());
-  sync.end(sync.finish());
+  const Sync sync(args);
+  sync.end(fetch_results(sync, call, peers) && sync.finish<false>());
 }

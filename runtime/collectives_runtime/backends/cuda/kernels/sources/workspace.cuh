@@ -25,7 +25,7 @@ struct Workspace {
   alignas(128) u64 displaced[MAILBOX_BYTES / CHUNK_BYTES][4];
   Packet flagged[MAILBOX_BYTES / PACKET];
   // For the pushes of other calls: see mailbox.cuh.
-  u8 stood_for_empty[2 * MAILBOX_BYTES / PACKET];
+  u8 escaped_bits[2 * MAILBOX_BYTES / PACKET];
   Packet mailbox[2 * MAILBOX_BYTES / PACKET];
   // For the barrier protocols, on arrays that peers have not mapped.
   Packet staging[STAGING_BYTES / PACKET];
@@ -139,4 +139,4 @@ struct Arguments {
 };
 
 // The first word of a mailbox slot that holds no packet. As a float it is an unusual NaN.
-constexpr u32 EMPTY = 0xffe7c01a;
+constexpr u32 EMPTY = 0xffe7c018;
