@@ -17,18 +17,28 @@ cases:
   - {<<: *call, name: recording an eager call, algorithm: [auto, nccl], timing: host, calls: 50,
      rounds: 101}
 
-  - &step
-    name: recording a step
+  # The shapes are those of training-steps.yaml. The GPU bounds the large one.
+  - &large
+    name: recording a large step
     algorithm: [dist-collectives, dist-unrecorded]
     baseline: dist-unrecorded
     parallelism: [ddp, fsdp2]
     dtype: bfloat16
-    layers: 8
-    width: 1024
-    tokens: 2048
+    layers: 4
+    width: 4096
+    tokens: 4096
+    calls: 1
+    warmup: 0
     max_cost: 0.5%
-    seconds: 12
-  - <<: *step
-    name: recording a step through NCCL
+    seconds: 18
+  - &through_nccl
+    <<: *large
+    name: recording a large step through NCCL
     algorithm: [dist-no-kernels, dist-no-kernels-unrecorded]
     baseline: dist-no-kernels-unrecorded
+
+  # The host bounds the small one, so only a very steady host can tell.
+  - <<: [&small {parallelism: ddp, layers: 8, width: 1024, tokens: 2048, calls: 2}, *large]
+    name: recording a small step
+  - <<: [*small, *through_nccl]
+    name: recording a small step through NCCL

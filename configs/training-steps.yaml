@@ -10,7 +10,7 @@ warmup: 0
 
 # The host bounds the small shape, and the GPU the large.
 cases:
-  - {name: small, layers: 8, width: 1024, tokens: 2048, rounds: 15, calls: 3}
+  - {name: small, layers: 8, width: 1024, tokens: 2048, rounds: 21, calls: 3}
   - &large
-    {name: large for 2 ranks, layers: 4, width: 4096, tokens: 4096, rounds: 7, calls: 2, ranks: 2}
+    {name: large for 2 ranks, layers: 4, width: 4096, tokens: 4096, rounds: 9, calls: 2, ranks: 2}
   - {<<: *large, name: large, tokens: 2048, ranks: [4, 8]}

@@ -17,6 +17,9 @@ SLOW = """
     world = cc.init(backend="cuda")
     small, large = (world.xp.ones(size, "float32") for size in (256, 1 << 22))
 
+    for x in small, large:  # or the rank that compiles a kernel is late there, too
+        world.all_reduce(x, out=x, op="max"), world.all_reduce(x, out=x, op="min")
+
     def step(late, seconds=0.02):
         occupy_stream(0.001 + seconds * (world.rank == late))
 

@@ -76,7 +76,7 @@ def on_ranks(given, work):
         *product(ALGORITHMS, [{"hidden": 1096}, {"hidden": 7, "top_k": 35, "max_tokens": 40}]),
         ("token-push", {"hidden": 264, "layout": "expert", "align": 4, "max_tokens": 25}),
         ("token-push", {"hidden": 5, "layout": "expert"}),
-        ("token-push", {"max_tokens": 70}),
+        *product(ALGORITHMS, [{"max_tokens": 300}]),  # so that a block has several runs
         ("token-push@3x96", {}),  # a warp for each token
     ],
     ids=str,

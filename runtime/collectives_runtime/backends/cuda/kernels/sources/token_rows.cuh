@@ -5,42 +5,37 @@
 // A tile is DEPTH packets for each lane of a warp, this far apart, and lies within one row.
 constexpr u32 TILE_STRIDE = WARP * PACKET;
 
-// A lane's place in the tiles that its warp takes. A block has one run of them, so that it touches
-// few pages: otherwise each multiprocessor misses its TLB for every one. ONCE promises that there is
-// a warp for each tile. They are then dealt out in turn, which takes fewer instructions.
+// A lane's place in the tiles that its warp takes. Blocks take turns, a run of tiles at a time. Runs
+// of one tile, or of a block's whole share, took up to a fifth longer over gigabytes.
+// ONCE promises a warp for each tile. Runs of one then save instructions.
 template <u32 DEPTH = 1, bool ONCE = false>
 class Tile {
  public:
   u32 row, at;  // the offset of the lane's first packet
 
   // The first. `backwards` begins with the warps that would otherwise be the last to get one.
-  Tile(u32 rows, u32 row_bytes, bool backwards = false) : per_row_((row_bytes + BYTES - 1) / BYTES) {
-    const u32 count = rows * per_row_, each = count / gridDim.x, longer = count % gridDim.x;
-    const u32 begin = blockIdx.x * each + least(blockIdx.x, longer);
-    const u32 warp = backwards ? warps() - 1 - threadIdx.x / WARP : threadIdx.x / WARP;
-    end_ = ONCE ? count : begin + each + (blockIdx.x < longer);
-    go_to(ONCE ? warp * gridDim.x + blockIdx.x : begin + warp);
+  Tile(u32 rows, u32 row_bytes, bool backwards = false)
+      : per_row_((row_bytes + BYTES - 1) / BYTES), count_(rows * per_row_),
+        run_(ONCE || !count_ ? 1 : least((count_ - 1) / gridDim.x + 1, LONGEST_RUN)) {
+    go_to(backwards ? blockDim.x / WARP - 1 - threadIdx.x / WARP : threadIdx.x / WARP);
   }
 
-  bool exists() const { return index_ < end_; }
+  bool exists() const { return index_ < count_; }
 
   // Gives whether there is one.
-  bool advance() {
-    if (ONCE || index_ + warps() >= end_) return false;
-    return go_to(index_ + warps()), true;
-  }
+  bool advance() { return !ONCE && (go_to(in_block_ + blockDim.x / WARP), exists()); }
 
   // If the rows lay one after another, each padded to whole tiles.
   u32 offset() const { return index_ * BYTES + lane_id() * PACKET; }
 
  private:
-  static constexpr u32 BYTES = DEPTH * TILE_STRIDE;
-  u32 per_row_, index_, end_;
+  static constexpr u32 BYTES = DEPTH * TILE_STRIDE, LONGEST_RUN = 128;
+  u32 per_row_, count_, run_, in_block_, index_;
 
-  static u32 warps() { return blockDim.x / WARP; }
-
-  void go_to(u32 index) {
-    index_ = index, row = index / per_row_, at = index % per_row_ * BYTES + lane_id() * PACKET;
+  void go_to(u32 in_block) {
+    in_block_ = in_block;
+    index_ = (in_block / run_ * gridDim.x + blockIdx.x) * run_ + in_block % run_;
+    row = index_ / per_row_, at = index_ % per_row_ * BYTES + lane_id() * PACKET;
   }
 };
 
