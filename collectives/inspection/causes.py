@@ -14,12 +14,9 @@ import numpy as np
 from collectives_runtime.faults.record_layout import RECENT
 
 from .records import JobRecords, RankRecord
-from .waits import Split, by_value
+from .waits import HICCUP_SECONDS, Split, by_value
 
 Ranks = frozenset[int]
-
-#: So much of the one longest delay is let pass, as ranks start unevenly and hosts hiccup.
-HICCUP_SECONDS = 0.5
 
 
 def trace_causes(job: JobRecords, split: Split) -> None:

@@ -5,10 +5,10 @@ from functools import cached_property
 
 import numpy as np
 
-from .causes import HICCUP_SECONDS, trace_causes
+from .causes import trace_causes
 from .records import JobRecords, RankRecord, Site
 from .standstill import LastCall, Standstill, find_standstill, last_call
-from .waits import Matches, Split, by_value, split_times
+from .waits import HICCUP_SECONDS, Matches, Split, by_value, split_times
 
 #: A rank stands out at a line if it delays the others twice as much as any other does, and several
 #: ranks if each does four times as much.
@@ -108,8 +108,9 @@ def _line(split: Split, sites: np.ndarray, seconds: float) -> LineTimes:
     )
     line = split.lines[sites[0]]
     caused, relayed = split.caused[line], split.relayed[line]
-    order = np.argsort(-caused, kind="stable")
-    falling = np.append(caused[order], 0)
+    lasting = (caused - split.starting[line]).clip(0)
+    order = np.argsort(-lasting, kind="stable")
+    falling = np.append(lasting[order], 0)
     # That others had an excuse is no reason for one to stand out, unless it is their excuse.
     rivals = slice(2 if relayed[order[0]] > falling[0] / 2 else 1, None)
     falling[rivals] = np.maximum(falling[rivals], split.excused[line].max())

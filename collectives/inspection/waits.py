@@ -14,6 +14,9 @@ import numpy as np
 
 from .records import JobRecords, Site
 
+#: So much of the one longest delay is let pass, as ranks start unevenly and hosts hiccup.
+HICCUP_SECONDS = 0.5
+
 
 @dataclass
 class Split:
@@ -30,6 +33,8 @@ class Split:
     #: By line and rank: the waits there that are charged to that rank, and the longest known.
     caused: np.ndarray
     longest_caused: np.ndarray
+    #: The part of `caused` that is a hiccup in the line's first call.
+    starting: np.ndarray
     #: The part of `caused` that came by way of other ranks.
     relayed: np.ndarray
     #: What was taken off a rank that was itself held up, and is charged to nobody.
@@ -47,6 +52,7 @@ class Matches:
     places: np.ndarray
     seconds: np.ndarray
     is_sample: np.ndarray
+    is_first: np.ndarray
     #: Each call's first entry and number of them; and each entry's call.
     starts: np.ndarray
     counts: np.ndarray
@@ -70,7 +76,7 @@ def split_times(job: JobRecords) -> tuple[Split, Matches]:
     numbers = dict[tuple[str, str], int]()
     lines = np.array([numbers.setdefault((s.source, s.collective), len(numbers)) for s in sites])
     totals = column("calls"), column("bytes"), column("ns") / 1e9, np.zeros(len(sites))
-    split = Split(sites, ranks, lines, *totals, *np.zeros((4, len(numbers), job.size)))
+    split = Split(sites, ranks, lines, *totals, *np.zeros((5, len(numbers), job.size)))
     matches = _match(job, sites)
     _charge_known_calls(split, matches)
     _charge_older_calls(split, matches, column("parts"))
@@ -90,8 +96,9 @@ def _match(job: JobRecords, sites: list[Site]) -> Matches:
         ids, at = np.unique(ids, return_index=True)
         ids, at = ids[ids > 0], at[ids > 0]
         places = np.where(at < len(record.recent), at, -1)
-        is_sample = np.isin(ids, samples["id"]) & ~np.isin(ids, firsts["id"])
-        columns.append((ids, site[at] + first_site, places, ns[at] / 1e9, is_sample))
+        is_first = np.isin(ids, firsts["id"])
+        is_sample = np.isin(ids, samples["id"]) & ~is_first
+        columns.append((ids, site[at] + first_site, places, ns[at] / 1e9, is_sample, is_first))
         first_site += len(record.sites)
     ids, *entries = map(np.concatenate, zip(*columns, strict=True))
     order = np.argsort(ids, kind="stable")
@@ -100,10 +107,10 @@ def _match(job: JobRecords, sites: list[Site]) -> Matches:
     expected = np.array([present[site.members] for site in sites])
     is_whole = counts == expected[entries[0][order[starts]]]
     order, counts = order[np.repeat(is_whole, counts)], counts[is_whole]
-    site, places, seconds, is_sample = (column[order] for column in entries)
+    site, places, seconds, is_sample, is_first = (column[order] for column in entries)
     starts, calls = np.cumsum(counts) - counts, np.repeat(np.arange(len(counts)), counts)
     transfers = np.minimum.reduceat(seconds, starts) if len(starts) else seconds
-    return Matches(site, places, seconds, is_sample, starts, counts, calls, transfers)
+    return Matches(site, places, seconds, is_sample, is_first, starts, counts, calls, transfers)
 
 
 def _charge_known_calls(split: Split, matches: Matches) -> None:
@@ -114,6 +121,7 @@ def _charge_known_calls(split: Split, matches: Matches) -> None:
     charged = split.lines[matches.sites] * split.caused.shape[1] + last[matches.calls]
     np.add.at(split.caused.reshape(-1), charged, waits)
     np.maximum.at(split.longest_caused.reshape(-1), charged, waits)
+    np.add.at(split.starting.reshape(-1), charged, waits.clip(0, HICCUP_SECONDS) * matches.is_first)
 
 
 def _charge_older_calls(split: Split, matches: Matches, parts: np.ndarray) -> None:

@@ -62,6 +62,15 @@ def test_an_uneven_start_makes_no_culprit_in_a_pipeline(tmp_path, size, last):
     assert culprits(job, tmp_path) == set()
 
 
+@pytest.mark.parametrize("size", [2, 5])
+def test_a_rank_that_starts_late_does_not_hide_a_slow_one(tmp_path, size):
+    (job := MadeUpJob(size)).work(0.4 * np.equal(range(size), 0))
+    for _ in range(10):
+        job.work(0.02 * speeds(size, 1))
+        job.meet("world", range(size))
+    assert culprits(job, tmp_path) == {1}
+
+
 @pytest.mark.parametrize(("size", "width"), [(4, 2), (6, 3), (12, 2), (12, 3)])
 def test_work_that_varies_by_chance_makes_no_culprit(tmp_path, size, width):
     grid(job := MadeUpJob(size, jitter=0.3), speeds(size), 60, width)
