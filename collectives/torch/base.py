@@ -15,6 +15,7 @@ from collectives_runtime.errors import CollectiveTimeout
 from collectives_runtime.groups.plan_cache import CallKey
 
 from .batches import Batches
+from .graph_breaks import keep_dynamo_out_of
 from .operands import LastSteps, Tensors
 from .signals import deferring_handlers
 from .tags import TaggedGroups
@@ -27,6 +28,7 @@ _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter
 class Base:
     def __init__(self, groups: Sequence[Group], *, is_borrowed: bool) -> None:
         """One group for each kind of device, with that of the GPUs first."""
+        keep_dynamo_out_of(type(self), TorchWork)
         self.groups, self._is_borrowed = groups, is_borrowed
         self._rank, self._size = groups[0].rank, groups[0].size
         sides = [(GroupForTorch(g), _completer_for(g)) for g in groups]

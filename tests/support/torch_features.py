@@ -301,6 +301,25 @@ def distributed_checkpoints():
 
 
 @feature
+def calls_that_break_a_compiled_graph():
+    def step(x):
+        y, pieces = x + 0, [own(2) for _ in range(SIZE)]
+        dist.all_reduce(y, async_op=True).wait()
+        dist.broadcast(y, 0, async_op=True).get_future().wait()
+        dist.barrier()
+        dist.all_gather(pieces, x, async_op=True).wait()
+        sent = dist.isend(y, NEXT)
+        dist.recv(z := torch.empty_like(y), PREVIOUS)
+        sent.wait()
+        ring = dist.P2POp(dist.isend, z, NEXT), dist.P2POp(dist.irecv, y, PREVIOUS)
+        for work in dist.batch_isend_irecv(list(ring)):
+            work.wait()
+        return y + sum(pieces)
+
+    assert torch.compile(step, backend="eager")(own(2)).tolist() == [2 * TOTAL] * 2
+
+
+@feature
 def functional_collectives_under_inductor():
     def step(x):
         world = dist.group.WORLD
