@@ -4,6 +4,7 @@ import sys
 import threading
 
 from collectives_runtime.faults.callers import user_frame
+from tests.support.jobs import run_job
 
 
 def in_module(name, source, **names):
@@ -24,3 +25,21 @@ def test_a_thread_of_a_library_works_for_the_main_one():
     (thread := threading.Thread(target=work)).start()
     thread.join()
     assert found == [sys._getframe()]
+
+
+def test_in_a_forked_child_the_main_thread_is_the_one_that_forked():
+    script = """
+        import os, threading
+        from tests.runtime.faults.test_callers import *
+
+        def fork():
+            if not (child := os.fork()):
+                test_a_thread_of_a_library_works_for_the_main_one()
+                print("found", flush=True)
+                os._exit(0)
+            os.waitpid(child, 0)
+
+        (thread := threading.Thread(target=fork)).start()
+        thread.join()
+    """
+    assert "found" in run_job(script, 1, launcher="bare").check().stdout

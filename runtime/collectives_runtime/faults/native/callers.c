@@ -3,7 +3,7 @@
 #include <pthread.h>
 
 static PyObject *name_key;
-// NULL until that thread has run, and in a forked child.
+// NULL until that thread has run.
 static PyThreadState *main_thread;
 
 static int note_main_thread(void *Py_UNUSED(nothing)) {
@@ -11,7 +11,7 @@ static int note_main_thread(void *Py_UNUSED(nothing)) {
   return 0;
 }
 
-static void forget_main_thread(void) { main_thread = NULL; }
+static void note_forking_thread(void) { main_thread = PyGILState_GetThisThreadState(); }
 
 static int is_in_library(PyFrameObject *frame, PyObject *is_library) {
   PyObject *globals = PyFrame_GetGlobals(frame), *name = PyDict_GetItem(globals, name_key);
@@ -39,7 +39,8 @@ static PyObject *user_frame(PyObject *is_library, PyObject *const *Py_UNUSED(dep
     found = outside_libraries(PyThreadState_GetFrame(main_thread), is_library);
     if (collected) PyGC_Enable();
   }
-  if (!found && !PyErr_Occurred()) return (PyObject *)own;
+  if (!found && !PyErr_Occurred())
+    return (PyObject *)own ?: PyErr_Format(PyExc_ValueError, "no Python code has called");
   Py_XDECREF(own);
   return (PyObject *)found;
 }
@@ -48,6 +49,6 @@ PyObject *frame_finder(PyObject *Py_UNUSED(module), PyObject *is_library) {
   static PyMethodDef definition = {"user_frame", (PyCFunction)(void *)user_frame, METH_FASTCALL, 0};
   if (!(name_key = PyUnicode_InternFromString("__name__"))) return NULL;
   Py_AddPendingCall(note_main_thread, NULL);
-  pthread_atfork(NULL, NULL, forget_main_thread);
+  pthread_atfork(NULL, NULL, note_forking_thread);
   return PyCFunction_New(&definition, is_library);
 }
