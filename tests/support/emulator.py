@@ -25,9 +25,7 @@ from collectives_runtime.backends.cuda.kernels.launches import (
 )
 from collectives_runtime.backends.cuda.kernels.ragged import RaggedThunk, ragged_variant
 from collectives_runtime.backends.cuda.kernels.thunks import KernelThunk, ListThunk
-from collectives_runtime.backends.cuda.kernels.tokens import (
-    TokenThunk,
-)
+from collectives_runtime.backends.cuda.kernels.tokens import TokenThunk
 from collectives_runtime.bootstrap.threads import Cluster
 from collectives_runtime.execution.address_computation import AddressComputationThunk, pairings_of
 from collectives_runtime.execution.plan import Plan

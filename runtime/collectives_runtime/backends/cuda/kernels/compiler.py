@@ -30,7 +30,7 @@ class TokenShape(NamedTuple):
     experts_per_rank: int
     row_bytes: int
     scale_bytes: int
-    #: Whether the rows and scales of all its arrays are whole, aligned packets.
+    #: Whether its rows are whole packets, and all its arrays are aligned.
     is_whole: bool
     #: Whether the grid has a thread for each packet that could be pushed.
     sweeps_once: bool

@@ -63,7 +63,7 @@ class TokenThunk(Thunk):
             return ListThunk(load(variant, name, arguments, table), [table], routing.counts, memory)
 
         self._kernel = kernel
-        self._is_whole = not any(nbytes % PACKET for nbytes in routing.row_bytes)
+        self._is_whole = routing.row_bytes[0] % PACKET == 0
         self.native = native.for_tokens(
             kernel(self._is_whole).native,
             ctypes.addressof(table) + abi.TokenSizes.tokens.offset,

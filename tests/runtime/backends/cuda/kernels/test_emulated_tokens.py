@@ -17,6 +17,7 @@ from collectives_runtime.groups import planner
 from collectives_runtime.memory.host import HostKernels
 from tests.support.emulator import EmulatedGroup, EmulatedLaunch, load
 from tests.support.experts import ROUTINGS, Layer, options
+from tests.support.gpu import RESERVED_WORDS
 
 ALGORITHMS = ["token-push", "token-direct"]
 #: Or each rank would compile every kernel.
@@ -94,6 +95,16 @@ def test_random_routings_match_plain_loops(emulate, algorithm, changes):
     assert not any(status.fault for status in gpus.statuses)
 
 
+def test_rows_may_hold_the_words_that_the_mailbox_reserves(emulate):
+    emulate("token-push")
+    layers = [Layer(3, options(3), seed, "sparse", [9] * 3) for seed in range(3)]
+    for seed, (x, *_) in enumerate(inputs for layer in layers for inputs in layer.inputs):
+        words = x.view(np.uint32)
+        words[...] = np.random.default_rng(seed).choice(RESERVED_WORDS, words.shape)
+    wrong = on_ranks(options(3), lambda world, moe: [each.wrong_on(world, moe) for each in layers])
+    assert wrong == [[set()] * 3] * 3
+
+
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
 def test_one_launch_serves_every_number_of_tokens(emulate, algorithm):
     """Also where `x` and `out` have gaps, so that other arrays stand in for them."""
@@ -160,12 +171,16 @@ def test_a_slow_rank_s_got_outlasts_the_others_next_dispatch(emulate, algorithm)
 
 
 @pytest.mark.parametrize("algorithm", ALGORITHMS)
-@pytest.mark.parametrize("expert", [-2, 9, 2**32])
+@pytest.mark.parametrize("expert", [-2, 9, 2**32 + 4])
 def test_an_id_out_of_range_names_its_token(emulate, algorithm, expert):
     gpus, layer = emulate(algorithm, timeout=0.02), Layer(3, options(3), 0, tokens=[9] * 3)
     layer.inputs[1][1][5, 2] = expert
     gpus.statuses[1].timeout_ns *= 1000
-    on_ranks(options(3), lambda world, moe: moe.dispatch(*layer.inputs[world.rank]))
+
+    def arrived_as(world, moe):
+        return moe.dispatch(*layer.inputs[world.rank]).expert_ids[9 + 5, 2]
+
+    assert on_ranks(options(3), arrived_as)[1] == -1
     status = gpus.statuses[1]
     assert (status.fault, *status.refused) == (abi.NO_SUCH_EXPERT, 1, 5, expert, 9)
 

@@ -133,8 +133,9 @@ class Sync {
 
   // For the barrier protocols: every block waits for every rank's header, and learns where the
   // first ARRAYS of its input and output are. A header follows the end of the sender's earlier
-  // kernels, and is acquired, so all that they wrote is visible with it. Nor does any earlier call
-  // still use a rank's staging area or flags.
+  // kernels, and is acquired, so all that they wrote is visible with it. It needs no fence even
+  // after an early launch, since all that a peer then reads lies in the sender's own memory, as in
+  // lock.cuh. Nor does any earlier call still use a rank's staging area or flags.
   template <u32 ARRAYS>
   Handshake shake_hands(Translation translation, Arrays own, Addresses& addresses) const {
     const u32 peer = threadIdx.x % RANKS, array = threadIdx.x / RANKS;

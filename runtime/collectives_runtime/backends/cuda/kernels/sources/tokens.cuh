@@ -13,8 +13,10 @@ constexpr u32 SCALES_START = in_whole_packets(ROW_BYTES);
 constexpr u32 CHOICES_START = SCALES_START + in_whole_packets(SCALE_BYTES);
 constexpr u32 TOKEN_BYTES = CHOICES_START + TOP_K * PACKET;
 
-inline Piece<TOKEN_IS_WHOLE> token_row(char* array, u32 row, u32 bytes = ROW_BYTES) {
-  return row_of<TOKEN_IS_WHOLE>(array, row, bytes);
+inline auto token_row(char* array, u32 row) { return row_of<TOKEN_IS_WHOLE>(array, row, ROW_BYTES); }
+
+inline auto token_scales(char* array, u32 row) {
+  return row_of<TOKEN_IS_WHOLE && SCALE_BYTES % PACKET == 0>(array, row, SCALE_BYTES);
 }
 
 inline bool owns(u32 position, i32 id) {
@@ -38,7 +40,7 @@ struct Dispatch : TokenSizes {
   i32 *went, *came;
   char *inbox, *inbox_scales;
 
-  // Its lower word, or -1 past the end. That is enough to route by, since a wrong id fails the call.
+  // Its lower word, or -1 past the end. A wrong id may so send its row, but arrives as none.
   i32 id(u32 token, u32 k = lane_id()) const {
     return token < tokens && k < TOP_K ? ids[(token * TOP_K + k) * id_words] : -1;
   }
@@ -67,17 +69,19 @@ class TokenPacket {
 
   Packet load() const {
     if (token_ >= call_.tokens) return {};
-    if (!is_choice()) return row(call_.x, call_.scales, token_).get(offset());
+    if (is_scale()) return token_scales(call_.scales, token_).get(at_ - SCALES_START);
+    if (!is_choice()) return token_row(call_.x, token_).get(at_);
     const u32 entry = token_ * TOP_K + k();
-    const i32* id = call_.ids + entry * call_.id_words;
-    return bit_cast<Packet>(Choice{id[0], call_.weights[entry], id[call_.id_words - 1]});
+    const i32* words = call_.ids + entry * call_.id_words;
+    const i32 low = words[0], last = words[call_.id_words - 1];
+    const i64 given = call_.id_words == 2 ? i64{last} << 32 | u32(low) : low;
+    return bit_cast<Packet>(Choice{given == low ? low : -1, call_.weights[entry], given});
   }
 
-  // An id that is out of range fails the call. It belongs to no rank, or counts as its lower word.
+  // An id that is out of range fails the call, and belongs to no rank.
   bool check(const Sync& sync, Packet packet) const {
     constexpr i64 EXPERTS = RANKS * TOKEN_EXPERTS_PER_RANK;
-    const Choice choice = bit_cast<Choice>(packet);
-    const i64 id = call_.id_words == 2 ? i64{choice.last_word} << 32 | u32(choice.id) : choice.id;
+    const i64 id = bit_cast<Choice>(packet).given;
     if (__builtin_expect(!is_choice() || (-1 <= id && id < EXPERTS), true)) return true;
     return sync.refuse(NO_SUCH_EXPERT, {sync.args.me(), token_, id, EXPERTS});
   }
@@ -87,7 +91,10 @@ class TokenPacket {
   void store(u32 sender, u32 receiver, i64 shift, Packet packet, bool comes) const {
     const auto theirs = [&](auto* array) { return decltype(array)((char*)array + shift); };
     const u32 slot = call_.slot(sender, token_), entry = slot * TOP_K + k();
-    if (comes) row(theirs(call_.inbox), theirs(call_.inbox_scales), slot).set(offset(), packet);
+    if (comes) token_row(theirs(call_.inbox), slot).set(at_, packet);
+    if (comes && is_scale()) {
+      token_scales(theirs(call_.inbox_scales), slot).set(at_ - SCALES_START, packet);
+    }
     if (!is_choice()) return;
     const Choice choice = bit_cast<Choice>(packet);
     theirs(call_.inbox_ids)[entry] = comes & owns(receiver, choice.id) ? choice.id : -1;
@@ -99,7 +106,7 @@ class TokenPacket {
   struct Choice {
     i32 id;
     float weight;
-    i32 last_word, unused;
+    i64 given;
   };
 
   const Dispatch& call_;
@@ -107,13 +114,7 @@ class TokenPacket {
 
   u32 k() const { return (at_ - CHOICES_START) / PACKET; }
   bool is_choice() const { return k() < TOP_K; }
-
-  // A choice lies past the end of either.
-  bool is_scale() const { return SCALE_BYTES && at_ >= SCALES_START; }
-  u32 offset() const { return is_scale() ? at_ - SCALES_START : at_; }
-  Piece<TOKEN_IS_WHOLE> row(char* rows, char* scales, u32 index) const {
-    return token_row(is_scale() ? scales : rows, index, is_scale() ? SCALE_BYTES : ROW_BYTES);
-  }
+  bool is_scale() const { return at_ - SCALES_START < SCALE_BYTES; }
 };
 
 struct Combine : TokenSizes {

@@ -82,7 +82,6 @@ inline u32 __ballot_sync(u32, bool vote) {
   return meet(block->warps[threadIdx.x / 32], 0, u32{vote} << threadIdx.x % 32, 0);
 }
 inline u32 __reduce_or_sync(u32, u32 bits) { return meet(block->warps[threadIdx.x / 32], 0, bits, 0); }
-inline bool __any_sync(u32 mask, bool vote) { return __ballot_sync(mask, vote); }
 inline bool __all_sync(u32 mask, bool vote) { return !__ballot_sync(mask, !vote); }
 
 inline bool __syncthreads_or(bool vote) { return meet(block->all, 0, vote, 0); }
