@@ -28,8 +28,9 @@ SLOW = """
         step(0); world.all_reduce(large, out=large, op="max")  # two-shot
         step(1, 0.12); world.all_reduce(large, out=large, op="max")  # outlasts the stream's wait
         step(1); world.all_reduce(large, out=large, algorithm="nccl", op="max")  # nccl
-        step(-1); world.all_reduce(small, out=small, op="min")  # balanced
+        # Right before a late rank's work, a message would make the two a pipeline.
         step(0); world.recv(small, 0) if world.rank else world.send(small, 1)  # message
+        step(-1); world.all_reduce(small, out=small, op="min")  # balanced
 
     def replayed():
         step(0); world.all_reduce(small, out=small, op="max")  # replayed one-shot
