@@ -21,9 +21,12 @@ inline void copy_piece(u32 begin, u32 end, Get get, Set set) {
 
 // Fills offsets [begin, end) of every received piece. fetch(r, at) reads position r's.
 template <bool WHOLE, class Fetch>
-inline void collect(const Arguments& args, char* output, u32 begin, u32 end, Fetch fetch) {
+inline void collect(const Arguments& args, char* input, char* output, u32 begin, u32 end,
+                    Fetch fetch) {
   if (const i32 r = args.only_source; r >= 0) {
     const auto target = args.received<WHOLE, true>(output, r);
+    // A root that broadcasts in place would hold up the others.
+    if (r == args.me() && target.base == input + args.peers[r].source_start) return;
     return copy_piece(
         begin, end, [&](u32 at) { return fetch(r, at); },
         [&](u32 at, Packet packet) { target.set(at, packet); });
@@ -41,7 +44,7 @@ inline void collect(const Arguments& args, char* output, u32 begin, u32 end, Fet
 template <bool WHOLE>
 inline bool run_direct(const Sync& sync, const Addresses& arrays, char* output) {
   const Arguments& args = sync.args;
-  collect<WHOLE>(args, output, 0, args.span, [&](u32 r, u32 at) {
+  collect<WHOLE>(args, arrays.inputs[args.me()], output, 0, args.span, [&](u32 r, u32 at) {
     const Peer& peer = args.peers[r];
     return Piece<WHOLE>{arrays.inputs[r] + peer.source_start, peer.receive_bytes}.get(at);
   });
@@ -80,7 +83,7 @@ inline bool run_staged(const Sync& sync, char* input, char* output) {
       }
     }
     if (!sync.barrier(round + 1)) return false;
-    collect<WHOLE>(args, output, begin, end, [&](u32 r, u32 at) {
+    collect<WHOLE>(args, input, output, begin, end, [&](u32 r, u32 at) {
       char* base = r == me ? input + args.peers[r].source_start : staged(r, me);
       return Piece<WHOLE>{base, args.peers[r].receive_bytes}.get(at);
     });

@@ -16,25 +16,28 @@ class Tile {
   // The first. `backwards` begins with the warps that would otherwise be the last to get one.
   Tile(u32 rows, u32 row_bytes, bool backwards = false)
       : per_row_((row_bytes + BYTES - 1) / BYTES), count_(rows * per_row_),
-        run_(ONCE || !count_ ? 1 : least((count_ - 1) / gridDim.x + 1, LONGEST_RUN)) {
-    go_to(backwards ? blockDim.x / WARP - 1 - threadIdx.x / WARP : threadIdx.x / WARP);
+        run_(ONCE ? 1 : least((count_ + gridDim.x - 1) / gridDim.x, LONGEST_RUN)),
+        run_end_((blockIdx.x + 1) * run_) {
+    const u32 warp = backwards ? blockDim.x / WARP - 1 - threadIdx.x / WARP : threadIdx.x / WARP;
+    go_to(ONCE ? warp * gridDim.x + blockIdx.x : blockIdx.x * run_ + warp);
   }
 
   bool exists() const { return index_ < count_; }
 
   // Gives whether there is one.
-  bool advance() { return !ONCE && (go_to(in_block_ + blockDim.x / WARP), exists()); }
+  bool advance() { return !ONCE && (go_to(index_ + blockDim.x / WARP), exists()); }
 
   // If the rows lay one after another, each padded to whole tiles.
   u32 offset() const { return index_ * BYTES + lane_id() * PACKET; }
 
  private:
   static constexpr u32 BYTES = DEPTH * TILE_STRIDE, LONGEST_RUN = 128;
-  u32 per_row_, count_, run_, in_block_, index_;
+  u32 per_row_, count_, run_, run_end_, index_;
 
-  void go_to(u32 in_block) {
-    in_block_ = in_block;
-    index_ = (in_block / run_ * gridDim.x + blockIdx.x) * run_ + in_block % run_;
+  // A run that is shorter than the block's warps is its only one, so no step passes over two.
+  void go_to(u32 index) {
+    if (!ONCE && index >= run_end_) index += (gridDim.x - 1) * run_, run_end_ += gridDim.x * run_;
+    index_ = index;
     row = index_ / per_row_, at = index_ % per_row_ * BYTES + lane_id() * PACKET;
   }
 };
