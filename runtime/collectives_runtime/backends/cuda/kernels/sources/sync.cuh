@@ -181,7 +181,7 @@ class Sync {
   }
 
   // A kernel's only barrier, after which it does nothing. Its end stands for the second sync. A
-  // block that has only read the peers' memory, and has stored what it read, has nothing to release.
+  // block that has only read the peers' memory, and has stored what it read, releases nothing.
   template <bool RELEASES = true>
   bool finish() const {
     return meet<RELEASES>(1, true);

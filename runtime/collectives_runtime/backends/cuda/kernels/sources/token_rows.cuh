@@ -5,8 +5,8 @@
 // A tile is DEPTH packets for each lane of a warp, this far apart, and lies within one row.
 constexpr u32 TILE_STRIDE = WARP * PACKET;
 
-// A lane's place in the tiles that its warp takes. Blocks take turns, a run of tiles at a time. Runs
-// of one tile, or of a block's whole share, took up to a fifth longer over gigabytes.
+// A lane's place in the tiles that its warp takes. Blocks take turns, a run of tiles at a time:
+// over gigabytes, runs of one tile or of a block's whole share are up to a fifth slower.
 // ONCE promises a warp for each tile. Runs of one then save instructions.
 template <u32 DEPTH = 1, bool ONCE = false>
 class Tile {
