@@ -10,12 +10,12 @@ from collectives_runtime.ops.experts import check_combine, check_experts
 SHARED = Topology(link="shared", ranks_per_gpu=4)
 
 
-def dimensions(topology, max_tokens, tokens=0, top_k=2, algorithm="auto"):
+def dimensions(topology, max_tokens, tokens=0, top_k=2, algorithm="auto", size=4):
     sizes = {"num_experts": 8, "top_k": top_k, "max_tokens": max_tokens, "hidden": 7168, "align": 1}
     experts = check_experts(
-        **sizes, dtype="bfloat16", layout="rank", algorithm=algorithm, group_size=4, number=1
+        **sizes, dtype="bfloat16", layout="rank", algorithm=algorithm, group_size=size, number=1
     )
-    (found,) = parts_on_gpus(check_combine(experts, tokens), (0, 1, 2, 3), topology)
+    (found,) = parts_on_gpus(check_combine(experts, tokens), tuple(range(size)), topology)
     return found
 
 
@@ -47,5 +47,8 @@ def test_tokens_that_reach_fewer_ranks_are_pushed_for_longer(top_k, algorithm):
 
 def test_a_push_takes_no_more_than_the_mailbox_holds():
     assert dimensions(SHARED, 129, top_k=1).algorithm == "token-direct"
+    # Between two ranks so few tokens cross that nothing else stops a push.
+    of_two = [dimensions(SHARED, most, top_k=1, size=2).algorithm for most in (256, 257)]
+    assert of_two == ["token-push", "token-direct"]
     with pytest.raises(ArgumentError, match="up to 7 MiB"):
         dimensions(SHARED, 129, algorithm="token-push")
