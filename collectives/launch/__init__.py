@@ -11,7 +11,7 @@ from functools import partial
 from collectives.launch import mpirun, rank, torchrun
 from collectives.launch.mpirun import JobCommand
 from collectives.launch.mps import shared_gpus
-from collectives.launch.processes import deferred_signals, supervise
+from collectives.launch.processes import deferred_signals, job_folder, supervise
 from collectives_runtime.bootstrap.launchers import launcher_name, launcher_size
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.faults.record import LAUNCH_VARIABLE
@@ -27,8 +27,9 @@ def prepared_job(
 
     With `gpus`, ranks that outnumber the GPUs can share them until the block ends.
     """
-    job = LAUNCHERS[launcher](ranks, [sys.executable, *arguments])
     with ExitStack() as stack:
+        folder = stack.enter_context(job_folder())
+        job = LAUNCHERS[launcher](ranks, [sys.executable, *arguments], folder)
         if gpus:
             job.environment.update(stack.enter_context(shared_gpus(ranks)))
         yield job

@@ -31,13 +31,16 @@ _MORE_RANKS_THAN_CORES = {
     "OMPI_MCA_mpi_yield_when_idle": "1",
     "MPIR_CVAR_ENABLE_HEAVY_YIELD": "1",
 }
+# Where Open MPI 4 and 5 put the ranks' shared memory. 5 reads both.
+_SEGMENT_FOLDER = ("OMPI_MCA_btl_vader_backing_directory", "OMPI_MCA_btl_sm_backing_directory")
 # Open MPI starts no job without ssh, though on one host it never runs it.
 _NO_SSH = {"OMPI_MCA_plm_rsh_agent": "/bin/false", "PRTE_MCA_plm_ssh_agent": "/bin/false"}
 # Open MPI gives each rank a terminal even when the job's output goes to a file.
 _NO_TERMINAL = {"TERM": "dumb", "TTY_COMPATIBLE": "0"}
 # A launcher that sees these starts ranks through the scheduler, and no more than it has tasks.
-# They are hidden from it, and given back to the ranks.
 _SCHEDULERS = ("SLURM_", "PBS_", "LSB_", "LSF_", "SGE_", "PE_HOSTFILE")
+# Hidden from the launcher, and given back to the ranks.
+_FOR_RANKS = (*_SCHEDULERS, "TMPDIR")
 # srun sets these for an MPI program in its own step. They would mislead both launcher and ranks.
 _OUTER_STEP = re.compile(r"PMI_|PMIX_(?!MCA_|INSTALL_)|(I_MPI_)?HYDRA_(BOOTSTRAP|LAUNCHER_EXTRA)")
 
@@ -69,17 +72,22 @@ def find_launcher() -> str:
     raise CollectiveError(f"found neither mpiexec nor mpirun; {how_to_get_mpi()}")
 
 
-def describe_job(ranks: int, python_command: Sequence[str]) -> JobCommand:
-    """Return the job that runs a Python command on `ranks` ranks. The user's variables win."""
+def describe_job(ranks: int, python_command: Sequence[str], folder: str) -> JobCommand:
+    """Return the job that runs a Python command on `ranks` ranks. The user's variables win.
+
+    Open MPI's files go in `folder`. It names them after its launcher's process id and leaves them
+    if that is killed, and a later launcher with the same id would refuse to start.
+    """
     defaults = _ONE_HOST | (_MORE_RANKS_THAN_CORES if ranks > len(os.sched_getaffinity(0)) else {})
     defaults |= {} if shutil.which("ssh") else _NO_SSH
+    defaults |= {} if os.environ.keys() & _SEGMENT_FOLDER else {_SEGMENT_FOLDER[0]: folder}
     environment = {name: value for name, value in defaults.items() if name not in os.environ}
     if not os.isatty(1):
         environment |= _NO_TERMINAL
-    allocation = {name: value for name, value in os.environ.items() if name.startswith(_SCHEDULERS)}
-    environment[rank.COMMAND_VARIABLE] = json.dumps([list(python_command), allocation])
-    hidden = [*allocation, *filter(_OUTER_STEP.match, os.environ)]
-    launcher = ["/usr/bin/env", *(f"-u{name}" for name in hidden), find_launcher()]
+    users_own = {name: value for name, value in os.environ.items() if name.startswith(_FOR_RANKS)}
+    environment[rank.COMMAND_VARIABLE] = json.dumps([list(python_command), users_own])
+    hidden = [f"-u{name}" for name in (*users_own, *filter(_OUTER_STEP.match, os.environ))]
+    launcher = ["/usr/bin/env", *hidden, f"TMPDIR={folder}", find_launcher()]
     # Naming the host keeps the job here, and gives it a slot per rank whatever the cores.
     placement = ["--host", f"localhost:{ranks}", "-n", str(ranks)]
     start_rank = [python_command[0], "-I", "-S", rank.__file__]

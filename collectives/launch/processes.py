@@ -1,11 +1,13 @@
 """Watches over a child process, and leaves none of its descendants behind."""
 
 import math
+import os
 import select
 import shlex
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -16,6 +18,7 @@ import psutil
 TIMED_OUT = 124
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_SHARED_MEMORY = "/dev/shm"
 _POLL_SECONDS = 0.02
 _SIGNAL_GRACE_SECONDS = 2.5
 _TERMINATE_GRACE_SECONDS = 5.0
@@ -54,6 +57,19 @@ def if_killed(script: str, environment: Mapping[str, str] | None = None) -> Iter
             yield
         finally:
             shell.communicate(b"\n")
+
+
+@contextmanager
+def job_folder() -> Iterator[str]:
+    """Yield an empty folder, which goes however the job and this process end."""
+    in_memory = _SHARED_MEMORY if os.access(_SHARED_MEMORY, os.W_OK) else None
+    with (
+        tempfile.TemporaryDirectory(
+            prefix="collectives-job-", dir=in_memory, ignore_cleanup_errors=True
+        ) as folder,
+        if_killed(shlex.join(["rm", "-rf", folder])),
+    ):
+        yield folder
 
 
 def supervise(

@@ -44,8 +44,9 @@ def _run_under_mpich(command: list[str], launcher_socket: int) -> None:
 
 
 if __name__ == "__main__":
-    command, hidden_from_launcher = json.loads(os.environ.pop(COMMAND_VARIABLE))
-    os.environ.update(hidden_from_launcher)
+    command, users_own = json.loads(os.environ.pop(COMMAND_VARIABLE))
+    os.environ.pop("TMPDIR", None)  # the launcher's
+    os.environ.update(users_own)
     rank = os.environ.get("OMPI_COMM_WORLD_RANK") or os.environ.get("PMI_RANK", "0")
     if path := os.environ.pop(INPUT_VARIABLE, None):
         os.dup2(open_input(path if rank == "0" else os.devnull), 0)

@@ -24,11 +24,11 @@ except ChildFailedError as error:
 """
 
 
-def describe_job(ranks: int, python_command: Sequence[str]) -> JobCommand:
+def describe_job(ranks: int, python_command: Sequence[str], folder: str) -> JobCommand:
     """Return the job that runs a Python command on `ranks` ranks. The user's variables win."""
     if not importlib.util.find_spec("torch"):
         raise CollectiveError("torchrun is part of PyTorch; run `pip install torch`")
-    torchrun = [sys.executable, "-c", _TORCHRUN, "--standalone"]
+    torchrun = [sys.executable, "-c", _TORCHRUN, "--standalone", f"--log-dir={folder}"]
     placement = ["--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
     environment = {name: value for name, value in _ONE_HOST.items() if name not in os.environ}
     return JobCommand([*torchrun, *placement, "--no-python", "--", *python_command], environment)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from collectives.launch.mpirun import describe_job, find_launcher
 from collectives.launch.processes import process_tree, stop_child
 from collectives_runtime.errors import CollectiveError
 from tests.support.allocations import ALLOCATIONS
-from tests.support.jobs import checkout_environment, run_cli, run_command
+from tests.support.jobs import checkout_environment, run_cli, run_command, run_python
 
 REPORT = """
 import json, sys
@@ -73,6 +74,47 @@ def test_a_job_runs_in_an_allocation_of_one_task_and_its_ranks_see_it(script, al
     assert done.stderr == ""
 
 
+def test_a_job_starts_though_a_killed_launcher_had_the_same_process_id(script, tmp_path):
+    launcher, left = tmp_path / "launcher", shlex.quote(str(tmp_path / "ompi."))
+    launcher.write_text(
+        f"#!/bin/sh\nmkdir {left}$$ && touch {left}$$/pmix.$(uname -n).tool.$$\n"
+        f'exec {shlex.quote(find_launcher())} "$@"'
+    )
+    launcher.chmod(0o755)
+    env = {"COLLECTIVES_MPIRUN": str(launcher), "TMPDIR": str(tmp_path)}
+    done = run_cli("run", "-n", 1, script("import os; print(os.environ['TMPDIR'])"), env=env)
+    assert done.check().stdout.strip() == str(tmp_path)
+
+
+def test_a_killed_launcher_leaves_no_files(script, tmp_path):
+    source = """
+import json, os, pathlib, psutil
+from mpi4py import MPI
+ranks = MPI.COMM_WORLD.gather(os.getpid())
+if ranks and MPI.get_vendor()[0] == "Open MPI":
+    mapped = [m.path for m in psutil.Process().memory_maps() if "_segment." in m.path]
+    files = [*mapped, os.environ["PMIX_SERVER_TMPDIR"]]
+    pathlib.Path("files").write_text(json.dumps([files, os.environ.get("TMPDIR")]))
+    for process in (os.getppid(), *reversed(ranks)):
+        os.kill(process, 9)
+"""
+    done = run_cli("run", "-n", 2, script(source), cwd=tmp_path)
+    if done.returncode == 0:
+        pytest.skip("only Open MPI's ranks share files")
+    files, temporary_folder = json.loads((tmp_path / "files").read_text())
+    assert len(files) > 1 and not any(map(os.path.exists, files))
+    assert temporary_folder == os.environ.get("TMPDIR")
+
+
+def test_a_script_without_a_launcher_leaves_no_shared_memory():
+    source = """
+    import psutil, collectives as cc
+    with cc.init(backend="host"):
+        print(*(m.path for m in psutil.Process().memory_maps() if "_segment." in m.path), sep="\\n")
+    """
+    assert not any(map(os.path.exists, run_python(source).check().stdout.splitlines()))
+
+
 def test_the_exit_status_is_passed_on(script):
     source = "from mpi4py import MPI\nraise SystemExit(7 * MPI.COMM_WORLD.rank)"
     assert run_cli("run", "-n", 2, script(source)).returncode == 7
@@ -123,7 +165,10 @@ def test_a_job_that_cannot_be_right_is_refused(arguments, env, message):
 
 def test_the_users_own_settings_win(monkeypatch):
     monkeypatch.setenv("OMPI_MCA_pml", "ucx")
-    assert (os.environ | describe_job(2, ["python"]).environment)["OMPI_MCA_pml"] == "ucx"
+    monkeypatch.setenv("OMPI_MCA_btl_sm_backing_directory", "/mine")
+    environment = os.environ | describe_job(2, ["python"], "/ours").environment
+    assert environment["OMPI_MCA_pml"] == "ucx"
+    assert "/ours" not in environment.values()
 
 
 def test_the_launcher_is_the_one_beside_the_chosen_library(tmp_path, monkeypatch):

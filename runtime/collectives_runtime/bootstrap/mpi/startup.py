@@ -1,10 +1,12 @@
 """Starting MPI."""
 
 import atexit
+import contextlib
 import ctypes
 import functools
 import importlib.util
 import os
+import re
 import shutil
 import sys
 import threading
@@ -140,3 +142,12 @@ def _initialize(mpi: Any, timeout: float) -> None:
         raise CollectiveError(f"MPI did not start (error {status}); try `collectives doctor`")
     for comm in (mpi.COMM_WORLD, mpi.COMM_SELF):
         comm.Set_errhandler(mpi.ERRORS_RETURN)
+    if mpi.COMM_WORLD.size == 1:
+        _unlink_shared_memory()
+
+
+def _unlink_shared_memory() -> None:
+    """Open MPI 5 leaves that to its launcher, which a rank that is alone may not have."""
+    with contextlib.suppress(OSError), open("/proc/self/maps", "rb") as maps:
+        for path in re.findall(rb" (/.*/sm_segment\.\S+)$", maps.read(), re.MULTILINE):
+            os.unlink(path)
