@@ -118,9 +118,11 @@ class Watchdog(Messenger):
         """They may have questions for this rank, or need a store that it hosts. MPI_Finalize would
         wait for them too, but without answering them or a deadline."""
         patience, deadline = exit_patience(self.groups[()].timeout), None
-        next_ping, rounds = clock.now() + ANSWER_SECONDS, 0
+        next_ping, rounds, answered_at = clock.now() + ANSWER_SECONDS, 0, clock.now()
         while self.out_of_band.is_open and not self._stopped.is_set():
             self.tidy()
+            if not self.out_of_band.why_silent(waits_on_host=True):
+                answered_at = clock.now()
             if stalled := self._stalled_ranks():
                 deadline = deadline or clock.now() + patience
                 if clock.now() > deadline:
@@ -130,7 +132,9 @@ class Watchdog(Messenger):
                     )
                     abort_job()
             elif clock.now() > next_ping and not self.out_of_band.is_supervised:
-                if silent := self.unresponsive - self.finished():
+                is_cut_off = clock.now() > answered_at + patience  # so no goodbye could come
+                suspects = set(range(self.size)) if is_cut_off else self.unresponsive
+                if silent := suspects - self.finished():
                     self.write_off(silent)
                 self.ping(self._ranks_to_ping(rounds))
                 next_ping, rounds = clock.now() + patience, rounds + 1
@@ -143,11 +147,8 @@ class Watchdog(Messenger):
         """Nothing else notices a death on another host. The ranks that wait share the others out,
         and differently each time, because one of them may have died too."""
         finished = self.finished()
-        awaited = set(range(self.size)) - finished
-        if self.out_of_band.why_silent(waits_on_host=True):
-            return awaited  # and no goodbye could get through either
         waiting = sorted(finished - self.gone() | {self.rank})
-        unseen = awaited - self.neighbours.processes.keys()
+        unseen = set(range(self.size)) - finished - self.neighbours.processes.keys()
         return {rank for rank in unseen if waiting[(rank + turn) % len(waiting)] == self.rank}
 
     def _stalled_ranks(self) -> list[int]:

@@ -12,6 +12,7 @@ JOB = """
 import json, struct, sys, threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 import torch.distributed as dist
 from collectives_runtime.backends.host.gloo_addresses import gather_addresses
 from collectives_runtime.bootstrap.store import bootstrap, connection
@@ -86,6 +87,21 @@ def measure(size):
     def have_all_left(groups):
         return lambda: all(health_of(group).have_all_left() for group in groups)
 
+    def are_inboxes_empty():
+        return not any(value for key, value in store.values.copy().items() if "/inbox/" in key)
+
+    def begin_to_exit(world):
+        "With a store so slow that it seems to have stopped."
+        channel = health_of(world).channel
+        channel.out_of_band.why_silent = lambda waits_on_host: "the store has stopped answering"
+        channel.leave_all()
+        wait_until(lambda: len(channel.finished()) == size // 2)
+        return channel
+
+    def ping(channel):
+        next(channel.waiting_for_others())
+        wait_until(lambda: not channel.unresponsive)
+
     with ThreadPoolExecutor(size) as pool:
         worlds = step("init", join, everyone)
         groups = step("subgroup", lambda world: world.subgroup(everyone), worlds)
@@ -94,6 +110,9 @@ def measure(size):
         step("close", cc.Group.close, groups, then=have_all_left(groups))
         in_turn = lambda: [group.close() for group in splits]
         step("close in turn", lambda _: in_turn(), [0], then=have_all_left(splits))
+        early = step("early exit", begin_to_exit, worlds[::2], then=are_inboxes_empty)
+        with mock.patch.object(watchdog, "ANSWER_SECONDS", -1):
+            step("ping", ping, early, then=are_inboxes_empty)
         step("exit", lambda _: watchdog.leave_open_worlds(), [0], then=lambda: not store.values)
     return figures
 
@@ -103,7 +122,7 @@ print(json.dumps([measure(int(size)) for size in sys.argv[1:]]))
 
 
 def test_writes_grow_linearly_up_to_256_ranks():
-    small, large = json.loads(run_python(JOB, 32, 256, timeout=120).check().stdout)
+    small, large = json.loads(run_python(JOB, 32, 256, timeout=300).check().stdout)
     for step in small:
         print(f"{step}: {small[step]} at 32 ranks, {large[step]} at 256")
     for step in small:

@@ -43,6 +43,27 @@ def test_a_stopped_store_does_not_hold_up_the_deadline(job):
 
 @runs(
     """
+    from collectives_runtime.bootstrap.store import connection
+
+    watchdog.UNOBSERVED_SECONDS = watchdog.ANSWER_SECONDS = connection._CLOSE_SECONDS = 0.3
+    world = start()
+    host = world.all_gather(np.array([os.getpid()]))[0]
+    world.barrier()
+    if world.rank == 0:
+        time.sleep(60)
+    os.kill(host, signal.SIGSTOP)
+    hurry(world)
+""",
+    ranks=2,
+    under=BARE,
+)
+def test_a_stopped_store_does_not_hold_up_the_exit(job):
+    assert job.returncode == 1, job.output
+    assert "rank 1 is exiting, and the store does not answer" in job.stderr
+
+
+@runs(
+    """
     import torch.distributed as dist
     from collectives_runtime.bootstrap.store.startup import from_launcher
 
