@@ -55,7 +55,13 @@ class RankSetup:
                     operands.poison(each)
             return wrong
 
-        subject, repeats = Subject(calls, rewrite=operands.rewriter(WARM_DRAW)), CHECKED_CALLS
+        write_slot = operands.rewriter(WARM_DRAW)
+
+        def rewrite(turn: int) -> None:
+            """Turns may outnumber slots, and the last is on the last slot."""
+            write_slot((turn - len(calls)) % len(operands.slots))
+
+        subject, repeats = Subject(calls, rewrite=rewrite), CHECKED_CALLS
         if operands.layout.in_place:
             refill = partial(operands.fill, WARM_DRAW)
             subject, repeats = replace(subject, reset=refill, lifetime=operands.layout.lifetime), 1

@@ -97,7 +97,7 @@ class Subject:
     """The same call on each set of operands. Rounds take the sets in turn.
 
     Calls that spoil their own input give `reset`, and how many may run before it is needed.
-    `rewrite` writes the input of the set with that index. Each turn runs within `setting()`.
+    `rewrite` writes the input of the call with that index. Each turn runs within `setting()`.
     """
 
     calls: Sequence[Action]

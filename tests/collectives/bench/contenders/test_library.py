@@ -4,11 +4,13 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from collectives.bench.contenders.library import prepare_library
 from collectives.bench.contenders.setup import RankSetup
 from collectives.bench.harness.arrays import NativeArrays
 from collectives.bench.harness.devices import HostDevice
+from collectives.bench.harness.timing import RoundSchedule
 from collectives.bench.workloads.operands import Layout, Operands
 from collectives.bench.workloads.workload import Workload
 
@@ -44,3 +46,18 @@ def test_each_call_of_a_round_has_other_counts():
     for call in made.subject.batch(0, 200):
         call()
     assert len(seen) == 200
+
+
+@pytest.mark.parametrize("rotate", [False, True])
+def test_rewriting_reaches_the_input_of_the_call_that_follows(rotate):
+    inputs = []
+    schedule = RoundSchedule("rewritten", rotate, calls=6)
+    workload = Workload(
+        "all_to_all", np.dtype("float32"), 1024, schedule=schedule, counts="exchanged"
+    )
+    made = prepared(workload, "direct", HostDevice(), all_to_all=lambda x, **_: inputs.append(x))
+    for index, call in enumerate(made.subject.calls[:20]):
+        call()
+        inputs[-1][:] = 0
+        made.subject.rewrite(index)
+        assert inputs[-1].any()
