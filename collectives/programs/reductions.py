@@ -5,6 +5,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from collectives.programs.array_type import PRED
@@ -22,13 +23,23 @@ _BOOL_METHODS = {"or": "any", "and": "all"}
 
 def identity_of(combiner: str, dtype: np.dtype) -> np.ndarray:
     """The number that changes nothing when a reduce takes it in."""
-    limits: tuple[float, float] = (-np.inf, np.inf) if kind_of(dtype) in "fc" else (0, 1)
-    if dtype.kind in "iu":
-        limits = np.iinfo(dtype).min, np.iinfo(dtype).max
     if combiner == "and":
         return np.asarray(~np.zeros((), dtype))
-    neutral = {"maximum": limits[0], "minimum": limits[1], "multiply": 1}
+    lowest, highest = _extremes(dtype)
+    neutral = {"maximum": lowest, "minimum": highest, "multiply": 1}
     return np.array(neutral.get(combiner, -0.0), dtype)
+
+
+def _extremes(dtype: np.dtype) -> tuple[float, float]:
+    if dtype.kind == "b":
+        return 0, 1
+    if dtype.kind in "iu":
+        return np.iinfo(dtype).min, np.iinfo(dtype).max
+    if np.isinf(np.array(np.inf, dtype)):
+        return -np.inf, np.inf
+    # Some float8 formats have no infinity, and make a NaN of it.
+    largest = float(ml_dtypes.finfo(dtype).max)
+    return -largest, largest
 
 
 def apply_to_elements(xp: Any, scalar: Computation, arguments: Sequence[Array]) -> list[Array]:

@@ -1,8 +1,10 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
 import collectives as cc
 from collectives import ops
+from collectives.programs.array_type import DTYPES, is_float8
 from collectives.programs.interpreter import interpret
 from tests.support.programs import assert_same
 
@@ -31,6 +33,14 @@ def test_traced_functions_follow_numpy_and_print_as_hlo(fn):
     program = cc.Program.from_hlo(str(cc.trace(lambda a, n: fn(ops, a, n), A, N)))
     assert program.ranks is None
     assert_same(interpret(program, [[A, N]])[0], fn(np, A, N), 1e-6)
+
+
+@pytest.mark.parametrize("dtype", [*filter(is_float8, DTYPES.values())], ids=str)
+def test_float8_has_a_max_and_a_min_even_without_an_infinity(dtype):
+    limit = float(ml_dtypes.finfo(dtype).max)
+    x = np.array([[1, -2], [-limit, -limit], [limit, limit]]).astype(dtype)
+    (results,) = interpret(cc.trace(lambda x: (x.max(1), x.min(1)), x), [[x]])
+    assert [y.tolist() for y in results] == [[1, -limit, limit], [-2, -limit, limit]]
 
 
 @pytest.mark.parametrize(
