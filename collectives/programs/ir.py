@@ -97,6 +97,10 @@ def reshape(x: Instruction, shape: Sequence[int]) -> Instruction:
     return x if x.shape == tuple(shape) else Instruction("reshape", [x], shape=tuple(shape))
 
 
+def cast(x: Instruction, dtype: np.dtype, name: str = "") -> Instruction:
+    return x if x.dtype == dtype else Instruction("convert", [x], name, dtype=dtype)
+
+
 def transpose(x: Instruction, order: Sequence[int]) -> Instruction:
     if list(order) == list(range(len(x.shape))):
         return x
@@ -139,6 +143,13 @@ def ancestors(
                     seen.add(operand)
                     pending.append(operand)
     return sorted(seen, key=lambda instruction: instruction.serial)
+
+
+def copy_missing(instructions: Iterable[Instruction], new: dict[Instruction, Instruction]) -> None:
+    """Give each instruction that has no stand-in in `new` a copy, which reads the stand-ins."""
+    for x in instructions:
+        if x not in new:
+            new[x] = x.copied(new)
 
 
 class Computation:
@@ -193,9 +204,7 @@ class Computation:
     def copies(self, arguments: Sequence[Instruction]) -> dict[Instruction, Instruction]:
         """Each instruction's copy, where the parameters are `arguments`."""
         copies = dict(zip(self.parameters, arguments, strict=True))
-        for instruction in self.instructions:
-            if instruction.opcode != "parameter":
-                copies[instruction] = instruction.copied(copies)
+        copy_missing(self.instructions, copies)
         return copies
 
     def replaced(self, new: Mapping[Instruction, Instruction]) -> Computation:

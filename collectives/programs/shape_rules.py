@@ -21,6 +21,12 @@ Types = tuple[ArrayType, ...]
 
 # The binary opcodes that reductions take by name, and what the runtime calls each.
 OPERATORS = COMBINERS | {"and": "and", "or": "or", "xor": "xor"}
+_ON_BOOLS = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
+
+
+def combiner_for(opcode: str, dtype: np.dtype) -> str:
+    """Arithmetic on bools is logic."""
+    return _ON_BOOLS.get(opcode, opcode) if dtype == PRED else opcode
 
 
 class Signature(Protocol):

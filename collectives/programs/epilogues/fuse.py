@@ -3,7 +3,14 @@
 from collectives.programs.array_type import ArrayType
 from collectives.programs.epilogues.choice import ChosenChain, EpilogueChoice
 from collectives.programs.epilogues.translation import translate
-from collectives.programs.ir import Computation, Instruction, ancestors, elements, reshape
+from collectives.programs.ir import (
+    Computation,
+    Instruction,
+    ancestors,
+    copy_missing,
+    elements,
+    reshape,
+)
 from collectives.programs.passes.boxes import is_box
 
 
@@ -40,9 +47,7 @@ def _fuse(
         (term,) = term.operands
     users = map(computation.sole_user, stored)
     shaped = [y if y and y.opcode == "reshape" else x for x, y in zip(stored, users, strict=True)]
-    for x in ancestors(sides, stop=new.__contains__):
-        if x not in new:
-            new[x] = x.copied(new)
+    copy_missing(ancestors(sides, stop=new.__contains__), new)
     sizes = (layout.size_of(epilogue.varies[index]) for index in epilogue.results)
     types = [
         x.type if x.type.size == size else ArrayType(x.dtype, (size,))

@@ -12,7 +12,7 @@ from collectives.programs.fusion.loop_choice import MAX_RESIDENT_ELEMENTS
 from collectives.programs.fusion.operands import multiplied_dtype, only_widens
 from collectives.programs.fusion.reads import operand_reads, summed_axis, summed_reads
 from collectives.programs.fusion.tiling import MAX_REGIONS, next_power_of_two
-from collectives.programs.ir import Computation, Instruction, ancestors, parameter
+from collectives.programs.ir import Computation, Instruction, ancestors, copy_missing, parameter
 from collectives_runtime.ops.pointwise import POINTWISE
 
 # These bound a kernel's compile time, and the depth to which its generator recurses.
@@ -47,9 +47,7 @@ class FusionGroup:
     def body(self) -> Computation:
         copies = {x: parameter(x.type, x.name) for x in self.inputs()}
         parameters = list(copies.values())
-        for x in self.contents():
-            if x in self.members:
-                copies[x] = x.copied(copies)
+        copy_missing(self.contents(), copies)
         return Computation(parameters, [copies[self.root]])
 
 

@@ -2,11 +2,9 @@
 
 from collections.abc import Mapping
 
-import numpy as np
-
 from collectives.programs.fusion.groups import obstacle
 from collectives.programs.fusion.loop_choice import COALESCED_ELEMENTS, MAX_RESIDENT_ELEMENTS
-from collectives.programs.ir import Computation, Instruction, constant, reshape, rewrite
+from collectives.programs.ir import Computation, Instruction, cast, constant, reshape, rewrite
 from collectives.programs.reductions import identity_of
 from collectives_runtime.arguments import ceil_div
 from collectives_runtime.ops.numerics import arithmetic_dtype
@@ -44,7 +42,7 @@ def _part_count(reduce: Instruction, multiprocessors: int) -> int:
 def _split(reduce: Instruction, parts: int) -> Instruction:
     combiner, dimensions = reduce.attributes["combiner"], reduce.attributes["dimensions"]
     wide = arithmetic_dtype(reduce.dtype)
-    source, initial = (_converted(x, wide) for x in reduce.operands)
+    source, initial = (cast(x, wide, x.name) for x in reduce.operands)
     shape, identity = source.shape, constant(identity_of(combiner, wide))
     cut = max(dimensions, key=lambda d: shape[d])
     length = ceil_div(shape[cut], parts)
@@ -58,8 +56,4 @@ def _split(reduce: Instruction, parts: int) -> Instruction:
     inner = tuple(d + (d >= cut) for d in dimensions)
     partial = reduce.changed([source, identity], dimensions=inner)
     total = reduce.changed([partial, initial], dimensions=(cut - sum(d < cut for d in inner),))
-    return _converted(total, reduce.dtype)
-
-
-def _converted(x: Instruction, dtype: np.dtype) -> Instruction:
-    return x if x.dtype == dtype else Instruction("convert", [x], x.name, dtype=dtype)
+    return cast(total, reduce.dtype, reduce.name)

@@ -4,13 +4,11 @@ from collections.abc import Callable, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
-
 from collectives.programs.array_type import F32
 from collectives.programs.hlo.combining_ops import apply_to_arrays, combiner_of
 from collectives.programs.hlo.participants import read_groups, read_pairs
 from collectives.programs.hlo.syntax import Module, Statement
-from collectives.programs.ir import COLLECTIVES, Computation, Instruction, cut, reshape
+from collectives.programs.ir import COLLECTIVES, Computation, Instruction, cast, cut, reshape
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.numerics import REDUCIBLE
 from collectives_runtime.ops.replica_groups import Groups
@@ -56,13 +54,9 @@ def read_collective(
     if len(operands) > 1:
         attributes["tuple_id"] = tuple_id
     # The runtime reduces two float8 formats in float32, and rounds once. So do we, for the others.
-    wide = [x if function is None or x.dtype in REDUCIBLE else _as_type(x, F32) for x in operands]
+    wide = [x if function is None or x.dtype in REDUCIBLE else cast(x, F32) for x in operands]
     results = [Instruction(opcode, [x], name, **attributes) for x in wide]
-    return [_as_type(y, x.dtype) for x, y in zip(operands, results, strict=True)]
-
-
-def _as_type(x: Instruction, dtype: np.dtype) -> Instruction:
-    return x if x.dtype == dtype else Instruction("convert", [x], dtype=dtype)
+    return [cast(y, x.dtype) for x, y in zip(operands, results, strict=True)]
 
 
 def _packed(

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from collectives.programs.array_type import PRED, S32, ArrayType
+from collectives.programs.array_type import S32, ArrayType
 from collectives.programs.hlo.local_ops import compare, total_order_key
 from collectives.programs.hlo.syntax import Statement
 from collectives.programs.ir import (
@@ -14,10 +14,8 @@ from collectives.programs.ir import (
     fill,
     parameter,
 )
-from collectives.programs.shape_rules import OPERATORS
+from collectives.programs.shape_rules import OPERATORS, combiner_for
 from collectives_runtime.errors import ArgumentError
-
-_ON_BOOL = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
 
 
 def combiner_of(function: Computation) -> str | Computation:
@@ -25,7 +23,7 @@ def combiner_of(function: Computation) -> str | Computation:
     root, *others = function.results
     if others or root.opcode not in OPERATORS or set(root.operands) != set(function.parameters):
         return function
-    return _ON_BOOL.get(root.opcode, root.opcode) if root.dtype == PRED else root.opcode
+    return combiner_for(root.opcode, root.dtype)
 
 
 def apply_to_arrays(function: Computation, arrays: Sequence[Instruction]) -> list[Instruction]:

@@ -15,6 +15,7 @@ from collectives.programs.ir import (
     Computation,
     Instruction,
     ancestors,
+    copy_missing,
     elements,
     parameter,
 )
@@ -161,9 +162,7 @@ def _close_over(
     used = ancestors(parameters + results, stop=is_outside)
     captured = list(filter(is_outside, used))
     new = {x: parameter(x.type, x.name) for x in parameters + captured}
-    for x in used:
-        if x not in new:
-            new[x] = x.copied(new)
+    copy_missing(used, new)
     body = Computation(
         (new[x] for x in parameters + captured), (new[x] for x in results + captured)
     )

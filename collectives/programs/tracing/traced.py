@@ -12,6 +12,7 @@ from collectives.programs import ir
 from collectives.programs.array_type import HLO_NAMES
 from collectives.programs.ir import Instruction
 from collectives.programs.reductions import identity_of
+from collectives.programs.shape_rules import combiner_for
 from collectives_runtime.arguments import as_int, as_ints
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.numerics import as_dtype, kind_of
@@ -29,8 +30,7 @@ def program_dtype(dtype: Any) -> np.dtype:
 def instruction_of(x: Any, dtype: np.dtype | None = None) -> Instruction:
     """A traced value's instruction, or a constant; converted, if `dtype` is given."""
     if isinstance(x, Traced):
-        same = dtype is None or dtype == x.dtype
-        return x.instruction if same else Instruction("convert", [x.instruction], dtype=dtype)
+        return x.instruction if dtype is None else ir.cast(x.instruction, dtype)
     try:
         value = ir.constant(x, dtype)
     except (TypeError, ValueError, OverflowError) as error:
@@ -265,11 +265,11 @@ class Traced:
         return mean if self.dtype.kind in "biu" else mean.astype(self.dtype)
 
     def max(self, axis: Axes = None, *, keepdims: bool = False) -> Traced:
-        combiner = "or" if self.dtype == bool else "maximum"
+        combiner = combiner_for("maximum", self.dtype)
         return self._reduce(combiner, identity_of(combiner, self.dtype), axis, keepdims)
 
     def min(self, axis: Axes = None, *, keepdims: bool = False) -> Traced:
-        combiner = "and" if self.dtype == bool else "minimum"
+        combiner = combiner_for("minimum", self.dtype)
         return self._reduce(combiner, identity_of(combiner, self.dtype), axis, keepdims)
 
     def _reduce(self, combiner: str, identity: Any, axis: Axes, keepdims: bool) -> Traced:

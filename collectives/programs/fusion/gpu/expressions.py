@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from collectives.programs.array_type import BF16, F32, HLO_NAMES
+from collectives.programs.array_type import BF16, F32, HLO_NAMES, PRED
 from collectives.programs.ir import Instruction
+from collectives.programs.shape_rules import combiner_for
 from collectives_runtime.ops.numerics import arithmetic_dtype, kind_of
 from collectives_runtime.ops.spellings import COMPARISON_SIGNS, LIBM_NAMES
 
@@ -58,8 +59,7 @@ _INTEGER = {
     "popcnt": f"libdevice.popc({_AS_64_BITS})",
     "count-leading-zeros": f"libdevice.clz({_AS_64_BITS}) + {{bits}} - 64",
 }
-_AS_LOGIC = {"add": "or", "maximum": "or", "multiply": "and", "minimum": "and"}
-_BOOL = {**_ANY, **{op: _ANY[logic] for op, logic in _AS_LOGIC.items()}}
+_BOOL = {opcode: _ANY[combiner_for(opcode, PRED)] for opcode in _ANY}
 _BOOL["clamp"] = "({0} | {1}) & {2}"
 _TEMPLATES = {"f": _FLOAT, "i": _INTEGER, "u": _INTEGER, "b": _BOOL}
 
@@ -99,8 +99,7 @@ def converted(x: str, source: np.dtype, target: np.dtype) -> str:
 
 
 def combiner_function(combiner: str, dtype: np.dtype) -> str:
-    if dtype.kind == "b":
-        combiner = _AS_LOGIC.get(combiner, combiner)
+    combiner = combiner_for(combiner, dtype)
     return (
         f"device.bitwise_{combiner}" if combiner in ("and", "or", "xor") else f"device.{combiner}"
     )
