@@ -14,16 +14,9 @@ from collectives.programs.communication import calls_in, groups_of, method_of, o
 from collectives.programs.hlo import collective_ops
 from collectives.programs.hlo.reader import Leaves, Reader, read_module
 from collectives.programs.hlo.syntax import ARRAY, Blame, Block, Module, Statement
-from collectives.programs.ir import (
-    COLLECTIVES,
-    Computation,
-    Instruction,
-    ancestors,
-    everywhere,
-    regions,
-)
-from collectives.programs.passes.known_values import Ranks, sink_known_operands
-from collectives.programs.passes.simplify import simplify
+from collectives.programs.ir import COLLECTIVES, Computation, Instruction, ancestors, regions
+from collectives.programs.passes.known_values import Ranks
+from collectives.programs.passes.simplify import simplify_program
 from collectives.programs.passes.trip_counts import trip_count
 from collectives_runtime.errors import ArgumentError
 from collectives_runtime.ops.replica_groups import Groups
@@ -123,9 +116,6 @@ def distinct_collectives(text: str, ranks: int | None = None) -> Survey:
     surveyor, survey = _Surveyor(module), Survey(module.ranks)
     found: dict[str, DumpedCollective] = {}
 
-    def tidy(computation: Computation) -> Computation:
-        return simplify(computation, module.ranks)
-
     def visit(computation: Computation, times: int) -> None:
         calls = calls_in(computation)
         for x in computation.effects:
@@ -141,9 +131,8 @@ def distinct_collectives(text: str, ranks: int | None = None) -> Survey:
                 # A loop's condition runs once more than its body.
                 visit(region, times if trips is None else times * (trips + (number == 0)))
 
-    entry = everywhere(surveyor.computation(module.entry), tidy)
-    entry = sink_known_operands(entry, Ranks(module.ranks, module.counts[0]))
-    visit(everywhere(entry, tidy), 1)
+    entry = surveyor.computation(module.entry)
+    visit(simplify_program(entry, Ranks(module.ranks, module.counts[0])), 1)
     survey.collectives = [x for x in found.values() if x.count]
     survey.skipped = list(surveyor.skipped.values())
     return survey

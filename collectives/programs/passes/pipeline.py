@@ -1,13 +1,15 @@
 """The order of the passes."""
 
+from functools import partial
+
 from collectives.programs import fusion
 from collectives.programs.epilogues import fuse_all_reduces
 from collectives.programs.ir import Computation, everywhere
 from collectives.programs.passes.host_placement import place_on_host
-from collectives.programs.passes.known_values import Ranks, sink_known_operands
+from collectives.programs.passes.known_values import Ranks
 from collectives.programs.passes.narrowing import Decision, narrow_collectives
 from collectives.programs.passes.pairing import pair_transfers
-from collectives.programs.passes.simplify import simplify
+from collectives.programs.passes.simplify import simplify, simplify_program
 from collectives.programs.passes.staged_reductions import join_staged_reductions
 from collectives.programs.passes.unrolling import unroll_for_offsets
 from collectives.programs.passes.windows import fold_slices
@@ -19,9 +21,7 @@ MAX_NARROWING_ROUNDS = 4
 
 def rewrite_collectives(entry: Computation, ranks: Ranks) -> tuple[Computation, list[Decision]]:
     decisions: list[Decision] = []
-
-    def tidy(computation: Computation) -> Computation:
-        return simplify(computation, ranks.total)
+    tidy = partial(simplify, ranks=ranks.total)
 
     def narrow(computation: Computation) -> Computation:
         for _ in range(MAX_NARROWING_ROUNDS):
@@ -38,9 +38,7 @@ def rewrite_collectives(entry: Computation, ranks: Ranks) -> tuple[Computation, 
         unrolled = unroll_for_offsets(computation, ranks)
         return computation if unrolled is computation else tidy(unrolled)
 
-    entry = everywhere(entry, tidy)
-    if (informed := sink_known_operands(entry, ranks)) is not entry:
-        entry = everywhere(informed, tidy)
+    entry = simplify_program(entry, ranks)
     if (paired := pair_transfers(entry)) is not entry:
         entry = everywhere(paired, tidy)
     return everywhere(everywhere(entry, unroll), narrow), decisions

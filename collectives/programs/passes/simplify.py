@@ -1,6 +1,7 @@
 """Constant folding, shared subexpressions, and ops that do nothing. Dead code goes by itself."""
 
 from collections.abc import Hashable, Mapping
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -10,16 +11,26 @@ from collectives.programs.ir import (
     Computation,
     Instruction,
     constant,
+    everywhere,
     regions,
     reshape,
     rewrite,
     transpose,
 )
 from collectives.programs.local_ops import LOCAL, evaluate
+from collectives.programs.passes.known_values import Ranks, sink_known_operands
 from collectives_runtime.ops.offset_map import clamp_start
 
 # Larger values are cheaper to compute in a fused kernel than to store.
 MAX_FOLDED_ELEMENTS = 1024
+
+
+def simplify_program(entry: Computation, ranks: Ranks) -> Computation:
+    """With its loops and branches, which learn what is known of their operands."""
+    tidy = partial(simplify, ranks=ranks.total)
+    entry = everywhere(entry, tidy)
+    informed = sink_known_operands(entry, ranks)
+    return entry if informed is entry else everywhere(informed, tidy)
 
 
 def simplify(computation: Computation, ranks: int) -> Computation:
