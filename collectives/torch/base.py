@@ -15,6 +15,7 @@ from collectives_runtime.errors import CollectiveTimeout
 from collectives_runtime.groups.plan_cache import CallKey
 
 from .batches import Batches
+from .comm_hooks import hook_callbacks
 from .graph_breaks import keep_dynamo_out_of
 from .operands import LastSteps, Tensors
 from .signals import deferring_handlers
@@ -55,6 +56,8 @@ class Base:
         """Makes our call on the elements of `x` and `out`, which are tensors, lists or None.
 
         Sends and recvs have no `options`. `steps` are for when the call has finished."""
+        if hook_callbacks.awaited:
+            hook_callbacks.wait()
         is_plain = type(x) in _PLAIN_TENSORS
         like = x if is_plain or not result else result[0]
         if _is_profiling() and not is_in_span:

@@ -15,6 +15,7 @@ from collectives_runtime.errors import ArgumentError
 
 from .backend import CollectivesBackend
 from .calls import Calls
+from .comm_hooks import order_comm_hooks
 from .future_values import spare_futures_the_pickling
 from .held_works import serve_held_works
 from .out_operators import serve_out_operators
@@ -42,6 +43,7 @@ def create(options: Any, given: Any, request: Mapping[str, Any]) -> Calls:
     if request["backend_str"] != NAME:
         announce(options.group_rank)
     serve_held_works()
+    order_comm_hooks()
     spare_futures_the_pickling()
     defaults = dist.constants.default_pg_timeout, dist.constants.default_pg_nccl_timeout
     if any(request["timeout"] is default for default in defaults):  # the script gave none

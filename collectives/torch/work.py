@@ -5,6 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch.futures import Future
 from collectives_runtime.errors import CollectiveTimeout
 from collectives_runtime.execution.work import Work
 
+from .comm_hooks import hook_callbacks
 from .signals import deferring_handlers
 
 _POLL_SECONDS = 0.001
@@ -107,7 +109,7 @@ class ThreadCompleter(Completer):
     has_threads = True
 
     def __init__(self) -> None:
-        self._due: SimpleQueue[Future[Any] | None] = SimpleQueue()
+        self._due: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="collectives-futures", daemon=True)
         self._transfers = _ThreadForEach()
         #: A future keeps its handle until it is complete.
@@ -126,7 +128,7 @@ class ThreadCompleter(Completer):
         if not self._thread.ident:
             self._thread.start()
         trigger, future = _triggered(finish)
-        self._due.put(trigger)
+        self._due.put(hook_callbacks.tracking(partial(trigger.set_result, None)))
         return future
 
     def for_transfer(self) -> Completer:
@@ -145,9 +147,9 @@ class ThreadCompleter(Completer):
         self._transfers.close()
 
     def _run(self) -> None:
-        while trigger := self._due.get():
-            trigger.set_result(None)
-            del trigger
+        while complete := self._due.get():
+            complete()
+            del complete
 
 
 class _ThreadForEach(Completer):

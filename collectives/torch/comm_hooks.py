@@ -1,0 +1,67 @@
+"""The calls of DDP's communication hooks, in the order that they have on NCCL.
+
+On CPUs a future's callbacks run in a thread of ours. Calls that they make, as PowerSGD's do, would
+race with the next bucket's, and ranks would add different buckets. Only a hook's futures hold up
+the next call: elsewhere a peer may not come until we have gone on.
+"""
+
+import functools
+import threading
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from .graph_breaks import keep_dynamo_out_of
+
+
+class _Callbacks(threading.local):
+    def __init__(self) -> None:
+        #: One for each future of this thread's hooks, and of their callbacks.
+        self.awaited = deque[threading.Event]()
+        #: In a hook or its callbacks, those of the hook's thread.
+        self._joined: deque[threading.Event] | None = None
+
+    def wait(self) -> None:
+        while self.awaited:
+            self.awaited.popleft().wait()
+
+    def run_hook(self, hook: Callable[..., Any], *arguments: Any) -> Any:
+        self.wait()  # they may share its state
+        self._joined = self.awaited
+        try:
+            return hook(*arguments)
+        finally:
+            self._joined = None
+
+    def tracking(self, complete: Callable[[], None]) -> Callable[[], None]:
+        """`complete` is for another thread to run, and calls a future's callbacks."""
+        if (awaited := self._joined) is None:
+            return complete
+        awaited.append(has_ended := threading.Event())
+
+        def tracked() -> None:
+            self._joined = awaited
+            try:
+                complete()
+            finally:
+                self._joined = None
+                has_ended.set()
+
+        return tracked
+
+
+hook_callbacks = _Callbacks()
+
+
+@functools.cache
+def order_comm_hooks() -> None:
+    """Nothing public tells a back end that it is called by a hook."""
+    keep_dynamo_out_of(_Callbacks)
+    register = dist._register_comm_hook
+
+    def register_in_order(reducer: dist.Reducer, state: object, comm_hook: Any) -> None:
+        register(reducer, state, functools.partial(hook_callbacks.run_hook, comm_hook))
+
+    dist._register_comm_hook = register_in_order

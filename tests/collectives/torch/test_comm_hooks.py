@@ -1,0 +1,51 @@
+"""Calls from the callbacks of DDP's hooks keep their order, however slow those are."""
+
+import pytest
+
+from tests.support.jobs import run_job
+
+pytest.importorskip("torch")
+
+SCRIPT = """
+    import os, sys, time
+    import torch
+    import torch.distributed as dist
+    import collectives.torch
+
+    rank, store = int(os.environ["RANK"]), dist.FileStore(sys.argv[1], 2)
+    dist.init_process_group("collectives", store=store, rank=rank, world_size=2)
+    other = dist.new_group()
+
+    def hook(state, bucket):
+        grads, done = bucket.buffer(), torch.futures.Future()
+
+        def add_in(group, *later):
+            def go_on(_):
+                time.sleep(0.01 * (1 - rank))
+                add_in(*later) if later else done.set_result(grads)
+
+            dist.all_reduce(grads, group=group, async_op=True).get_future().then(go_on)
+
+        time.sleep(0.1 * rank)
+        add_in(None, other, None)
+        return done
+
+    class Model(torch.nn.Sequential):
+        def forward(self, x):
+            return sum(x * 10**at * layer.weight for at, layer in enumerate(self))
+
+    layers = [torch.nn.Linear(1, 1, bias=False) for _ in range(3)]
+    # With unused parameters DDP makes a call of its own after the last hook.
+    model = torch.nn.parallel.DistributedDataParallel(
+        Model(*layers), bucket_cap_mb=1e-6, find_unused_parameters=True
+    )
+    model.register_comm_hook(None, hook)
+    model(rank + 1).backward()
+    os.write(1, f"{[weight.grad.item() for weight in model.parameters()]}\\n".encode())
+    dist.destroy_process_group()
+"""
+
+
+def test_each_bucket_is_added_to_the_same_bucket(tmp_path):
+    done = run_job(SCRIPT, 2, tmp_path / "store", launcher="bare").check()
+    assert done.stdout.splitlines() == ["[12.0, 120.0, 1200.0]"] * 2
