@@ -18,6 +18,9 @@ from .operators import define, numbered, operators, plain
 #: The dispatch operator's results, by their names in the layout "rank". Some may be empty.
 _ROWS = "inbox", "inbox_scales"
 _TABLES = "inbox_ids", "inbox_weights", "went", "came", "places", "offsets", "counts"
+#: The last says which dispatch of the `moe_all_to_all` it was, for the ranks to compare. It is
+#: empty on a GPU, where a kernel keeps the fingerprint that it was loaded with.
+_RESULTS = *_ROWS, *_TABLES, "origin"
 
 
 class _Sizes(NamedTuple):
@@ -44,9 +47,11 @@ def dispatch(
         x = _autocast(x, moe._type_name)
     weights = _autocast(weights, "float32")
     expert_ids = expert_ids.clone()  # a backward reads them, and the caller may reuse its own
-    rows, their_scales, *tables = operators.dispatch(x, expert_ids, weights, scales, *_common(moe))
+    rows, their_scales, *rest = operators.dispatch(
+        x, expert_ids, weights, scales, None, *_common(moe)
+    )
     kind = "sorted" if moe._experts.is_sorted else "inbox"
-    arrays = dict(zip(_TABLES, tables, strict=True)) | {"moe": moe, "expert_ids": expert_ids}
+    arrays = dict(zip(_RESULTS[2:], rest, strict=True)) | {"moe": moe, "expert_ids": expert_ids}
     arrays |= {kind: rows, kind + "_scales": None if scales is None else their_scales}
     return Dispatched._of(arrays, moe._experts.is_sorted)
 
@@ -57,7 +62,7 @@ def combine(results: Tensor, moe: MoeAllToAll, got: Dispatched) -> Tensor:
         raise ArgumentError("got is not from collectives.torch.dispatch with this moe_all_to_all")
     _check_operands(moe, tokens=got.tokens, results=results)
     results = _autocast(results, moe._type_name)
-    names = "inbox_weights", "expert_ids", "went", "came", "places"
+    names = "inbox_weights", "expert_ids", "went", "came", "places", "origin"
     return operators.combine(results, *[got._arrays[name] for name in names], *_common(moe))
 
 
@@ -90,6 +95,10 @@ def _by_row(values: Tensor, places: Tensor, rows: int) -> Tensor:
     return values.new_zeros(rows + 1).index_add(0, places.flatten() + 1, values.flatten())[1:]
 
 
+def _age(origin: Tensor | None, latest: int) -> int:
+    return latest - int(origin) if origin is not None and len(origin) else 0
+
+
 def _remember(ctx: Any, moe: Tensor, group: Tensor, sizes: list[int], *tensors: Tensor) -> None:
     ctx.sizes = sizes
     ctx.save_for_backward(*tensors, moe, group)
@@ -98,15 +107,18 @@ def _remember(ctx: Any, moe: Tensor, group: Tensor, sizes: list[int], *tensors: 
 
 
 class _Dispatch:
+    """As a combine's backward, it takes the origin of that one's `got`."""
+
     schema = (
-        "dispatch(Tensor x, Tensor ids, Tensor weights, Tensor? scales, Tensor moe, Tensor group, "
-        f"SymInt[] sizes) -> ({', '.join(['Tensor'] * len(_ROWS + _TABLES))})"
+        "dispatch(Tensor x, Tensor ids, Tensor weights, Tensor? scales, Tensor? origin, "
+        f"Tensor moe, Tensor group, SymInt[] sizes) -> ({', '.join(['Tensor'] * len(_RESULTS))})"
     )
 
     @staticmethod
     def run(*arguments: Any) -> tuple[Tensor, ...]:
-        *inputs, moe, _, sizes = arguments
-        got = numbered(moe)._dispatch([plain(t) for t in inputs if t is not None], user_frame())
+        *inputs, origin, number, _, sizes = arguments
+        moe, inputs = numbered(number), [plain(t) for t in inputs if t is not None]
+        got = moe._dispatch(inputs, user_frame(), _age(origin, moe._dispatches + 1))
         arrays, nothing = got._arrays, got._arrays["came"][:0, 0]
         if _Sizes(*sizes).sorted_experts:
             places = arrays["places"]
@@ -121,7 +133,9 @@ class _Dispatch:
             return copy
 
         scales = nothing.clone() if got.scales is None else cleared(got.scales)
-        return cleared(got.tokens), scales, *(arrays.get(n, nothing).clone() for n in _TABLES)
+        tables = (arrays.get(name, nothing).clone() for name in _TABLES)
+        own = nothing.new_full([int(nothing.is_cpu)], moe._dispatches, dtype=torch.int64)
+        return cleared(got.tokens), scales, *tables, own
 
     @staticmethod
     def fake(
@@ -142,32 +156,34 @@ class _Dispatch:
             table(*choices) if experts else table(0),
             table(experts),
             table(experts),
+            table(int(x.is_cpu)).long(),
         )
 
     @staticmethod
     def remember(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-        _, ids, _, scales, moe, group, sizes = inputs
+        _, ids, _, scales, _, moe, group, sizes = inputs
         if scales is not None:
             ctx.mark_non_differentiable(*output[: len(_ROWS)])
-        tables = dict(zip(_ROWS + _TABLES, output, strict=True))
-        _remember(ctx, moe, group, sizes, ids, tables["went"], tables["came"], tables["places"])
+        results = dict(zip(_RESULTS, output, strict=True))
+        routing = [results[name] for name in ("went", "came", "places", "origin")]
+        _remember(ctx, moe, group, sizes, ids, *routing)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        ids, went, came, places, moe, group = ctx.saved_tensors
-        of, sizes = dict(zip(_ROWS + _TABLES, grads, strict=True)), _Sizes(*ctx.sizes)
+        ids, went, came, places, origin, moe, group = ctx.saved_tensors
+        of, sizes = dict(zip(_RESULTS, grads, strict=True)), _Sizes(*ctx.sizes)
         of_x = of_weights = None
         if ctx.needs_input_grad[0]:
             if sizes.sorted_experts:  # an expert that a token names twice has one row for it
                 is_repeated = (places[:, :, None] == places[:, None, :]).tril(-1).any(2)
                 places = places.masked_fill(is_repeated, -1)
-            routing = torch.ones_like(of["inbox_weights"]), ids, went, came, places
+            routing = torch.ones_like(of["inbox_weights"]), ids, went, came, places, origin
             of_x = operators.combine(of["inbox"], *routing, moe, group, ctx.sizes)
         if ctx.needs_input_grad[2]:
             own = of["inbox_weights"].masked_fill(came < 0, 0)
             totals = operators.reduce_scatter(own, group, sizes.group, "auto", "sum", 0, None, 0)
             of_weights = totals[: ids.shape[0]]
-        return of_x, None, of_weights, None, None, None, None
+        return of_x, None, of_weights, *[None] * 5
 
 
 class _Combine:
@@ -176,14 +192,16 @@ class _Combine:
 
     schema = (
         "combine(Tensor results, Tensor weights, Tensor ids, Tensor went, Tensor came, "
-        "Tensor places, Tensor moe, Tensor group, SymInt[] sizes) -> Tensor"
+        "Tensor places, Tensor origin, Tensor moe, Tensor group, SymInt[] sizes) -> Tensor"
     )
 
     @staticmethod
     def run(results: Tensor, weights: Tensor, ids: Tensor, *arguments: Any) -> Tensor:
-        went, came, places, moe, *_ = arguments
+        went, came, places, origin, number, *_ = arguments
         tables = {"went": went, "came": came, "places": places, "inbox_weights": plain(weights)}
-        return numbered(moe)._combine_copy(plain(results), tables, len(ids), user_frame())
+        moe = numbered(number)
+        age = _age(origin, moe._dispatches)
+        return moe._combine_copy(plain(results), tables, len(ids), user_frame(), age)
 
     @staticmethod
     def fake(results: Tensor, weights: Tensor, ids: Tensor, *others: Any) -> Tensor:
@@ -191,23 +209,25 @@ class _Combine:
 
     @staticmethod
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        results, weights, ids, _, _, places, moe, group, sizes = inputs
+        results, weights, ids, _, _, places, origin, moe, group, sizes = inputs
         weighed = (results, weights, places) if _Sizes(*sizes).sorted_experts else ()
-        _remember(ctx, moe, group, sizes, *weighed, ids)
+        _remember(ctx, moe, group, sizes, *weighed, ids, origin)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *weighed, ids, moe, group = ctx.saved_tensors
+        *weighed, ids, origin, moe, group = ctx.saved_tensors
         zeros, common = grad.new_zeros(ids.shape, dtype=torch.float32), (moe, group, ctx.sizes)
         # Those of the weights stay zeros in the layout "rank". Were they None, a compiler would
         # give an idle rank no backward.
-        of_results, _, _, of_weights, *_ = operators.dispatch(grad, ids, zeros, None, *common)
+        of_results, _, _, of_weights, *_ = operators.dispatch(
+            grad, ids, zeros, None, origin, *common
+        )
         if weighed:
             results, weights, places = weighed
             products = (of_results.float() * results).sum(1)
             of_weights = products[places].masked_fill(places < 0, 0)
             of_results = of_results * _by_row(weights, places, results.shape[0])[:, None]
-        return of_results.to(grad.dtype), of_weights, *[None] * 7
+        return of_results.to(grad.dtype), of_weights, *[None] * 8
 
 
 for _call in _Dispatch, _Combine:

@@ -41,12 +41,12 @@ class TokenBuffers:
             communicator.plan_ahead(call)
         nbytes = max(sum(map(_room, self._contents(call).values())) for call in (plain, scaled))
         self._bytes = communicator.empty(nbytes, "uint8")
-        self._arrays: dict[tuple[int, bool], Arrays] = {}
+        self._arrays: dict[tuple[tuple[ArrayInfo, ...], bool], Arrays] = {}
 
     def for_dispatch(self, dispatch: Call, like: Any) -> tuple[Arrays, list[Any]]:
         """All the arrays, and those among them that are the call's results."""
         assert isinstance(dispatch.spec, ExpertDispatch)
-        key = dispatch.fingerprint, is_tensor(owner_of(like))
+        key = dispatch.spec.rows, is_tensor(owner_of(like))
         if not (arrays := self._arrays.get(key)):
             arrays, start = {}, 0
             for name, info in self._contents(dispatch).items():

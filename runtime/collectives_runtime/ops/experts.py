@@ -143,7 +143,10 @@ class TokenRouting(Routing):
 @dataclass(frozen=True)
 class ExpertSpec(OpSpec):
     """Calls with equal specs differ only in their number of tokens, and no thunk depends on that.
-    Their results are the buffers of a `moe_all_to_all`, of which peers map the first ones."""
+    Their results are the buffers of a `moe_all_to_all`, of which peers map the first ones.
+
+    A call that follows the routing of an earlier `got` has its `age`, in dispatches, as an option.
+    Unlike a dispatch's number it recurs from step to step, and so do the plans."""
 
     is_uneven = routes_tokens = fans_out = has_several_results = needs_out = True
     returns: ClassVar[bool]
@@ -174,8 +177,10 @@ class ExpertSpec(OpSpec):
         return OwnStep(RowStep(function, tuple(operands[at] for at in indices), numbers), indices)
 
     def _spelled(self, call: Call, arrays: Sequence[object]) -> str:
-        origin = f"moe_all_to_all of call {self.experts.number}"
-        return self.spell(call, [*map(str, arrays), origin], {})
+        words = [*map(str, arrays), f"moe_all_to_all of call {self.experts.number}"]
+        if age := call.options["age"]:
+            words.append(f"for the got from {age} dispatch{'es' * (age > 1)} ago")
+        return self.spell(call, words, {})
 
 
 @dataclass(frozen=True)
@@ -255,7 +260,7 @@ class ExpertCombine(ExpertSpec):
         return self._spelled(call, call.results(0)[1:])
 
 
-def check_dispatch(experts: ExpertOptions, inputs: Sequence[ArrayInfo]) -> Call:
+def check_dispatch(experts: ExpertOptions, inputs: Sequence[ArrayInfo], age: int = 0) -> Call:
     x, ids, weights, *scales = inputs
     if x.shape[1:] != (experts.hidden,):
         raise ArgumentError(f"x is {x}; give it the shape (tokens, {experts.hidden})")
@@ -280,10 +285,12 @@ def check_dispatch(experts: ExpertOptions, inputs: Sequence[ArrayInfo]) -> Call:
             )
     rows = tuple(ArrayInfo(shape[1:], dtype) for shape, dtype in (x, *scales))
     spec = ExpertDispatch(experts, rows, ids.dtype.itemsize)
-    return Call(spec, tuple(inputs), experts.group_size, {}, experts.algorithm)
+    return Call(spec, tuple(inputs), experts.group_size, {"age": age}, experts.algorithm)
 
 
-def check_combine(experts: ExpertOptions, tokens: int, results: ArrayInfo | None = None) -> Call:
+def check_combine(
+    experts: ExpertOptions, tokens: int, results: ArrayInfo | None = None, age: int = 0
+) -> Call:
     """`results` is None if they are in the outbox."""
     if results and results != experts.results:
         raise ArgumentError(f"results is {results}; pass {experts.results}, as got.results is")
@@ -291,4 +298,4 @@ def check_combine(experts: ExpertOptions, tokens: int, results: ArrayInfo | None
     spec = ExpertCombine(experts, (row,), is_in_place=not results)
     infos = experts.tables | {"results": experts.results, "places": experts.tables["inbox_ids"]}
     inputs = tuple(infos[name] for name in spec.names("x"))
-    return Call(spec, inputs, experts.group_size, {"tokens": tokens}, experts.algorithm)
+    return Call(spec, inputs, experts.group_size, {"tokens": tokens, "age": age}, experts.algorithm)

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 
 import collectives as cc
+from tests.support.fault_tools import error_from
 from tests.support.jobs import ROOT
 
 torch = pytest.importorskip("torch")
@@ -183,6 +184,29 @@ def test_the_group_s_own_calls_take_tensors_and_autograd_notices_a_stale_one(wor
         moe.dispatch(x, ids, weights)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
+
+
+@pytest.mark.ranks(3)
+@pytest.mark.parametrize("call", ["combine", "dispatch"])
+def test_ranks_that_take_their_gots_in_different_orders_have_a_mismatch(world, call):
+    """A combine's backward is a dispatch. The routings are equal, so no count gives it away."""
+    if world.backend == "cuda":
+        pytest.skip("GPUs do not compare that")
+    x, ids, weights = (tensor.detach() for tensor in operands(world, 0))
+
+    def mix_up():
+        gots = [cct.dispatch(x, moe, ids, weights) for _ in range(2)]
+        if call == "combine":
+            cct.combine(gots[0].tokens, moe, gots[world.rank % 2])
+        else:
+            ys = [cct.combine(got.tokens.requires_grad_(), moe, got) for got in gots]
+            ys[world.rank % 2].sum().backward()
+
+    with world.split([[0, 1, 2]]) as group:
+        moe = group.moe_all_to_all(**SIZES)
+        error = error_from(mix_up)
+    assert isinstance(error, cc.MismatchError)
+    assert f"disagree on {call}" in str(error) and "got from 1 dispatch ago" in str(error)
 
 
 def test_the_mixtral_example():
