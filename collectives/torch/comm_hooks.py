@@ -62,6 +62,12 @@ def order_comm_hooks() -> None:
     register = dist._register_comm_hook
 
     def register_in_order(reducer: dist.Reducer, state: object, comm_hook: Any) -> None:
-        register(reducer, state, functools.partial(hook_callbacks.run_hook, comm_hook))
+        from torch.distributed.algorithms.ddp_comm_hooks import default_hooks as usual
+
+        # Their callbacks make no calls, so their buckets may overlap.
+        quiet = usual.allreduce_hook, usual.fp16_compress_hook, usual.bf16_compress_hook
+        if comm_hook not in quiet:
+            comm_hook = functools.partial(hook_callbacks.run_hook, comm_hook)
+        register(reducer, state, comm_hook)
 
     dist._register_comm_hook = register_in_order
