@@ -2,7 +2,6 @@
 
 import json
 import os
-import tempfile
 import time
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -184,8 +183,8 @@ def _nothing_in(place: Path | None) -> str:
     if place:
         return f"{place} holds no {layout.SUFFIX} file; give the job's COLLECTIVES_RECORD_DIR"
     return (
-        f"no job is running or has died, by your records in {tempfile.gettempdir()}; to keep those "
-        "of a job that exits cleanly, set COLLECTIVES_RECORD_DIR"
+        f"no job is running or has died, by your records in {record_folder.temporary_folder()}; "
+        "to keep those of a job that exits cleanly, set COLLECTIVES_RECORD_DIR"
     )
 
 

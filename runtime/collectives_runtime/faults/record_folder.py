@@ -22,18 +22,31 @@ def chosen_folder() -> Path | None:
     return Path(name).absolute() if (name := os.environ.get(FOLDER_VARIABLE)) else None
 
 
+def temporary_folder() -> Path:
+    """Not `tempfile`'s, which passes over a disk that has filled up since a job has started."""
+    names = *filter(None, map(os.environ.get, ("TMPDIR", "TEMP", "TMP"))), "/tmp", "/var/tmp"
+    usable = (
+        name
+        for name in names
+        if os.access(f"{name}/", os.W_OK) or os.path.isdir(f"{name}/{_prefix()}")
+    )
+    return Path(next(usable, "/tmp")).absolute()
+
+
 def default_folders() -> list[Path]:
     """Those that are this user's alone. There is one, unless another user has taken its name."""
-    return sorted(filter(_is_private, Path(tempfile.gettempdir()).glob(f"{_prefix()}*")))
+    return sorted(filter(_is_private, temporary_folder().glob(f"{_prefix()}*")))
 
 
 def make_default_folder() -> Path:
-    usual = Path(tempfile.gettempdir(), _prefix())
+    usual = temporary_folder() / _prefix()
     with contextlib.suppress(FileExistsError):
         usual.mkdir(0o700)
     if _is_private(usual):
         return usual
-    return next(iter(default_folders()), None) or Path(tempfile.mkdtemp(prefix=f"{_prefix()}-"))
+    if others := default_folders():
+        return others[0]
+    return Path(tempfile.mkdtemp(prefix=f"{usual.name}-", dir=usual.parent))
 
 
 def _prefix() -> str:

@@ -43,7 +43,7 @@ def test_a_clean_exit_leaves_nothing_and_few_dead_jobs_are_kept(tmp_path):
 
 def test_an_exception_leaves_the_record_for_a_bare_inspect(tmp_path, monkeypatch):
     run_python(JOB, "1 / 0", env={"TMPDIR": str(tmp_path)})
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.delenv(record_folder.FOLDER_VARIABLE, raising=False)
     report = inspect()
     assert [site["calls"] for site in report["sites"]] == [1]
@@ -54,7 +54,7 @@ def test_an_exception_leaves_the_record_for_a_bare_inspect(tmp_path, monkeypatch
 def test_a_default_folder_that_is_taken_gives_way_to_a_private_one(tmp_path, monkeypatch, take):
     take(tmp_path / FOLDER)
     (tmp_path / FOLDER).chmod(0o777)
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.delenv(record_folder.FOLDER_VARIABLE, raising=False)
     folder = record_folder.make_default_folder()
     assert (folder.parent, folder.lstat().st_mode & 0o777) == (tmp_path, 0o700)
@@ -117,6 +117,25 @@ def test_a_full_or_read_only_disk_fails_no_job(tmp_path, options):
     done = run_command(command, env={record_folder.FOLDER_VARIABLE: str(tmp_path)}).check()
     assert re.search(f"rank 0 keeps no record: .*{tmp_path}", done.stderr)
     assert not done.stdout
+
+
+@pytest.mark.parametrize("mishap", ["cat /dev/zero > $TMPDIR/log", "mount -o remount,ro $TMPDIR"])
+def test_records_are_found_on_a_disk_that_takes_no_more(tmp_path, mishap):
+    unshare = ["unshare", "--map-root-user", "--mount"]
+    if run_command([*unshare, "true"]).returncode:
+        pytest.skip("needs mount namespaces")
+    folder = tmp_path / "collectives-records-0"
+    script = f'mount -t tmpfs -o size=64k none $TMPDIR && mkdir -m 700 {folder}; {mishap}; "$@"'
+    program = f"from {record_folder.__name__} import *; print(*default_folders())"
+    command = [*unshare, "sh", "-c", script, "-", sys.executable, "-c", program]
+    assert run_command(command, env={"TMPDIR": str(tmp_path)}).check().stdout == f"{folder}\n"
+
+
+def test_a_temporary_folder_that_is_none_is_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "of-another-host"))
+    monkeypatch.setenv("TEMP", __file__)
+    monkeypatch.setenv("TMP", str(tmp_path))
+    assert record_folder.make_default_folder() == tmp_path / FOLDER
 
 
 def test_a_file_that_is_not_mapped_is_written_at_each_beat(tmp_path, monkeypatch):
