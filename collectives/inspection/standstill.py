@@ -21,7 +21,7 @@ class LastCall:
     finished: bool
     #: record.h's, which holds the group and the call's number.
     call: int = 0
-    #: False if the GPU has not reached it, the call is still connecting, or it has failed.
+    #: False if the GPU has not reached it, or it is still connecting. True if it has failed there.
     is_under_way: bool = False
     #: For how long the rank has been in it, or has made no call, with no other call ending.
     seconds: float = 0.0
@@ -38,11 +38,18 @@ class Standstill:
     silent: list[int]
     #: Whether some rank still finishes calls.
     is_partial: bool
+    #: Whether it has died with no sign of a cause, nor of a hang.
+    is_sudden: bool
 
 
 def last_call(record: RankRecord) -> LastCall | None:
     totals, sites = record.totals, record.sites
-    if running := np.flatnonzero(totals["running"] > 0).tolist():
+    running = np.flatnonzero(totals["running"] > 0).tolist()
+    # A rank whose call has failed still stands there, and is no cause of the others' waits.
+    begun = totals["begun"][latest := int(totals["begun_at"].argmax())]
+    if record.failure and not running and begun and begun not in record.recent["call"]:
+        running = [latest]
+    if running:
         # A pending recv need not hold the rank up.
         at = max(running, key=lambda at: (bool(sites[at].members), totals["begun_at"][at]))
         seconds = record.seconds_since(max(totals["begun_at"][at], record.last_end))
@@ -97,12 +104,23 @@ def find_standstill(job: JobRecords, calls: Mapping[int, LastCall | None]) -> St
             for rank, call in waiting.items()
             if rank not in lost and any(map(call.site.involves, gone))
         }
+    # A suspended rank's own clock stops with its calls.
+    ages = _ages(job)
+    usual_age = median_high(ages.values())
     is_partial = any(
-        record.state == "running" and record.seconds_since(record.last_end) < _STUCK_SECONDS / 2
+        record.state == "running"
+        and max(ages[rank], usual_age) - record.seconds < _STUCK_SECONDS / 2
         for rank, record in job.records.items()
-        if rank not in silent
     )
-    return Standstill(waits_for, culprits, silent, is_partial)
+    is_sudden = not (is_stuck or silent or raised) and all(
+        record.state == "killed" and not record.failure for record in job.records.values()
+    )
+    return Standstill(waits_for, culprits, silent, is_partial, is_sudden)
+
+
+def _ages(job: JobRecords) -> dict[int, float]:
+    """From the end of `init` to each rank's last sign of life."""
+    return {rank: own.seconds_since(own.header["started_at"]) for rank, own in job.records.items()}
 
 
 def _first_silent(job: JobRecords) -> list[int]:
@@ -110,7 +128,7 @@ def _first_silent(job: JobRecords) -> list[int]:
     hosts: dict[bytes, list[RankRecord]] = defaultdict(list)
     for record in job.records.values():
         hosts[bytes(record.header["boot"])].append(record)
-    ages = {rank: own.seconds_since(own.header["started_at"]) for rank, own in job.records.items()}
+    ages = _ages(job)
     usual_age, silent = median_high(ages.values()), []
     for records in hosts.values():
         usual_end = median_high(int(record.header["alive_at"]) for record in records)

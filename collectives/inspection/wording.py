@@ -183,6 +183,11 @@ def _on_standstill(found: Findings) -> list[str]:
     if standstill.silent:
         ranks = name_ranks(standstill.silent).capitalize()
         ends.insert(0, f"{ranks} fell silent first: killed, suspended, or holding the GIL")
+    if standstill.is_sudden and standstill.culprits:
+        ranks = name_ranks(standstill.culprits)
+        ends.append(
+            f"Nothing shows a hang: either {ranks} died first, or the job was ended from outside"
+        )
     return [_on_waiting(found, standstill), *(f"{end.rstrip('.')}." for end in ends[:_MOST_ENDS])]
 
 

@@ -5,6 +5,7 @@ import json
 import subprocess
 import textwrap
 import time
+import zlib
 
 import numpy as np
 import pytest
@@ -122,9 +123,10 @@ class MadeUpJob:
         send, recv = (line, "send", "sends_to"), (f"{line} ", "recv", "recvs_from")
         self._call({sender: (*send, (receiver,)), receiver: (*recv, (sender,))}, 0)
 
-    def begin(self, line, group, on):
+    def begin(self, line, group, on, *, has_failed=False):
         site = line, "all_reduce", "members", tuple(group)
-        self._unfinished |= {rank: (site, self.now[rank] * 1e9) for rank in on}
+        call = zlib.crc32(repr(site).encode()) << 32 | 1
+        self._unfinished |= {rank: (site, call, self.now[rank] * 1e9, has_failed) for rank in on}
 
     def _call(self, sites, number):
         end = self.now[list(sites)].max() + 1e-4
@@ -149,9 +151,10 @@ class MadeUpJob:
                 times["recent"][at % layout.RECENT] = number, place, 0, start * 1e9, ns
             times["finished"] = len(calls)
             if rank in self._unfinished:
-                site, start = self._unfinished[rank]
+                site, call, start, has_failed = self._unfinished[rank]
                 totals = times["sites"][numbers.setdefault(site, len(numbers) + 1)]
-                totals["running"], totals["begun"], totals["begun_at"] = 1, 1, start
+                totals["running"], totals["begun_at"] = not has_failed, start
+                totals["issued"], totals["issued_as"], totals["begun"] = call, 1, call
             said = [
                 {"source": line, "collective": name, "description": name, "code": ""}
                 | {"members": [], "sends_to": [], "recvs_from": []}

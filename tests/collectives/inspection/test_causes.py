@@ -166,6 +166,33 @@ def test_a_rank_that_raised_is_blamed(tmp_path, waiting_for_rank_2):
     assert (awaited, "Rank 0 raised KeyError: 1." in verdict) == ([0], True)
 
 
+@pytest.mark.parametrize("life", [0.1, 5])
+def test_a_rank_whose_call_has_failed_is_not_blamed_for_the_next_group_s_wait(tmp_path, life):
+    (job := MadeUpJob(3)).meet("a.py:1", range(3))
+    job.begin("a.py:2", [1, 2], on=[1], has_failed=True)
+    job.begin("a.py:3", [0, 1], on=[0])
+    notes = {1: {"failure": "CollectiveTimeout"}}
+    awaited, verdict = ends(tmp_path, job, lives=[life] * 3, notes=notes)
+    assert (awaited, "ranks 0, 1 waited for rank 2" in verdict) == ([2], True)
+    assert "from outside" not in verdict
+
+
+@pytest.mark.parametrize(
+    ("lives", "is_doubted"), [([0.1] * 3, True), ([5] * 3, False), ([0.5, 0.5, 0.1], False)]
+)
+def test_a_job_that_is_killed_as_it_moves_is_not_told_as_a_hang(
+    tmp_path, waiting_for_rank_2, lives, is_doubted
+):
+    verdict = ends(tmp_path, waiting_for_rank_2, lives=lives)[1]
+    assert ("ended from outside" in verdict) == is_doubted
+
+
+def test_a_suspended_rank_does_not_count_as_moving(tmp_path, monkeypatch, waiting_for_rank_2):
+    monkeypatch.setattr("collectives.inspection.records._state", lambda *_: "running")
+    verdict = ends(tmp_path, waiting_for_rank_2, lives=[4, 4, 0.1])[1]
+    assert verdict.startswith("The job is stuck: ranks 0, 1 wait for rank 2")
+
+
 def test_a_rank_that_froze_in_a_call_is_blamed(tmp_path, monkeypatch):
     monkeypatch.setattr("collectives.inspection.records._state", lambda *_: "running")
     (job := MadeUpJob(3)).begin("a.py:1", range(3), on=range(3))
