@@ -94,6 +94,7 @@ class Base:
     @deferring_handlers
     def barrier(self, opts: Any) -> dist.Work:
         """First where the last call went, so that ranks which are still there have a mismatch."""
+        hook_callbacks.wait()
         sides = dict([self._latest, *self._used.values()])
         timeout = opts.timeout.total_seconds()  # which is negative unless it was given
         with torch.profiler.record_function(f"{NAME}:barrier"):
@@ -112,6 +113,7 @@ class Base:
     @deferring_handlers
     def monitored_barrier(self, opts: Any, wait_all_ranks: bool = False) -> None:
         """Any barrier of ours names all the ranks that are late."""
+        hook_callbacks.wait()
         group, completer = self._sides[False]
         try:
             _barrier_within(opts.timeout.total_seconds(), group)

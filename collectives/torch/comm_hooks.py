@@ -5,6 +5,7 @@ race with the next bucket's, and ranks would add different buckets. Only a hook'
 the next call: elsewhere a peer may not come until we have gone on.
 """
 
+import contextlib
 import functools
 import threading
 from collections import deque
@@ -16,12 +17,28 @@ import torch.distributed as dist
 from .graph_breaks import keep_dynamo_out_of
 
 
+class _HookRun:
+    """The futures of sends and recvs cannot be awaited one by one: a recv may need the send that
+    follows it. If there are any, the future that the hook returns stands for them."""
+
+    has_transfers = False
+    future: Any = None
+
+    def __init__(self, awaited: "deque[threading.Event | _HookRun]") -> None:
+        self.awaited = awaited
+
+    def wait(self) -> None:
+        if self.has_transfers:
+            with contextlib.suppress(Exception):  # DDP raises it
+                self.future.wait()
+
+
 class _Callbacks(threading.local):
     def __init__(self) -> None:
-        #: One for each future of this thread's hooks, and of their callbacks.
-        self.awaited = deque[threading.Event]()
-        #: In a hook or its callbacks, those of the hook's thread.
-        self._joined: deque[threading.Event] | None = None
+        #: What must end before this thread's next call.
+        self.awaited = deque[threading.Event | _HookRun]()
+        #: In a hook or its callbacks.
+        self._run: _HookRun | None = None
 
     def wait(self) -> None:
         while self.awaited:
@@ -29,24 +46,30 @@ class _Callbacks(threading.local):
 
     def run_hook(self, hook: Callable[..., Any], *arguments: Any) -> Any:
         self.wait()  # they may share its state
-        self._joined = self.awaited
+        run = self._run = _HookRun(self.awaited)
         try:
-            return hook(*arguments)
+            run.future = hook(*arguments)
         finally:
-            self._joined = None
+            self._run = None
+        self.awaited.append(run)
+        return run.future
+
+    def note_transfer(self) -> None:
+        if self._run:
+            self._run.has_transfers = True
 
     def tracking(self, complete: Callable[[], None]) -> Callable[[], None]:
         """`complete` is for another thread to run, and calls a future's callbacks."""
-        if (awaited := self._joined) is None:
+        if (run := self._run) is None:
             return complete
-        awaited.append(has_ended := threading.Event())
+        run.awaited.appendleft(has_ended := threading.Event())  # they may yet start a transfer
 
         def tracked() -> None:
-            self._joined = awaited
+            self._run = run
             try:
                 complete()
             finally:
-                self._joined = None
+                self._run = None
                 has_ended.set()
 
         return tracked
@@ -58,7 +81,7 @@ hook_callbacks = _Callbacks()
 @functools.cache
 def order_comm_hooks() -> None:
     """Nothing public tells a back end that it is called by a hook."""
-    keep_dynamo_out_of(_Callbacks)
+    keep_dynamo_out_of(_Callbacks, _HookRun)
     register = dist._register_comm_hook
 
     def register_in_order(reducer: dist.Reducer, state: object, comm_hook: Any) -> None:

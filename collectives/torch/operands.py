@@ -137,7 +137,8 @@ def _finish_average(sums: torch.Tensor, out: torch.Tensor, size: int) -> None:
     _use_on_this_stream(sums)
     quotients, remainders = sums.unbind(dim=1)
     floor = quotients + remainders // size
-    out.copy_(floor + ((floor < 0) & (remainders % size != 0)))
+    # `data` may be written in a thread that is not in the caller's inference mode.
+    out.data.copy_(floor + ((floor < 0) & (remainders % size != 0)))
 
 
 def _spread(elements: torch.Tensor, tensors: Sequence[torch.Tensor]) -> None:

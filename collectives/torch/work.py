@@ -5,7 +5,7 @@ import time
 import weakref
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -27,7 +27,14 @@ class _Asking(threading.local):
     found: "list[TorchWork] | None" = None
 
 
-asking = _Asking()
+class _Completing(threading.local):
+    #: Whose thread this is.
+    completer: "ThreadCompleter | None" = None
+
+
+asking, _completing = _Asking(), _Completing()
+#: Several threads may wait for one call, and none may return while another copies its result.
+_taking_last_steps = threading.RLock()
 
 
 class Completer:
@@ -110,7 +117,9 @@ class ThreadCompleter(Completer):
 
     def __init__(self) -> None:
         self._due: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="collectives-futures", daemon=True)
+        self._thread: threading.Thread | None = None
+        self._has_thread_ended = threading.Event()
+        self._is_closed = False
         self._transfers = _ThreadForEach()
         #: A future keeps its handle until it is complete.
         self._delivering: list[weakref.ref[TorchWork]] = []
@@ -123,10 +132,11 @@ class ThreadCompleter(Completer):
         return [work for ref in self._delivering if (work := ref()) and not work.is_delivered]
 
     def future_of(self, finish: Callable[[], Any]) -> Future[Any]:
-        if self.is_calling_back():  # and may wait for it
+        if self._is_closed or self.is_calling_back():  # a callback may wait for it
             return super().future_of(finish)
-        if not self._thread.ident:
-            self._thread.start()
+        if not self._thread:
+            _give_way_in_waits()
+            self._start([])
         trigger, future = _triggered(finish)
         self._due.put(hook_callbacks.tracking(partial(trigger.set_result, None)))
         return future
@@ -138,18 +148,50 @@ class ThreadCompleter(Completer):
         return _AT_ONCE
 
     def is_calling_back(self) -> bool:
-        return threading.current_thread() is self._thread
+        return _completing.completer is self
+
+    def give_way(self) -> None:
+        """The calling callback is about to wait, perhaps for a later future. A new thread
+        completes those, and the calls of their callbacks wait for this one."""
+        if threading.current_thread() is self._thread:
+            self._start([self._has_thread_ended])
 
     def close(self) -> None:
+        self._is_closed = True
         self._due.put(None)
-        if self._thread.ident and not self.is_calling_back():
+        while self._thread and self._thread.is_alive() and not self.is_calling_back():
             self._thread.join()
         self._transfers.close()
 
-    def _run(self) -> None:
-        while complete := self._due.get():
+    def _start(self, earlier: list[threading.Event]) -> None:
+        self._has_thread_ended = has_ended = threading.Event()
+        self._thread = threading.Thread(
+            target=self._run, args=[earlier, has_ended], name="collectives-futures", daemon=True
+        )
+        self._thread.start()
+
+    def _run(self, earlier: list[threading.Event], has_ended: threading.Event) -> None:
+        _completing.completer = self
+        hook_callbacks.awaited += earlier
+        while threading.current_thread() is self._thread and (complete := self._due.get()):
             complete()
             del complete
+        hook_callbacks.wait()
+        has_ended.set()
+
+
+@cache
+def _give_way_in_waits() -> None:
+    """Nothing public tells a back end that somebody waits for a future."""
+    kind: Any = torch._C.Future
+    theirs = kind.wait
+
+    def wait(future: Future[Any]) -> Any:
+        if _completing.completer and not future.done():
+            _completing.completer.give_way()
+        return theirs(future)
+
+    kind.wait = wait
 
 
 class _ThreadForEach(Completer):
@@ -159,6 +201,7 @@ class _ThreadForEach(Completer):
         self._threads: list[threading.Thread] = []
 
     def future_of(self, finish: Callable[[], Any]) -> Future[Any]:
+        hook_callbacks.note_transfer()
         trigger, future = _triggered(finish)
         thread = threading.Thread(
             target=trigger.set_result, args=[None], name="collectives-future", daemon=True
@@ -257,8 +300,11 @@ class TorchWork(dist.Work):
     def _finish(self) -> list[torch.Tensor]:
         for work in self._works:
             work.wait()
-        while self._last_steps:
-            self._last_steps.pop(0)()
+        if self._last_steps:
+            with _taking_last_steps:
+                while self._last_steps:
+                    self._last_steps[0]()
+                    del self._last_steps[0]
         self.is_delivered = True
         return self._result
 

@@ -275,6 +275,49 @@ def a_callback_waits_for_a_later_call():
 
 
 @feature
+def a_callback_waits_for_a_later_future_and_calls_keep_their_order():
+    store, ones, tens = dist.group.WORLD.get_group_store(), own(1).cpu(), 10 * own(1).cpu()
+    if RANK:
+        store.wait(["rank 0 has its callbacks"])
+    first, second = (dist.all_reduce(own(2).cpu(), async_op=True).get_future() for _ in range(2))
+
+    def add_ones(_):
+        second.wait()
+        time.sleep(0.05)
+        dist.all_reduce(ones)
+
+    if RANK:
+        add_ones(first)
+        dist.all_reduce(tens)
+    else:
+        ends = [first.then(add_ones), second.then(lambda _: dist.all_reduce(tens))]
+        store.set("rank 0 has its callbacks", "")
+        torch.futures.wait_all(ends)
+    assert [ones, tens] == [TOTAL, 10 * TOTAL]
+
+
+@feature
+def a_future_is_asked_for_after_its_group_has_gone():
+    group = dist.new_group()
+    work = dist.all_reduce(own(2).cpu(), group=group, async_op=True)
+    dist.destroy_process_group(group)
+    assert work.get_future().done()
+    assert work.get_future().value()[0].tolist() == [TOTAL] * 2
+
+
+@feature
+def results_are_copied_in_inference_mode():
+    with torch.inference_mode():
+        average, gaps = torch.full([2], 7 + 2 * RANK, device=DEVICE), own(2, 3).t()
+        works = [dist.all_reduce(average, dist.ReduceOp.AVG, async_op=True)]
+        works.append(dist.all_reduce(gaps, async_op=True))
+    for work in works:
+        work.wait()
+    assert average.eq(6 + SIZE).all()
+    assert gaps.eq(TOTAL).all()
+
+
+@feature
 def async_op_returns_before_the_others_call():
     store, x = dist.group.WORLD.get_group_store(), own(2)
     dist.all_reduce(own(2), async_op=True).wait()
