@@ -16,11 +16,12 @@ from collectives_runtime.groups.plan_cache import CallKey
 
 from .batches import Batches
 from .comm_hooks import hook_callbacks
+from .completers import Completer, StreamCompleter, ThreadCompleter
 from .graph_breaks import keep_dynamo_out_of
 from .operands import LastSteps, Tensors
 from .signals import deferring_handlers
 from .tags import TaggedGroups
-from .work import DONE, Completer, StreamCompleter, ThreadCompleter, TorchWork
+from .work import DONE, TorchWork
 
 _is_profiling = torch._C._autograd._profiler_enabled
 _PLAIN_TENSORS = torch.Tensor, torch.nn.Parameter

@@ -14,6 +14,7 @@ from collectives_runtime.errors import ArgumentError
 
 from .base import Base
 from .batches import keeping_the_last
+from .completers import Completer
 from .operands import (
     LastSteps,
     Tensors,
@@ -24,7 +25,7 @@ from .operands import (
     operator_of,
     sizes_of,
 )
-from .work import Completer, TorchWork
+from .work import TorchWork
 
 #: Keys of the plan cache.
 _ALL_GATHER, _ALL_TO_ALL = ("all_gather", "auto", 0), ("all_to_all", "auto", 0, 0)

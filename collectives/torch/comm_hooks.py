@@ -51,7 +51,8 @@ class _Callbacks(threading.local):
             run.future = hook(*arguments)
         finally:
             self._run = None
-        self.awaited.append(run)
+        if self.awaited or run.has_transfers:  # else it would only keep the bucket alive
+            self.awaited.append(run)
         return run.future
 
     def note_transfer(self) -> None:

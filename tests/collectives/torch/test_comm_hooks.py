@@ -7,7 +7,7 @@ from tests.support.jobs import run_job
 pytest.importorskip("torch")
 
 SCRIPT = """
-    import os, sys, time
+    import gc, os, sys, time, weakref
     import torch
     import torch.distributed as dist
     import collectives.torch
@@ -62,6 +62,18 @@ SCRIPT = """
         model.register_comm_hook(None, hook)
         model(rank + 1).backward()
         os.write(1, f"{[weight.grad.item() for weight in model.parameters()]}\\n".encode())
+
+    def at_once(state, bucket):
+        (done := torch.futures.Future()).set_result(bucket.buffer())
+        futures.append(weakref.ref(done))
+        return done
+
+    futures, model = [], torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(1, 1))
+    model.register_comm_hook(None, at_once)
+    model(torch.ones(1)).backward()
+    del model
+    gc.collect()
+    assert [future() for future in futures] == [None]
     dist.destroy_process_group()
 """
 
