@@ -125,7 +125,8 @@ def test_records_are_found_on_a_disk_that_takes_no_more(tmp_path, mishap):
     if run_command([*unshare, "true"]).returncode:
         pytest.skip("needs mount namespaces")
     folder = tmp_path / "collectives-records-0"
-    script = f'mount -t tmpfs -o size=64k none $TMPDIR && mkdir -m 700 {folder}; {mishap}; "$@"'
+    prepare = f"mount -t tmpfs -o size=64k none $TMPDIR && mkdir -m 700 {folder}"
+    script = f'{prepare} || exit; {mishap}; "$@"'
     program = f"from {record_folder.__name__} import *; print(*default_folders())"
     command = [*unshare, "sh", "-c", script, "-", sys.executable, "-c", program]
     assert run_command(command, env={"TMPDIR": str(tmp_path)}).check().stdout == f"{folder}\n"
