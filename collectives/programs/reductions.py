@@ -5,14 +5,14 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 
 from collectives.programs.array_type import PRED
 from collectives.programs.ir import Computation, Instruction
 from collectives.programs.shape_rules import without
 from collectives_runtime.memory.foreign import Array
-from collectives_runtime.ops.numerics import arithmetic_dtype, kind_of
+from collectives_runtime.ops.epilogues import COMBINERS, neutral_term
+from collectives_runtime.ops.numerics import arithmetic_dtype, identity, kind_of
 from collectives_runtime.ops.pointwise import apply_pointwise, convert
 
 UFUNCS = {"add": np.add, "multiply": np.multiply, "maximum": np.maximum, "minimum": np.minimum}
@@ -23,23 +23,7 @@ _BOOL_METHODS = {"or": "any", "and": "all"}
 
 def identity_of(combiner: str, dtype: np.dtype) -> np.ndarray:
     """The number that changes nothing when a reduce takes it in."""
-    if combiner == "and":
-        return np.asarray(~np.zeros((), dtype))
-    lowest, highest = _extremes(dtype)
-    neutral = {"maximum": lowest, "minimum": highest, "multiply": 1}
-    return np.array(neutral.get(combiner, -0.0), dtype)
-
-
-def _extremes(dtype: np.dtype) -> tuple[float, float]:
-    if dtype.kind == "b":
-        return 0, 1
-    if dtype.kind in "iu":
-        return np.iinfo(dtype).min, np.iinfo(dtype).max
-    if np.isinf(np.array(np.inf, dtype)):
-        return -np.inf, np.inf
-    # Some float8 formats have no infinity, and make a NaN of it.
-    largest = float(ml_dtypes.finfo(dtype).max)
-    return -largest, largest
+    return neutral_term(combiner, dtype) if combiner in COMBINERS else identity(dtype, combiner)
 
 
 def apply_to_elements(xp: Any, scalar: Computation, arguments: Sequence[Array]) -> list[Array]:

@@ -103,7 +103,8 @@ def identity(dtype: np.dtype, op: str) -> np.ndarray:
         return np.array(op == "prod", dtype)
     if dtype in INTEGERS:
         return np.array(np.iinfo(dtype).max if op == "min" else np.iinfo(dtype).min, dtype)
-    largest = float(ml_dtypes.finfo(dtype).max) if dtype.name.endswith("fn") else np.inf
+    has_infinity = np.isinf(np.array(np.inf, dtype))  # some float8 formats make a NaN of it
+    largest = np.inf if has_infinity else float(ml_dtypes.finfo(dtype).max)
     return np.array(largest if op == "min" else -largest).astype(dtype)
 
 
