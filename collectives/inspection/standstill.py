@@ -75,7 +75,10 @@ def find_standstill(job: JobRecords, calls: Mapping[int, LastCall | None]) -> St
         record.state == "killed" or (record.state == "exited" and record.failure)
         for record in job.records.values()
     )
-    silent = _first_silent(job)
+    # From the end of `init` to each rank's last sign of life.
+    ages = {rank: own.seconds_since(own.header["started_at"]) for rank, own in job.records.items()}
+    usual_age = median_high(ages.values())
+    silent = _first_silent(job, ages, usual_age)
     raised = [rank for rank, record in job.records.items() if record.raised]
     is_stuck = any(call.seconds >= _STUCK_SECONDS or r in silent for r, call in waiting.items())
     if not (has_died or raised or is_stuck):
@@ -105,8 +108,6 @@ def find_standstill(job: JobRecords, calls: Mapping[int, LastCall | None]) -> St
             if rank not in lost and any(map(call.site.involves, gone))
         }
     # A suspended rank's own clock stops with its calls.
-    ages = _ages(job)
-    usual_age = median_high(ages.values())
     is_partial = any(
         record.state == "running"
         and max(ages[rank], usual_age) - record.seconds < _STUCK_SECONDS / 2
@@ -118,18 +119,12 @@ def find_standstill(job: JobRecords, calls: Mapping[int, LastCall | None]) -> St
     return Standstill(waits_for, culprits, silent, is_partial, is_sudden)
 
 
-def _ages(job: JobRecords) -> dict[int, float]:
-    """From the end of `init` to each rank's last sign of life."""
-    return {rank: own.seconds_since(own.header["started_at"]) for rank, own in job.records.items()}
-
-
-def _first_silent(job: JobRecords) -> list[int]:
+def _first_silent(job: JobRecords, ages: Mapping[int, float], usual_age: float) -> list[int]:
     """Against most ranks of the host, or by the time since `init` against most of the job."""
     hosts: dict[bytes, list[RankRecord]] = defaultdict(list)
     for record in job.records.values():
         hosts[bytes(record.header["boot"])].append(record)
-    ages = _ages(job)
-    usual_age, silent = median_high(ages.values()), []
+    silent = []
     for records in hosts.values():
         usual_end = median_high(int(record.header["alive_at"]) for record in records)
         for record in records:
