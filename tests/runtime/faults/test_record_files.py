@@ -107,11 +107,16 @@ def test_worlds_within_a_launcher_s_job_keep_its_ranks_and_agree_on_a_name(monke
     assert own.place == ("0", 2, 4)
 
 
-@pytest.mark.parametrize("options", ["size=64k", "ro"])
-def test_a_full_or_read_only_disk_fails_no_job(tmp_path, options):
-    unshare = ["unshare", "--map-root-user", "--mount"]
-    if run_command([*unshare, "true"]).returncode:
+@pytest.fixture
+def unshare():
+    command = ["unshare", "--map-root-user", "--mount"]
+    if run_command([*command, "true"]).returncode:
         pytest.skip("needs mount namespaces")
+    return command
+
+
+@pytest.mark.parametrize("options", ["size=64k", "ro"])
+def test_a_full_or_read_only_disk_fails_no_job(tmp_path, unshare, options):
     script = f'mount -t tmpfs -o {options} none {tmp_path} && "$@" && ls {tmp_path}'
     command = [*unshare, "sh", "-c", script, "-", sys.executable, "-c", JOB, "pass"]
     done = run_command(command, env={record_folder.FOLDER_VARIABLE: str(tmp_path)}).check()
@@ -120,10 +125,7 @@ def test_a_full_or_read_only_disk_fails_no_job(tmp_path, options):
 
 
 @pytest.mark.parametrize("mishap", ["cat /dev/zero > $TMPDIR/log", "mount -o remount,ro $TMPDIR"])
-def test_records_are_found_on_a_disk_that_takes_no_more(tmp_path, mishap):
-    unshare = ["unshare", "--map-root-user", "--mount"]
-    if run_command([*unshare, "true"]).returncode:
-        pytest.skip("needs mount namespaces")
+def test_records_are_found_on_a_disk_that_takes_no_more(tmp_path, unshare, mishap):
     folder = tmp_path / "collectives-records-0"
     prepare = f"mount -t tmpfs -o size=64k none $TMPDIR && mkdir -m 700 {folder}"
     script = f'{prepare} || exit; {mishap}; "$@"'
