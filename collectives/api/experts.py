@@ -70,8 +70,6 @@ class MoeAllToAll:
         self._buffers: TokenBuffers | None = buffers
         #: The `got` that is valid, and how many tokens this rank gave for it.
         self._latest: tuple[Dispatched | None, int] = None, 0
-        #: How many it has made. A `got` of collectives.torch knows which of them it is from.
-        self._dispatches = 0
         #: For collectives.torch, in forms that Dynamo can read.
         self._number, self._type_name = new_number(self), buffers.experts.dtype.name
 
@@ -120,34 +118,33 @@ class MoeAllToAll:
             self.close()
 
     @untraced
-    def _dispatch(self, inputs: Sequence[Any], caller: FrameType, age: int = 0) -> Dispatched:
+    def _dispatch(
+        self, inputs: Sequence[Any], caller: FrameType, is_backward: bool = False
+    ) -> Dispatched:
         buffers = self._open_buffers("dispatch")
-        plan = self._cache.for_dispatch(self._experts, inputs, age)
+        plan = self._cache.for_dispatch(self._experts, inputs, is_backward)
         arrays, outs = buffers.for_dispatch(plan.call, inputs[0])
         plan.run(inputs, outs, caller)
-        self._dispatches += 1
         got = Dispatched._of(arrays, self._experts.is_sorted)
         self._latest = got, plan.call.operand.shape[0]
         return got
 
-    def _combine_copy(
-        self, results: Any, tables: Arrays, tokens: int, caller: FrameType, age: int
-    ) -> Any:
+    def _combine_copy(self, results: Any, tables: Arrays, tokens: int, caller: FrameType) -> Any:
         """With the `tables` of any earlier dispatch. It overwrites the latest `got.results`."""
         buffers, self._latest = self._open_buffers("combine"), (None, 0)
         arrays = buffers.for_dispatch(buffers.plain, results)[0] | tables
-        return self._combine(results, arrays, tokens, None, caller, age)
+        return self._combine(results, arrays, tokens, None, caller)
 
     @untraced
     def _combine(
-        self, results: Any, arrays: Arrays, tokens: int, out: Any, caller: FrameType, age: int = 0
+        self, results: Any, arrays: Arrays, tokens: int, out: Any, caller: FrameType
     ) -> Any:
         buffers = self._open_buffers("combine")
         outbox, inputs = arrays.get("outbox", arrays["results"]), [arrays["went"], arrays["came"]]
         # Only an input can be warned about, if its gradient is cut.
         if results is not outbox or getattr(results, "requires_grad", False):
             inputs.append(results)
-        plan = self._cache.for_combine(self._experts, tokens, inputs[2:], age)
+        plan = self._cache.for_combine(self._experts, tokens, inputs[2:])
         if self._experts.is_sorted:
             inputs += arrays["places"], arrays["inbox_weights"]
         out = buffers.new_result(results, tokens) if out is None else out

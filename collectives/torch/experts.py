@@ -18,9 +18,7 @@ from .operators import define, numbered, operators, plain
 #: The dispatch operator's results, by their names in the layout "rank". Some may be empty.
 _ROWS = "inbox", "inbox_scales"
 _TABLES = "inbox_ids", "inbox_weights", "went", "came", "places", "offsets", "counts"
-#: The last says which dispatch of the `moe_all_to_all` it was, for the ranks to compare. It is
-#: empty on a GPU, where a kernel keeps the fingerprint that it was loaded with.
-_RESULTS = *_ROWS, *_TABLES, "origin"
+_RESULTS = *_ROWS, *_TABLES
 
 
 class _Sizes(NamedTuple):
@@ -62,7 +60,7 @@ def combine(results: Tensor, moe: MoeAllToAll, got: Dispatched) -> Tensor:
         raise ArgumentError("got is not from collectives.torch.dispatch with this moe_all_to_all")
     _check_operands(moe, tokens=got.tokens, results=results)
     results = _autocast(results, moe._type_name)
-    names = "inbox_weights", "expert_ids", "went", "came", "places", "origin"
+    names = "inbox_weights", "expert_ids", "went", "came", "places"
     return operators.combine(results, *[got._arrays[name] for name in names], *_common(moe))
 
 
@@ -95,10 +93,6 @@ def _by_row(values: Tensor, places: Tensor, rows: int) -> Tensor:
     return values.new_zeros(rows + 1).index_add(0, places.flatten() + 1, values.flatten())[1:]
 
 
-def _age(origin: Tensor | None, latest: int) -> int:
-    return latest - int(origin) if origin is not None and len(origin) else 0
-
-
 def _remember(ctx: Any, moe: Tensor, group: Tensor, sizes: list[int], *tensors: Tensor) -> None:
     ctx.sizes = sizes
     ctx.save_for_backward(*tensors, moe, group)
@@ -107,18 +101,18 @@ def _remember(ctx: Any, moe: Tensor, group: Tensor, sizes: list[int], *tensors: 
 
 
 class _Dispatch:
-    """As a combine's backward, it takes the origin of that one's `got`."""
+    """As a combine's backward, it takes that one's `went`, which tells where its `got` is from."""
 
     schema = (
-        "dispatch(Tensor x, Tensor ids, Tensor weights, Tensor? scales, Tensor? origin, "
+        "dispatch(Tensor x, Tensor ids, Tensor weights, Tensor? scales, Tensor? went, "
         f"Tensor moe, Tensor group, SymInt[] sizes) -> ({', '.join(['Tensor'] * len(_RESULTS))})"
     )
 
     @staticmethod
     def run(*arguments: Any) -> tuple[Tensor, ...]:
-        *inputs, origin, number, _, sizes = arguments
-        moe, inputs = numbered(number), [plain(t) for t in inputs if t is not None]
-        got = moe._dispatch(inputs, user_frame(), _age(origin, moe._dispatches + 1))
+        *inputs, number, _, sizes = arguments
+        given = [plain(tensor) for tensor in inputs if tensor is not None]
+        got = numbered(number)._dispatch(given, user_frame(), is_backward=inputs[-1] is not None)
         arrays, nothing = got._arrays, got._arrays["came"][:0, 0]
         if _Sizes(*sizes).sorted_experts:
             places = arrays["places"]
@@ -134,8 +128,7 @@ class _Dispatch:
 
         scales = nothing.clone() if got.scales is None else cleared(got.scales)
         tables = (arrays.get(name, nothing).clone() for name in _TABLES)
-        own = nothing.new_full([int(nothing.is_cpu)], moe._dispatches, dtype=torch.int64)
-        return cleared(got.tokens), scales, *tables, own
+        return cleared(got.tokens), scales, *tables
 
     @staticmethod
     def fake(
@@ -151,12 +144,11 @@ class _Dispatch:
             table(0) if scales is None else scales.new_empty(rows, *scales.shape[1:]),
             table(*choices),
             weights.new_empty(choices),
-            table(max_tokens, size),
+            table(max_tokens + 1, size),
             table(size * max_tokens, 1),
             table(*choices) if experts else table(0),
             table(experts),
             table(experts),
-            table(int(x.is_cpu)).long(),
         )
 
     @staticmethod
@@ -165,19 +157,19 @@ class _Dispatch:
         if scales is not None:
             ctx.mark_non_differentiable(*output[: len(_ROWS)])
         results = dict(zip(_RESULTS, output, strict=True))
-        routing = [results[name] for name in ("went", "came", "places", "origin")]
+        routing = [results[name] for name in ("went", "came", "places")]
         _remember(ctx, moe, group, sizes, ids, *routing)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        ids, went, came, places, origin, moe, group = ctx.saved_tensors
+        ids, went, came, places, moe, group = ctx.saved_tensors
         of, sizes = dict(zip(_RESULTS, grads, strict=True)), _Sizes(*ctx.sizes)
         of_x = of_weights = None
         if ctx.needs_input_grad[0]:
             if sizes.sorted_experts:  # an expert that a token names twice has one row for it
                 is_repeated = (places[:, :, None] == places[:, None, :]).tril(-1).any(2)
                 places = places.masked_fill(is_repeated, -1)
-            routing = torch.ones_like(of["inbox_weights"]), ids, went, came, places, origin
+            routing = torch.ones_like(of["inbox_weights"]), ids, went, came, places
             of_x = operators.combine(of["inbox"], *routing, moe, group, ctx.sizes)
         if ctx.needs_input_grad[2]:
             own = of["inbox_weights"].masked_fill(came < 0, 0)
@@ -192,16 +184,14 @@ class _Combine:
 
     schema = (
         "combine(Tensor results, Tensor weights, Tensor ids, Tensor went, Tensor came, "
-        "Tensor places, Tensor origin, Tensor moe, Tensor group, SymInt[] sizes) -> Tensor"
+        "Tensor places, Tensor moe, Tensor group, SymInt[] sizes) -> Tensor"
     )
 
     @staticmethod
     def run(results: Tensor, weights: Tensor, ids: Tensor, *arguments: Any) -> Tensor:
-        went, came, places, origin, number, *_ = arguments
+        went, came, places, number, *_ = arguments
         tables = {"went": went, "came": came, "places": places, "inbox_weights": plain(weights)}
-        moe = numbered(number)
-        age = _age(origin, moe._dispatches)
-        return moe._combine_copy(plain(results), tables, len(ids), user_frame(), age)
+        return numbered(number)._combine_copy(plain(results), tables, len(ids), user_frame())
 
     @staticmethod
     def fake(results: Tensor, weights: Tensor, ids: Tensor, *others: Any) -> Tensor:
@@ -209,25 +199,23 @@ class _Combine:
 
     @staticmethod
     def remember(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        results, weights, ids, _, _, places, origin, moe, group, sizes = inputs
+        results, weights, ids, went, _, places, moe, group, sizes = inputs
         weighed = (results, weights, places) if _Sizes(*sizes).sorted_experts else ()
-        _remember(ctx, moe, group, sizes, *weighed, ids, origin)
+        _remember(ctx, moe, group, sizes, *weighed, ids, went)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        *weighed, ids, origin, moe, group = ctx.saved_tensors
+        *weighed, ids, went, moe, group = ctx.saved_tensors
         zeros, common = grad.new_zeros(ids.shape, dtype=torch.float32), (moe, group, ctx.sizes)
         # Those of the weights stay zeros in the layout "rank". Were they None, a compiler would
         # give an idle rank no backward.
-        of_results, _, _, of_weights, *_ = operators.dispatch(
-            grad, ids, zeros, None, origin, *common
-        )
+        of_results, _, _, of_weights, *_ = operators.dispatch(grad, ids, zeros, None, went, *common)
         if weighed:
             results, weights, places = weighed
             products = (of_results.float() * results).sum(1)
             of_weights = products[places].masked_fill(places < 0, 0)
             of_results = of_results * _by_row(weights, places, results.shape[0])[:, None]
-        return of_results.to(grad.dtype), of_weights, *[None] * 8
+        return of_results.to(grad.dtype), of_weights, *[None] * 7
 
 
 for _call in _Dispatch, _Combine:

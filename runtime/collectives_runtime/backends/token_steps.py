@@ -65,34 +65,39 @@ class TokensInSteps(Thunk):
     def _dispatch(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         (x, own_ids, own_weights, *scales), memory = inputs, self._memory
         experts, me = self._experts, self._health.position
-        ids, weights = self._all_choices(self._read(own_ids), self._read(own_weights))
+        origin = _origin(self._read(scales.pop())) if self._routing.is_backward else 0
+        ids, weights = self._all_choices(self._read(own_ids), self._read(own_weights), origin)
         owners = ids // experts.per_rank
         goes = (owners[me] == np.arange(experts.group_size)[:, None, None]).any(axis=2)
         comes = (owners == me).any(axis=2)
         slots = np.arange(experts.slots, dtype=INT32).reshape(comes.shape)
+        number = np.full(experts.group_size, self._health.current)
         tables = (
             np.where(owners == me, ids, -1),
             np.where(comes[:, :, None], weights, 0),
-            np.where(goes, slots[me], -1).T,
+            np.vstack([np.where(goes, slots[me], -1).T, number], dtype=INT32),
             np.where(comes, slots, -1),
         )
         for target, values in zip(outputs, tables, strict=False):
             memory.kernels.copy(target, self._written(values.reshape(target.shape)))
         packed, unpacked = _numbered(goes).T[: len(x)], slots[comes][:, None]
         for rows, inbox in zip((x, *scales), outputs[len(tables) :], strict=True):
-            with self._swapped(rows, packed, goes, comes) as received:
+            with self._swapped(rows, packed, goes, comes, origin) as received:
                 self._run(scatter_rows, received, self._written(unpacked), inbox)
 
     def _combine(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
         (went, came), (outbox, out) = map(self._read, inputs), outputs
-        goes = went.T >= 0
+        goes = went[:-1].T >= 0
         comes, places = came.reshape(goes.shape) >= 0, _numbered(goes).T[: len(out)]
-        with self._swapped(outbox, _numbered(comes).reshape(-1, 1), comes, goes) as received:
+        packed = _numbered(comes).reshape(-1, 1)
+        with self._swapped(outbox, packed, comes, goes, _origin(went)) as received:
             self._memory.kernels.zero(out)
             ones = np.ones(places.shape, FLOAT32)
             self._run(sum_rows, received, self._written(places), self._written(ones), out)
 
-    def _all_choices(self, ids: np.ndarray, weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def _all_choices(
+        self, ids: np.ndarray, weights: np.ndarray, origin: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         """Of every position, with -1 for the tokens that it lacks."""
         experts = self._experts
         for token, k in np.argwhere((ids < -1) | (ids >= experts.num_experts)):
@@ -101,28 +106,30 @@ class TokensInSteps(Thunk):
             )
         own = np.full((1, 2, experts.max_tokens, experts.top_k), -1, INT32)
         own[0, :, : len(ids)] = ids, weights.view(INT32)
-        with self._collective(AllGather(), self._written(own)) as gathered:
+        with self._collective(AllGather(), self._written(own), origin) as gathered:
             every = self._read(gathered)
         return every[:, 0], every[:, 1].view(FLOAT32)
 
     @contextlib.contextmanager
     def _swapped(
-        self, rows: Array, places: np.ndarray, sent: np.ndarray, due: np.ndarray
+        self, rows: Array, places: np.ndarray, sent: np.ndarray, due: np.ndarray, origin: int
     ) -> Iterator[Array]:
         """Pack `rows` into their `places`, and give the rows of the mask `due`."""
         send_counts, recv_counts = (mask.sum(axis=1).tolist() for mask in (sent, due))
         with self._memory.scratch((sum(send_counts), *rows.shape[1:]), rows.dtype) as packed:
             self._run(scatter_rows, rows, self._written(places), packed)
             with self._collective(
-                UNEVEN_ALL_TO_ALL, packed, send_counts=send_counts, recv_counts=recv_counts
+                UNEVEN_ALL_TO_ALL, packed, origin, send_counts=send_counts, recv_counts=recv_counts
             ) as received:
                 yield received
 
     @contextlib.contextmanager
-    def _collective(self, spec: OpSpec, x: Array, **options: list[int]) -> Iterator[Array]:
+    def _collective(
+        self, spec: OpSpec, x: Array, origin: int, **options: list[int]
+    ) -> Iterator[Array]:
         me, memory = self._health.position, self._memory
         call = check_call(spec, x.shape, x.dtype, self._experts.group_size, "auto", **options)
-        call = replace(call, step_of=self._call.fingerprint)
+        call = replace(call, step_of=self._call.fingerprint ^ origin)
         thunk = self._prepare(call, spec.routing(call, me))
         with memory.scratch(*call.results(me)[0]) as result:
             thunk.launch([Region(x)], [Region(result)], memory.streams.current())
@@ -140,6 +147,10 @@ class TokensInSteps(Thunk):
 
     def _written(self, values: np.ndarray) -> Array:
         return self._memory.from_host(np.ascontiguousarray(values))
+
+
+def _origin(went: np.ndarray) -> int:
+    return int(went[-1, 0].view(np.uint32))
 
 
 def _numbered(mask: np.ndarray) -> np.ndarray:

@@ -19,6 +19,9 @@ SAME_GRAPHS = (
     "All ranks must replay graphs from the same capture, in one order with each other and with "
     "their eager calls."
 )
+_SAME_GOTS = "All ranks must combine the got of one dispatch, and run their backwards in one order."
+#: By the call's name: how calls that look alike can differ on any back end.
+_UNSEEN = {"dispatch": _SAME_GOTS, "combine": _SAME_GOTS}
 
 
 class Cause(enum.Enum):
@@ -115,7 +118,8 @@ def diagnose(
 
     if fault.cause is Cause.MISMATCH:
         look_alike = len({said.fingerprint for said in statuses.values() if said.call}) == 1
-        advice = f"\n{fault.detail}" if fault.detail and look_alike else ""
+        ways = own and _UNSEEN.get(own.collective), fault.detail
+        advice = "".join(f"\n{way}" for way in ways if way and look_alike)
         return MismatchError(f"ranks disagree on {what}{stories(())}{advice}")
     if fault.cause is Cause.OTHER_GRAPH:
         return MismatchError(

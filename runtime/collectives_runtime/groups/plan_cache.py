@@ -212,24 +212,25 @@ class PlanCache:
 
         return self._cached(RMS_NORM, lambda: (_keys(inputs), repr(eps), algorithm), check)
 
-    def for_dispatch(self, experts: ExpertOptions, inputs: Sequence[Any], age: int) -> Plan:
-        def check() -> Call:
-            return check_dispatch(experts, list(map(info_of, inputs, ExpertDispatch.INPUTS)), age)
-
-        return self._cached(ExpertDispatch.name, lambda: (experts, age, _keys(inputs)), check)
-
-    def for_combine(
-        self, experts: ExpertOptions, tokens: int, results: Sequence[Any], age: int
+    def for_dispatch(
+        self, experts: ExpertOptions, inputs: Sequence[Any], is_backward: bool
     ) -> Plan:
+        def check() -> Call:
+            infos = list(map(info_of, inputs, ExpertDispatch.INPUTS))
+            return check_dispatch(experts, infos, is_backward)
+
+        return self._cached(
+            ExpertDispatch.name, lambda: (experts, is_backward, _keys(inputs)), check
+        )
+
+    def for_combine(self, experts: ExpertOptions, tokens: int, results: Sequence[Any]) -> Plan:
         """`results` is empty if they are in the outbox."""
 
         def check() -> Call:
             info = info_of(results[0], "results") if results else None
-            return check_combine(experts, tokens, info, age)
+            return check_combine(experts, tokens, info)
 
-        return self._cached(
-            ExpertCombine.name, lambda: (experts, tokens, age, _keys(results)), check
-        )
+        return self._cached(ExpertCombine.name, lambda: (experts, tokens, _keys(results)), check)
 
     def _for_list(self, spec: OpSpec, call_key: CallKey, xs: Sequence[Any]) -> Plan:
         name, algorithm, *values = call_key
@@ -258,7 +259,7 @@ class PlanCache:
         return plan
 
     def _plan(self, call: Call) -> Plan:
-        if not call.spec.routes_tokens or call.options["age"]:  # a thunk has one fingerprint
+        if not call.spec.routes_tokens:
             return self._communicator.plan(call)
         if call.spec not in self._for_any_tokens:
             self._for_any_tokens[call.spec] = self._communicator.plan(call)

@@ -86,7 +86,8 @@ class ExpertOptions:
             "inbox_ids": ArrayInfo(choices, INT32),
             "inbox_weights": ArrayInfo(choices, FLOAT32),
             # A token's slot at each position, and each slot's own number; -1 where no row travels.
-            "went": ArrayInfo((self.max_tokens, self.group_size), INT32),
+            # One more row starts with the dispatch's number, its origin, which all ranks share.
+            "went": ArrayInfo((self.max_tokens + 1, self.group_size), INT32),
             "came": ArrayInfo((self.slots, 1), INT32),
         }
 
@@ -137,6 +138,7 @@ class TokenRouting(Routing):
         """The exchange takes so many `counts` of the call's first inputs and results."""
         super().__init__(spec.experts.group_size, 0, lambda source, target: None, clears=False)
         self.experts, self.returns, self.counts = spec.experts, spec.returns, counts
+        self.is_backward = isinstance(spec, ExpertDispatch) and spec.is_backward
         self.row_bytes = [row.nbytes for row in spec.rows]
 
 
@@ -145,8 +147,8 @@ class ExpertSpec(OpSpec):
     """Calls with equal specs differ only in their number of tokens, and no thunk depends on that.
     Their results are the buffers of a `moe_all_to_all`, of which peers map the first ones.
 
-    A call that follows the routing of an earlier `got` has its `age`, in dispatches, as an option.
-    Unlike a dispatch's number it recurs from step to step, and so do the plans."""
+    A call that takes a `went` mixes its origin into the fingerprint when it runs. So ranks that
+    follow different dispatches have a mismatch."""
 
     is_uneven = routes_tokens = fans_out = has_several_results = needs_out = True
     returns: ClassVar[bool]
@@ -177,10 +179,8 @@ class ExpertSpec(OpSpec):
         return OwnStep(RowStep(function, tuple(operands[at] for at in indices), numbers), indices)
 
     def _spelled(self, call: Call, arrays: Sequence[object]) -> str:
-        words = [*map(str, arrays), f"moe_all_to_all of call {self.experts.number}"]
-        if age := call.options["age"]:
-            words.append(f"for the got from {age} dispatch{'es' * (age > 1)} ago")
-        return self.spell(call, words, {})
+        maker = f"moe_all_to_all of call {self.experts.number}"
+        return self.spell(call, [*map(str, arrays), maker], {})
 
 
 @dataclass(frozen=True)
@@ -189,6 +189,8 @@ class ExpertDispatch(ExpertSpec):
     INPUTS = "x", "expert_ids", "weights", "scales"
 
     id_bytes: int
+    #: Whether it is a combine's backward, which takes that one's `went` in the place of scales.
+    is_backward: bool
 
     @cached_property
     def buffers(self) -> Operands:
@@ -206,7 +208,9 @@ class ExpertDispatch(ExpertSpec):
         return buffers
 
     def names(self, side: str) -> Sequence[str]:
-        return self.INPUTS[: 2 + len(self.rows)] if side == "x" else tuple(self.buffers)
+        if side == "out":
+            return tuple(self.buffers)
+        return self.INPUTS[: 2 + len(self.rows)] + ("got.went",) * self.is_backward
 
     def results(self, call: Call, position: int) -> tuple[ArrayInfo, ...]:
         return tuple(self.buffers.values())
@@ -226,7 +230,7 @@ class ExpertDispatch(ExpertSpec):
         ]
 
     def describe(self, call: Call, most_arrays: int | None = None) -> str:
-        return self._spelled(call, [call.operand, *call.operands[3:]])
+        return self._spelled(call, [call.operand, *call.operands[3 : 2 + len(self.rows)]])
 
 
 @dataclass(frozen=True)
@@ -260,8 +264,10 @@ class ExpertCombine(ExpertSpec):
         return self._spelled(call, call.results(0)[1:])
 
 
-def check_dispatch(experts: ExpertOptions, inputs: Sequence[ArrayInfo], age: int = 0) -> Call:
-    x, ids, weights, *scales = inputs
+def check_dispatch(
+    experts: ExpertOptions, inputs: Sequence[ArrayInfo], is_backward: bool = False
+) -> Call:
+    x, ids, weights, *scales = inputs[:3] if is_backward else inputs
     if x.shape[1:] != (experts.hidden,):
         raise ArgumentError(f"x is {x}; give it the shape (tokens, {experts.hidden})")
     if (tokens := x.shape[0]) > experts.max_tokens:
@@ -284,13 +290,11 @@ def check_dispatch(experts: ExpertOptions, inputs: Sequence[ArrayInfo], age: int
                 f"each of the {tokens} tokens"
             )
     rows = tuple(ArrayInfo(shape[1:], dtype) for shape, dtype in (x, *scales))
-    spec = ExpertDispatch(experts, rows, ids.dtype.itemsize)
-    return Call(spec, tuple(inputs), experts.group_size, {"age": age}, experts.algorithm)
+    spec = ExpertDispatch(experts, rows, ids.dtype.itemsize, is_backward)
+    return Call(spec, tuple(inputs), experts.group_size, {}, experts.algorithm)
 
 
-def check_combine(
-    experts: ExpertOptions, tokens: int, results: ArrayInfo | None = None, age: int = 0
-) -> Call:
+def check_combine(experts: ExpertOptions, tokens: int, results: ArrayInfo | None = None) -> Call:
     """`results` is None if they are in the outbox."""
     if results and results != experts.results:
         raise ArgumentError(f"results is {results}; pass {experts.results}, as got.results is")
@@ -298,4 +302,4 @@ def check_combine(
     spec = ExpertCombine(experts, (row,), is_in_place=not results)
     infos = experts.tables | {"results": experts.results, "places": experts.tables["inbox_ids"]}
     inputs = tuple(infos[name] for name in spec.names("x"))
-    return Call(spec, inputs, experts.group_size, {"tokens": tokens, "age": age}, experts.algorithm)
+    return Call(spec, inputs, experts.group_size, {"tokens": tokens}, experts.algorithm)

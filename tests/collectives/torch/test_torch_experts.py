@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 import collectives as cc
-from tests.support.fault_tools import error_from
+from tests.support.fault_tools import error_from, wait_for_failure
 from tests.support.jobs import ROOT
 
 torch = pytest.importorskip("torch")
@@ -188,10 +188,11 @@ def test_the_group_s_own_calls_take_tensors_and_autograd_notices_a_stale_one(wor
 
 @pytest.mark.ranks(3)
 @pytest.mark.parametrize("call", ["combine", "dispatch"])
-def test_ranks_that_take_their_gots_in_different_orders_have_a_mismatch(world, call):
+@pytest.mark.parametrize("algorithm", ["auto", "token-direct", "nccl"])
+def test_ranks_that_take_their_gots_in_different_orders_have_a_mismatch(world, call, algorithm):
     """A combine's backward is a dispatch. The routings are equal, so no count gives it away."""
-    if world.backend == "cuda":
-        pytest.skip("GPUs do not compare that")
+    if algorithm != "auto" and world.backend != "cuda":
+        pytest.skip("needs the cuda back end")
     x, ids, weights = (tensor.detach() for tensor in operands(world, 0))
 
     def mix_up():
@@ -201,12 +202,14 @@ def test_ranks_that_take_their_gots_in_different_orders_have_a_mismatch(world, c
         else:
             ys = [cct.combine(got.tokens.requires_grad_(), moe, got) for got in gots]
             ys[world.rank % 2].sum().backward()
+        wait_for_failure(group)
+        group.synchronize()
 
     with world.split([[0, 1, 2]]) as group:
-        moe = group.moe_all_to_all(**SIZES)
+        moe = group.moe_all_to_all(**SIZES, algorithm=algorithm)
         error = error_from(mix_up)
     assert isinstance(error, cc.MismatchError)
-    assert f"disagree on {call}" in str(error) and "got from 1 dispatch ago" in str(error)
+    assert f"disagree on {call}" in str(error) and "the got of one dispatch" in str(error)
 
 
 def test_the_mixtral_example():

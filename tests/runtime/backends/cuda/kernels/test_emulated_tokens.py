@@ -1,6 +1,7 @@
 """The kernels of expert dispatch and combine, on CPU threads, under simulated ranks."""
 
 import ctypes
+import sys
 import threading
 import time
 from itertools import product
@@ -202,3 +203,23 @@ def test_results_that_are_not_due_fail_the_call_and_do_not_stay_in_the_mailbox(e
 
     on_ranks(options(3), work)
     assert [status.fault for status in gpus.statuses] == [abi.MISMATCH, 0, 0]
+
+
+@pytest.mark.parametrize("algorithm", ALGORITHMS)
+@pytest.mark.parametrize("call", ["combine", "backward"])
+@pytest.mark.parametrize("stale", [(), (1,), (0, 1, 2)])
+def test_ranks_must_follow_the_same_dispatch(emulate, algorithm, call, stale):
+    gpus, layer = emulate(algorithm), Layer(3, options(3), 0, tokens=[9] * 3)
+
+    def work(world, moe):
+        inputs = layer.inputs[world.rank]
+        earlier = moe.dispatch(*inputs)._arrays["went"].copy()
+        got = moe.dispatch(*inputs)
+        went = earlier if world.rank in stale else got._arrays["went"].copy()
+        if call == "combine":
+            moe._combine_copy(got.tokens, {"went": went}, 9, sys._getframe())
+        else:
+            moe._dispatch([*inputs, went], sys._getframe(), is_backward=True)
+
+    on_ranks(options(3), work)
+    assert {status.fault for status in gpus.statuses} == {abi.MISMATCH if len(stale) == 1 else 0}

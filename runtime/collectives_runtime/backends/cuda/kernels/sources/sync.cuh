@@ -55,7 +55,8 @@ class Sync {
  public:
   const Arguments& args;
 
-  explicit Sync(const Arguments& args) : args(args) {
+  // A word at `origin`, which an earlier kernel may have written, is part of the fingerprint.
+  explicit Sync(const Arguments& args, const i32* origin = nullptr) : args(args) {
     if (keeps_time()) ticket_ = args.timed.take_ticket();
     // Apart, so that the compiler prepares all else before the wait. A refusal sets FAILED.
     if (__builtin_expect(args.locking & LOCKS, false)) {
@@ -64,6 +65,7 @@ class Sync {
     }
     await_previous_kernel();
     counter_ = load_for_warp(&args.own->counter);  // lanes that vote must agree on a failure
+    origin_ = origin ? *origin : 0;
     if (keeps_time()) args.timed.begin(ticket_, nanoseconds(), IN_KERNELS);
   }
 
@@ -237,7 +239,7 @@ class Sync {
   static constexpr u32 POLLS_PER_LOOK = 2048;
 
   u64 counter_;
-  u32 ticket_;
+  u32 ticket_, origin_;
 
   static bool is_last_warp() { return thread_index() + WARP >= thread_count(); }
   bool keeps_time() const { return thread_index() + 1 == thread_count() && args.timed.label.call; }
@@ -247,7 +249,7 @@ class Sync {
     return CHECKED && is_last_warp() && lane_id() < RANKS && lane_id() != args.me();
   }
 
-  u64 call_word() const { return static_cast<u64>(args.fingerprint) << 32 | (u32)sequence(); }
+  u64 call_word() const { return u64{args.fingerprint ^ origin_} << 32 | (u32)sequence(); }
   bool is_current(u64 word) const { return (u32)word == (u32)sequence(); }
 
   Packet* header(Workspace* workspace, u32 array, u32 sender) const {

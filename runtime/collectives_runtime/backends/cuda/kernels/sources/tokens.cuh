@@ -30,17 +30,27 @@ struct TokenSizes {
   u32 id_words, unused;
 
   u32 slot(u32 position, u32 token) const { return position * max_tokens + token; }
+
+  // Where a `went` has the number of its dispatch.
+  u32 origin_index() const { return max_tokens * RANKS; }
 };
 
 struct Dispatch : TokenSizes {
   char* x;
   const i32* ids;
   const float* weights;
-  char* scales;
+  union {
+    char* scales;
+    const i32* earlier_went;  // of a backward, and otherwise null
+  };
   i32* inbox_ids;
   float* inbox_weights;
   i32 *went, *came;
   char *inbox, *inbox_scales;
+
+  const i32* origin() const {
+    return !SCALE_BYTES && earlier_went ? earlier_went + origin_index() : nullptr;
+  }
 
   // Its lower word, or -1 past the end. A wrong id may so send its row, but arrives as none.
   i32 id(u32 token, u32 k = lane_id()) const {
@@ -58,8 +68,9 @@ struct Dispatch : TokenSizes {
   }
 
   // A whole warp calls this.
-  void set_went(u32 me, u32 token, u32 destinations) const {
-    const u32 r = lane_id();
+  void set_went(const Sync& sync, u32 token, u32 destinations) const {
+    const u32 r = lane_id(), me = sync.args.me();
+    if (token == 0 && r == 0) went[origin_index()] = sync.sequence();
     if (r < RANKS) went[token * RANKS + r] = destinations >> r & 1 ? slot(me, token) : -1;
   }
 };
@@ -122,6 +133,8 @@ class TokenPacket {
 struct Combine : TokenSizes {
   const i32 *went, *came;
   char *outbox, *out;
+
+  const i32* origin() const { return went + origin_index(); }
 
   // Lane r loads a token's entry for position r, and `positions` makes a bit of each.
   i32 went_to(u32 token) const {

@@ -60,7 +60,7 @@ inline bool send_tokens(const Sync& sync, const Dispatch& call, const PeerBuffer
   for (; has_rest; has_rest = rest.advance() && load_rest()) {
     const u32 goes = call.destinations(rest.row, rest_id);
     FOR_EACH_RANK(r) place().store(me, r, peers.shift(r), rest_packet, goes >> r & 1);
-    if (rest.at < TILE_STRIDE) call.set_went(me, rest.row, goes);
+    if (rest.at < TILE_STRIDE) call.set_went(sync, rest.row, goes);
     is_sound &= place().check(sync, rest_packet);
   }
 #pragma unroll 1
@@ -78,7 +78,7 @@ KERNEL dispatch_tokens(const __grid_constant__ Arguments args,
                        const __grid_constant__ Dispatch call) {
   __shared__ Addresses shared;
   const PeerBuffers peers(args, shared);
-  const Sync sync(args);
+  const Sync sync(args, call.origin());
   sync.end(send_tokens(sync, call, peers) && sync.finish());
 }
 
@@ -107,6 +107,6 @@ KERNEL combine_tokens(const __grid_constant__ Arguments args,
                       const __grid_constant__ Combine call) {
   __shared__ Addresses shared;
   const PeerBuffers peers(args, shared);
-  const Sync sync(args);
+  const Sync sync(args, call.origin());
   sync.end(fetch_results(sync, call, peers) && sync.finish<false>());
 }

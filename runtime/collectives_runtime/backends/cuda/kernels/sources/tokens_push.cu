@@ -24,7 +24,7 @@ inline bool push_tokens(const Sync& sync, const Dispatch& call, PushedTile first
     FOR_EACH_RANK(r) packets[r] = packet;
     mailbox.send_or_skip(tile.offset(), packets, tile.at < TOKEN_BYTES, goes);
     place.store(me, me, 0, packet, goes >> me & 1);
-    if (tile.at < TILE_STRIDE) call.set_went(me, tile.row, goes);
+    if (tile.at < TILE_STRIDE) call.set_went(sync, tile.row, goes);
     is_sound &= place.check(sync, packet);
   }
   sync.send_header();
@@ -46,7 +46,7 @@ inline bool push_tokens(const Sync& sync, const Dispatch& call, PushedTile first
 KERNEL dispatch_tokens(const __grid_constant__ Arguments args,
                        const __grid_constant__ Dispatch call) {
   const PushedTile first(call.max_tokens, TOKEN_BYTES);
-  const Sync sync(args);
+  const Sync sync(args, call.origin());
   sync.end(push_tokens(sync, call, first));
 }
 
@@ -87,6 +87,6 @@ inline bool push_results(const Sync& sync, const Combine& call, PushedTile first
 KERNEL combine_tokens(const __grid_constant__ Arguments args,
                       const __grid_constant__ Combine call) {
   const PushedTile first(call.max_tokens, ROW_BYTES);
-  const Sync sync(args);
+  const Sync sync(args, call.origin());
   sync.end(push_results(sync, call, first));
 }
