@@ -10,6 +10,9 @@ from cupy.cuda import runtime
 from collectives_runtime.backends.interface import Share
 from collectives_runtime.errors import CollectiveError
 
+#: Of the GPU. An allocation of over half a page shares its pages with no other.
+_PAGE = 2 << 20
+
 #: Memory of groups that this rank has left, each with what tells that it may be freed.
 _retired: list[tuple[Callable[[], bool], object]] = []
 
@@ -19,7 +22,11 @@ class MappingFailed(CollectiveError):
 
 
 def allocate_exportable(nbytes: int) -> Any:
-    """A cupy.cuda.Memory, whose base can be exported, as that of a pool's block cannot."""
+    """A cupy.cuda.Memory, whose base can be exported, as that of a pool's block cannot.
+
+    A large one is whole pages, or else peers' scattered accesses take up to half as long again."""
+    if nbytes > _PAGE // 2:
+        nbytes += -nbytes % _PAGE
     try:
         return cupy.cuda.Memory(nbytes)
     except runtime.CUDARuntimeError:  # CuPy's pool may be holding the room for it
