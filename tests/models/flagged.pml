@@ -1,16 +1,16 @@
-/* The pushes of reductions, in any three calls: sources/flagged.cuh.
+/* The pushes of reductions and the posts of tokens, in any three calls: sources/flagged.cuh.
  * A piece is one packet and its word. No fence orders the two, so either may arrive first.
  * A store that is computed from a load follows it, so a take and the next send are in order.
  * Headers are left out, since no exchange relies on them. */
 #define CALLS 3
-mtype = { ONE_SHOT, PUSHED, POSTED }
+mtype = { ONE_SHOT, PUSHED, POSTED, TOKENS }
 #include "sync.pml"
 
-#define HALF 8
+#define HALF 16
 #define OWN_HALF (stamp / HALF % 2)
-#define POSTS (KIND == POSTED && step == 1)
+#define POSTS (KIND == TOKENS || KIND == POSTED && step == 1)
 #define SLOT(owner, half, sender) ((owner * 2 + half) * RANKS + sender)
-#define PLACE(reader, sender) (POSTS -> SLOT(sender, 0, sender) : SLOT(reader, OWN_HALF, sender))
+#define PLACE(reader, sender) SLOT((POSTS -> sender : reader), OWN_HALF, sender)
 Word packets[RANKS * 2 * RANKS], words[RANKS * 2 * RANKS];
 hidden byte slot, flipped;
 
@@ -35,12 +35,13 @@ inline send_words() {
   skip
 }
 
-#define PACKET_CAME(peer) (packets[PLACE(me, peer)].value % 2 == PACKET_FLAG)
+#define SKIPS(peer) (KIND == TOKENS && (peer + call) % 2)
+#define PACKET_CAME(peer) (SKIPS(peer) || packets[PLACE(me, peer)].value % 2 == PACKET_FLAG)
 #define WORD_CAME(peer) (words[SLOT(me, OWN_HALF, peer)].value % 8 == SIGNATURE)
 inline take() {
   FROM_ALL(PACKET_CAME) && FROM_ALL(WORD_CAME) ->
   EACH_PEER {
-    assert(packets[PLACE(me, PEER)].value / 2 == DATA(PEER));
+    assert(SKIPS(PEER) || packets[PLACE(me, PEER)].value / 2 == DATA(PEER));
     assert(words[SLOT(me, OWN_HALF, PEER)].value / 8 == DATA(PEER))
   }
   skip
@@ -54,7 +55,7 @@ inline exchange() {
   d_step {
     take();
     flipped = stamp ^ (POSTS -> 4 : 1);
-    stamp = (flipped & ~3 | (flipped & 1) << 1 | flipped >> 1 & 1) + HALF;
+    stamp = (flipped & ~15 | (flipped & 5) << 1 | flipped >> 1 & 5) + HALF;
     step++
   }
 }
@@ -63,13 +64,17 @@ active [RANKS] proctype rank() {
   byte me = _pid, call, step, stamp, recorded;
   for (call : 1 .. CALLS) {
     atomic {
-      if :: !KIND -> if :: KIND = ONE_SHOT :: KIND = PUSHED :: KIND = POSTED fi :: else fi;
+      if
+      :: !KIND -> if :: KIND = ONE_SHOT :: KIND = PUSHED :: KIND = POSTED :: KIND = TOKENS fi
+      :: else
+      fi;
       step = 0;
       stamp = recorded
     }
     exchange();
     if
     :: KIND == ONE_SHOT -> recorded = stamp /* one-shot's */
+    :: KIND == TOKENS -> recorded = stamp /* dispatch's */
     :: else -> exchange(); recorded = stamp /* two-shot's */
     fi;
     d_step { end_kernel() }

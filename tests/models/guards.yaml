@@ -33,7 +33,7 @@ mailbox:
 
 flagged:
   wait for packets:
-    source: [flagged.cuh, "stale |= packets[r].low ^ flag(); return has_words & !(stale & 1);"]
+    source: [flagged.cuh, "stale |= packets[r].low ^ flag(); return has_words & !(stale & 1);", "heard & ~__reduce_or_sync(~0u, stale & wanted)"]
     mutant: [flagged.pml, FROM_ALL(PACKET_CAME), "true"]
   wait for words:
     source: [flagged.cuh, "return u32(words) == signature();"]
@@ -44,6 +44,12 @@ flagged:
   two-shot's record:
     source: [two_shot_push.cu, second.record();]
     mutant: [flagged.pml, "recorded = stamp /* two-shot's */", skip]
+  dispatch's record:
+    source: [tokens_push.cu, "admit_next_kernel(); record();"]
+    mutant: [flagged.pml, "recorded = stamp /* dispatch's */", skip]
+  posts' second half:
+    source: [flagged.cuh, "->flagged + in_half() / PACKET;"]
+    mutant: [flagged.pml, "reader), OWN_HALF, sender)", "reader), (POSTS -> 0 : OWN_HALF), sender)"]
   second half:
     source: [flagged.cuh, "stamp_.bits & Stamp::HALF | at_"]
     mutant: [flagged.pml, "(owner * 2 + half)", "(owner * 2)"]
@@ -86,7 +92,7 @@ staged:
     mutant: [sync.pml, REACHED + 1, REACHED]
     finds: deadlock
   barrier's second sync:
-    source: [sync.cuh, "return !__syncthreads_or(!meet(step, is_last));"]
+    source: [sync.cuh, "return !__syncthreads_or(!meet<true>(step, is_last, [] {}));"]
     mutant: [sync.pml, syncthreads() /* second */, skip]
   direct two-shot's barrier:
     source: [two_shot.cu, return sync.finish();]
@@ -112,7 +118,7 @@ tokens:
     source: [tokens_direct.cu, "load_rest(); if (!peers.learn(sync)) return false;", sync.shake_hands<2>]
     mutant: [tokens.pml, "shake_hands() /* dispatch's */", "d_step { send_header() }"]
   dispatch's barrier:
-    source: [tokens_direct.cu, "send_tokens(sync, call, peers) && sync.finish()"]
+    source: [tokens_direct.cu, "return sync.finish([&] { if (goes >> me & 1) store_row(me); });"]
     mutant: [tokens.pml, "meet() /* dispatch's */", skip]
   combine's handshake:
     source: [tokens_direct.cu, "went_to(next.row); if (!peers.learn(sync)) return false;"]
@@ -121,7 +127,7 @@ tokens:
     source: [tokens_direct.cu, "fetch_results(sync, call, peers) && sync.finish<false>()"]
     mutant: [tokens.pml, "await_flags() /* combine's */", skip]
   wait for a packet or its skip:
-    source: [mailbox.cuh, "return __all_sync(~0u, !(exists & is_missing)); }); if (!came) return false;"]
+    source: [mailbox.cuh, "have_all = __all_sync(~0u, !is_missing);", "return have_all; }); if (!came) return false;"]
     mutant: [tokens.pml, FROM_ALL(PACKET_CAME), "true"]
 
 lock:

@@ -12,9 +12,9 @@ from collectives.bench.experts.contenders import NAMED, contender_named
 from collectives.bench.experts.operands import ExpertProblem, ExpertSetup
 from collectives.bench.harness.job import Job
 from collectives.bench.results.schema import Outcomes
-from collectives_runtime.algorithms.catalog import HOST_ALGORITHMS, TOKEN_DIRECT, TOKEN_PUSH
+from collectives_runtime.algorithms.catalog import HOST_ALGORITHMS, TOKEN_KERNELS
 
-_ALGORITHMS = ("auto", "nccl", *HOST_ALGORITHMS, TOKEN_PUSH.name, TOKEN_DIRECT.name, *NAMED)
+_ALGORITHMS = ("auto", "nccl", *HOST_ALGORITHMS, *(each.name for each in TOKEN_KERNELS), *NAMED)
 
 
 class ExpertCase(ProblemCase[ExpertProblem]):

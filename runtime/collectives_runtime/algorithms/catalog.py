@@ -86,6 +86,8 @@ RAGGED = Kernel(
 TOKEN_PUSH = Kernel(
     name="token-push", serves=lambda spec: spec.routes_tokens, moving_source="tokens_push"
 )
+#: Its combine is that of the push.
+TOKEN_POST = replace(TOKEN_PUSH, name="token-post")
 TOKEN_DIRECT = replace(
     TOKEN_PUSH, name="token-direct", moving_source="tokens_direct", shakes_hands=True
 )
@@ -96,7 +98,8 @@ UNCHECKED = replace(
     takes_members=False,
     is_checked=False,
 )
-_KERNELS = ONE_SHOT, TWO_SHOT_PUSH, TWO_SHOT, PULL, RAGGED, TOKEN_PUSH, TOKEN_DIRECT, UNCHECKED
+TOKEN_KERNELS = TOKEN_PUSH, TOKEN_POST, TOKEN_DIRECT
+_KERNELS = ONE_SHOT, TWO_SHOT_PUSH, TWO_SHOT, PULL, RAGGED, *TOKEN_KERNELS, UNCHECKED
 #: By name, from the smallest messages to the largest.
 CATALOG = {kernel.name: kernel for kernel in _KERNELS}
 

@@ -15,6 +15,8 @@ from .catalog import (
     ONE_SHOT,
     PACKET,
     RAGGED,
+    TOKEN_DIRECT,
+    TOKEN_POST,
     TOKEN_PUSH,
     TWO_SHOT,
     TWO_SHOT_PUSH,
@@ -37,8 +39,8 @@ UNSHARED_BLOCKS = 32
 XLA_THREADS = 512
 _SPREAD_THREADS = 128
 
-#: The tokens that all ranks could push must fit the mailbox.
-_MOST_PUSHED_BYTES = 7 * MiB
+#: The tokens that all ranks could push, or post, must fit the workspace's slots.
+_MOST_TOKEN_BYTES = {TOKEN_PUSH: 7 * MiB, TOKEN_POST: 4 * MiB}
 
 #: XLA's limits on bytes x group size. They are the NVLink defaults, which we have not measured.
 XLA_ONE_SHOT_LIMIT, XLA_TWO_SHOT_LIMIT = 2 * MiB, 32 * MiB
@@ -120,10 +122,10 @@ def _by_rule(
     kernel = asked.kernel or _best_kernel(traffic, topology)
     if RAGGED.serves(traffic.spec):
         kernel = RAGGED
-    elif kernel is TOKEN_PUSH and traffic.busiest_link > _MOST_PUSHED_BYTES:
+    elif (most := _MOST_TOKEN_BYTES.get(kernel)) and traffic.busiest_link > most:
         raise ArgumentError(
-            f"{kernel.name!r} takes up to {_MOST_PUSHED_BYTES // MiB} MiB of tokens from all "
-            "ranks; lower max_tokens, or use 'auto'"
+            f"{kernel.name!r} takes up to {most // MiB} MiB of tokens from all ranks; lower "
+            "max_tokens, or use 'auto'"
         )
     if asked.blocks is None:
         return _grid(kernel, traffic, topology)
@@ -163,9 +165,7 @@ def _best_kernel(traffic: Traffic, topology: Topology) -> Kernel:
         return smallest if traffic.busiest_link <= XLA_ONE_SHOT_LIMIT else largest
     # Measured with all ranks on one H100, where pushes win while all of them fit well in its L2.
     if isinstance(spec, ExpertSpec):
-        peers_reached = (size - 1) * (1 - (1 - 1 / size) ** spec.experts.top_k)
-        gains = traffic.busiest_link * peers_reached <= (5 if spec.returns else 3) * MiB
-        return smallest if gains and traffic.busiest_link <= _MOST_PUSHED_BYTES else largest
+        return _token_kernel(traffic.busiest_link, size, returns=spec.returns)
     if not spec.has_one_total:
         per_rank = nbytes * size if spec.joins and not spec.splits else nbytes
         return smallest if per_rank * size <= 6 * MiB else largest
@@ -179,6 +179,16 @@ def _best_kernel(traffic: Traffic, topology: Topology) -> Kernel:
     if pushed <= 3 * MiB:
         return smallest
     return TWO_SHOT_PUSH if nbytes <= 3 * MiB and nbytes * size <= 10 * MiB else largest
+
+
+def _token_kernel(inbox_bytes: int, size: int, *, returns: bool) -> Kernel:
+    """Measured with all ranks on one H200. A post saves writes only where several peers read it."""
+    if returns:
+        fits = inbox_bytes <= 4 * MiB and inbox_bytes * (size - 1) <= 6 * MiB
+        return TOKEN_PUSH if fits else TOKEN_DIRECT
+    if inbox_bytes * max(size, 4) > 14 * MiB:
+        return TOKEN_DIRECT
+    return TOKEN_POST if size > 2 and inbox_bytes > 768 * KiB else TOKEN_PUSH
 
 
 def _grid(kernel: Kernel, traffic: Traffic, topology: Topology) -> LaunchDimensions:

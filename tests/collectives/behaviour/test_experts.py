@@ -17,7 +17,7 @@ def algorithms(group):
         return ["auto", "mpi"][: 1 + (group.backend == "host")]
     if kernel_obstacle(group.members, group.topology):
         return ["nccl"]
-    return ["token-push", "token-direct", "nccl"]
+    return ["token-push", "token-post", "token-direct", "nccl"]
 
 
 def check_routings(world, **changes):

@@ -34,6 +34,7 @@ class TokenShape(NamedTuple):
     is_whole: bool
     #: Whether the grid has a thread for each packet that could be pushed.
     sweeps_once: bool
+    posts: bool
 
     @property
     def macros(self) -> dict[str, int]:

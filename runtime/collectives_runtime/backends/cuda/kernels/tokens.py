@@ -10,10 +10,11 @@ from collectives_runtime.algorithms.catalog import (
     CATALOG,
     MAX_THREADS,
     PACKET,
+    TOKEN_POST,
     WARP,
     LaunchDimensions,
 )
-from collectives_runtime.algorithms.launch_dimensions import Traffic
+from collectives_runtime.algorithms.launch_dimensions import MiB, Traffic
 from collectives_runtime.arguments import ceil_div
 from collectives_runtime.backends.cuda.extension import native
 from collectives_runtime.execution.thunks import Thunk
@@ -31,6 +32,8 @@ from .thunks import KernelLaunch, KernelThunk, ListThunk
 
 #: The packets that a thread of row_steps.cu takes at a time, in the kernels that go over rows.
 _DEPTHS = {scatter_rows: 4, sum_rows: 2}
+#: Between these sizes of its outbox, a combine gains if its rows pass through the L2 cache.
+_STREAMS_OVER, _STREAMS_UP_TO = 1 * MiB, 32 * MiB
 #: Loads the kernel of that name, and gives the thunk that launches it with these parameters.
 Load = Callable[[KernelVariant, str, abi.Arguments, abi.TokenSizes], KernelThunk]
 
@@ -84,7 +87,9 @@ def _variant(
 ) -> KernelVariant:
     kernel, experts = CATALOG[dimensions.algorithm], routing.experts
     threads = (dimensions.blocks or 1) * (dimensions.threads or 1)
-    sweeps_once = not kernel.shakes_hands and Traffic.of(call, routing).num_elements <= threads
+    traffic = Traffic.of(call, routing)
+    sweeps_once = not kernel.shakes_hands and traffic.num_elements <= threads
+    posts = kernel is TOKEN_POST and not routing.returns
     row_bytes, *scale_bytes = routing.row_bytes
     sizes = experts.top_k, experts.per_rank, row_bytes, sum(scale_bytes)
     return KernelVariant(
@@ -93,8 +98,9 @@ def _variant(
         element=type_name(experts.outbox.dtype),
         result=type_name(experts.dtype),
         position=-1 if kernel.shakes_hands else peers.position,
+        streams=routing.returns and _STREAMS_OVER < traffic.busiest_link <= _STREAMS_UP_TO,
         peer_atomics=peers.topology.peer_atomics,
-        token=TokenShape(*sizes, is_whole, sweeps_once),
+        token=TokenShape(*sizes, is_whole, sweeps_once, posts),
     )
 
 

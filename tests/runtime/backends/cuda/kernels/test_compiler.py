@@ -33,7 +33,8 @@ def test_every_kernel_compiles(name, architecture, ranks):
     module = KernelVariant.reducing(name, BFLOAT16, "sum", ranks=ranks, scatter=ranks == 3)
     module = replace(module, peer_atomics=architecture > 80)
     module = replace(module, streams=ranks > 2, streams_input=ranks > 2)
-    module = replace(module, token=TokenShape(8, 32, 7168, 224 * (ranks % 2), ranks > 2, ranks > 3))
+    token = TokenShape(8, 32, 7168, 224 * (ranks % 2), ranks > 2, ranks > 3, posts=ranks == 3)
+    module = replace(module, token=token)
     if name == "epilogue" or (name, architecture) in FUSED:
         epilogue = rms_norm(1000, BFLOAT16, BFLOAT16, 1e-6)
         module = replace(module, scatter=False, epilogue=epilogue, spans_blocks=ranks == 2)

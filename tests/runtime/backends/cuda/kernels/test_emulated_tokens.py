@@ -20,7 +20,7 @@ from tests.support.emulator import EmulatedGroup, EmulatedLaunch, load
 from tests.support.experts import ROUTINGS, Layer, options
 from tests.support.gpu import RESERVED_WORDS
 
-ALGORITHMS = ["token-push", "token-direct"]
+ALGORITHMS = ["token-push", "token-post", "token-direct"]
 #: Or each rank would compile every kernel.
 _compiling = threading.Lock()
 

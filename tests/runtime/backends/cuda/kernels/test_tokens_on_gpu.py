@@ -10,7 +10,7 @@ from tests.support.fault_tools import error_from, wait_for_failure
 from tests.support.gpu import cupy_of, own_stream, second_world
 from tests.support.trials import download, overwrite, upload
 
-pytestmark = pytest.mark.parametrize("algorithm", ["token-push", "token-direct"])
+pytestmark = pytest.mark.parametrize("algorithm", ["token-push", "token-post", "token-direct"])
 
 
 def cupy_on_one_host(world):
@@ -23,7 +23,7 @@ def cupy_on_one_host(world):
 @pytest.mark.parametrize("layout", ["rank", "expert"])
 def test_a_graph_follows_new_routings(world, algorithm, layout):
     cupy = cupy_on_one_host(world)
-    most, me = 30 if algorithm == "token-push" else 150, world.rank
+    most, me = 150 if algorithm == "token-direct" else 30, world.rank
     given = options(world.size, 8, max_tokens=most, hidden=4096, layout=layout)
     tokens = [most - rank for rank in range(world.size)]
     layers = [Layer(world.size, given, seed, tokens=tokens) for seed in range(2)]

@@ -52,15 +52,18 @@ class Mailbox {
   // The other end of `send_or_skip`. `senders` gets a bit for each peer that did not skip.
   bool take_unless_skipped(u32 at, Packet (&packets)[RANKS], bool exists, u32& senders) const {
     Packet* const slots = own_slots(at);
-    bool sent[RANKS] = {};
+    bool sent[RANKS] = {}, is_due[RANKS];
+    FOR_EACH_PEER(r) is_due[r] = true, packets[r] = {};
     const bool came = sync_.wait([&] {
       bool is_missing = false;
-      FOR_EACH_PEER(r) packets[r] = load_relaxed(slots + r * ROW);
+      FOR_EACH_PEER(r) load_relaxed_if(is_due[r], slots + r * ROW, packets[r]);
       FOR_EACH_PEER(r) {
         sent[r] = __all_sync(~0u, first_word(packets[r]) != SKIPPED);
-        is_missing |= sent[r] & (first_word(packets[r]) == EMPTY);
+        is_missing |= is_due[r] = exists & sent[r] & (first_word(packets[r]) == EMPTY);
       }
-      return __all_sync(~0u, !(exists & is_missing));
+      const bool have_all = __all_sync(~0u, !is_missing);
+      if (STREAMS && !have_all) back_off(BACK_OFF_NS);
+      return have_all;
     });
     if (!came) return false;
     senders = 0;
@@ -72,6 +75,9 @@ class Mailbox {
  private:
   const Sync& sync_;
   const Arguments& args_;
+
+  // Of a call so large that it STREAMS. Its polls would slow the ranks that it waits for.
+  static constexpr u32 BACK_OFF_NS = 400;
 
   static u32 first_word(Packet packet) { return packet.low; }
 

@@ -129,6 +129,9 @@ inline u64 nanoseconds() {
 // Called between the polls of a wait.
 inline void relax() {}
 
+// For about so long, between polls that would take much of the cache's bandwidth.
+inline void back_off(u32 nanoseconds) { __nanosleep(nanoseconds); }
+
 // From Hopper on, our kernels are launched while the one before them drains. This waits until
 // that one has finished and its writes are visible, as the boundary between kernels would.
 inline void await_previous_kernel() {

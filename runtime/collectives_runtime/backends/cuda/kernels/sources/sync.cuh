@@ -179,14 +179,20 @@ class Sync {
   // the release publishes them all; the acquire precedes the second, so all later ones see the
   // peers'. A peer may already have posted the next step, but no later one.
   bool barrier(u32 step, bool is_last = false) const {
-    return !__syncthreads_or(!meet(step, is_last));
+    return !__syncthreads_or(!meet<true>(step, is_last, [] {}));
   }
 
   // A kernel's only barrier, after which it does nothing. Its end stands for the second sync. A
   // block that has only read the peers' memory, and has stored what it read, releases nothing.
   template <bool RELEASES = true>
   bool finish() const {
-    return meet<RELEASES>(1, true);
+    return meet<RELEASES>(1, true, [] {});
+  }
+
+  // The same, with work that no peer needs to see done `meanwhile`.
+  template <class Work>
+  bool finish(Work meanwhile) const {
+    return meet<true>(1, true, meanwhile);
   }
 
   // Polls until `ready`, and returns false if the deadline, a failure or the host comes first.
@@ -274,8 +280,8 @@ class Sync {
   u64* flag_at(u32 peer) const { return &args.peers[peer].workspace->flags[blockIdx.x][args.me()]; }
   const u64* flag_of(u32 peer) const { return &args.own->flags[blockIdx.x][peer]; }
 
-  template <bool RELEASES = true>
-  bool meet(u32 step, bool is_last) const {
+  template <bool RELEASES, class Work>
+  bool meet(u32 step, bool is_last, Work meanwhile) const {
     const u64 reached = step_word(step);
     bool came = true;
     __syncthreads();
@@ -283,6 +289,9 @@ class Sync {
     if (signals()) {
       if (RELEASES) store_release(flag_at(threadIdx.x), reached);
       else store_relaxed(flag_at(threadIdx.x), reached);
+    }
+    meanwhile();
+    if (signals()) {
       const u64* flag = flag_of(threadIdx.x);
       came = wait([&] { return load_acquire(flag) - reached < 2; });
     }

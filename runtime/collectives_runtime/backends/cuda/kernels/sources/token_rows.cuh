@@ -46,8 +46,8 @@ class Tile {
   if (auto tile = (first); tile.exists()) \
     _Pragma("unroll 1") for (bool goes_on = true; goes_on; goes_on = tile.advance())
 
-template <bool WHOLE>
-inline Piece<WHOLE> row_of(char* array, u32 row, u32 row_bytes) {
+template <bool WHOLE, bool ONCE = false>
+inline Piece<WHOLE, ONCE> row_of(char* array, u32 row, u32 row_bytes) {
   return {array + u64{row} * row_bytes, row_bytes};
 }
 
@@ -73,7 +73,7 @@ class Sums {
     FOR_EACH(k, LANES / 2) pairs[k] = Pair<RESULT>::rounded(totals_[2 * k], totals_[2 * k + 1]);
     Packet packets[COUNT] = {};
     memcpy(packets, pairs, BYTES);
-    auto target = row_of<WHOLE && BYTES >= PACKET>(array, row, scaled(row_bytes));
+    auto target = row_of<WHOLE && BYTES >= PACKET, STREAMS>(array, row, scaled(row_bytes));
     if (BYTES < PACKET) target.bytes = least(target.bytes, scaled(at) + BYTES);
     FOR_EACH(k, COUNT) target.set(scaled(at) + k * PACKET, packets[k]);
   }

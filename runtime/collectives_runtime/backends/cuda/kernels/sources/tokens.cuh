@@ -13,8 +13,9 @@ constexpr u32 SCALES_START = in_whole_packets(ROW_BYTES);
 constexpr u32 CHOICES_START = SCALES_START + in_whole_packets(SCALE_BYTES);
 constexpr u32 TOKEN_BYTES = CHOICES_START + TOP_K * PACKET;
 
+template <bool ONCE = false>
 inline auto token_row(char* array, u32 row) {
-  return row_of<TOKEN_IS_WHOLE>(array, row, ROW_BYTES);
+  return row_of<TOKEN_IS_WHOLE, ONCE>(array, row, ROW_BYTES);
 }
 
 inline auto token_scales(char* array, u32 row) {

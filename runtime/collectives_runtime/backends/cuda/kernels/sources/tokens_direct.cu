@@ -31,7 +31,8 @@ class PeerBuffers {
   const Translation translation_;
 };
 
-// A warp's first loads are under way during the handshake.
+// A warp's first loads are under way during the handshake, and its last copy for this rank during
+// the barrier.
 inline bool send_tokens(const Sync& sync, const Dispatch& call, const PeerBuffers& peers) {
   constexpr u32 DEPTH = TOKEN_IS_WHOLE ? 4 : 1;
   const u32 me = sync.args.me();
@@ -63,15 +64,21 @@ inline bool send_tokens(const Sync& sync, const Dispatch& call, const PeerBuffer
     if (rest.at < TILE_STRIDE) call.set_went(sync, rest.row, goes);
     is_sound &= place().check(sync, rest_packet);
   }
+  u32 token, at, goes = 0;
+  const auto store_row = [&](u32 r) {
+    const auto target = token_row(call.inbox + peers.shift(r), call.slot(me, token));
+    FOR_EACH(k, DEPTH) target.set(at + k * TILE_STRIDE, packets[k]);
+  };
 #pragma unroll 1
-  for (; has_row; has_row = tile.advance() && load_row()) {
-    const u32 goes = call.destinations(tile.row, id);
-    FOR_EACH_RANK(r) if (goes >> r & 1) {
-      const auto target = token_row(call.inbox + peers.shift(r), call.slot(me, tile.row));
-      FOR_EACH(k, DEPTH) target.set(tile.at + k * TILE_STRIDE, packets[k]);
-    }
+  for (; has_row; has_row = has_row && load_row()) {
+    token = tile.row, at = tile.at, goes = call.destinations(token, id);
+    has_row = tile.advance();
+    FOR_EACH_RANK(r) if (goes >> r & 1 && (has_row || r != me)) store_row(r);
   }
-  return !__syncthreads_or(!is_sound);
+  if (__syncthreads_or(!is_sound)) return false;
+  return sync.finish([&] {
+    if (goes >> me & 1) store_row(me);
+  });
 }
 
 KERNEL dispatch_tokens(const __grid_constant__ Arguments args,
@@ -79,12 +86,13 @@ KERNEL dispatch_tokens(const __grid_constant__ Arguments args,
   __shared__ Addresses shared;
   const PeerBuffers peers(args, shared);
   const Sync sync(args, call.origin());
-  sync.end(send_tokens(sync, call, peers) && sync.finish());
+  sync.end(send_tokens(sync, call, peers));
 }
 
 // Where a token went is loaded a tile ahead, so that no load waits for another.
 inline bool fetch_results(const Sync& sync, const Combine& call, const PeerBuffers& peers) {
   constexpr u32 DEPTH = TOKEN_IS_WHOLE ? 8 / RANKS : 1;
+  const u32 me = sync.args.me();
   Tile<DEPTH> next(call.tokens, ROW_BYTES);
   i32 went = call.went_to(next.row);
   if (!peers.learn(sync)) return false;
@@ -93,7 +101,7 @@ inline bool fetch_results(const Sync& sync, const Combine& call, const PeerBuffe
     const u32 token = next.row, at = next.at, due = call.positions(went);
     Packet parts[DEPTH][RANKS];
     FOR_EACH_RANK(r) {
-      auto source = token_row(call.outbox + peers.shift(r), call.slot(sync.args.me(), token));
+      auto source = token_row<STREAMS>(call.outbox + peers.shift(r), call.slot(me, token));
       if (!(due >> r & 1)) source.bytes = 0;
       FOR_EACH(k, DEPTH) parts[k][r] = source.get(at + k * TILE_STRIDE);
     }

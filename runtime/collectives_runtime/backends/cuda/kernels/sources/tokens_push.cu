@@ -1,28 +1,68 @@
-// Expert dispatch and combine for few tokens, through the mailbox: one crossing each, with no
-// handshake, fence or barrier.
+// Expert dispatch and combine for few tokens, with no handshake, fence or barrier. Results go
+// through the mailbox. So do tokens, unless they are posted, which writes each just once.
 //
-// Ordering and reuse are the mailbox's, and only a rank's own kernels touch its inbox and outbox.
+// Ordering and reuse are the channel's, and only a rank's own kernels touch its inbox and outbox.
 // Every tile of every token that there could be is either sent to a peer or skipped, so a receiver
 // needs to know nothing beforehand, and empties exactly the slots that were filled. All ranks use
 // one grid. So a block that has taken a tile knows that its peers run, and admits the next kernel.
+#include "flagged.cuh"
 #include "mailbox.cuh"
 #include "tokens.cuh"
 
 using PushedTile = Tile<1, TOKEN_SWEEPS_ONCE>;
 
+// The way of one tile of a token. `take` calls `visit(r, packet, comes)` for each peer r.
+#if TOKEN_POSTS
+struct TokenChannel : Exchange<true> {
+  TokenChannel(const Sync& sync, PushedTile tile)
+      : Exchange(sync, tile.offset(), Stamp::of(sync.args, tile.offset())) {}
+
+  void send(Packet packet, u32 positions) const { Exchange::send<1>({packet}, positions); }
+
+  template <class Visit>
+  bool take(Visit visit) const {
+    if (!take_each(visit)) return false;
+    admit_next_kernel();
+    record();
+    return true;
+  }
+};
+#else
+struct TokenChannel {
+  const Sync& sync;
+  PushedTile tile;
+
+  void send(Packet packet, u32 positions) const {
+    Packet packets[RANKS];
+    FOR_EACH_RANK(r) packets[r] = packet;
+    Mailbox(sync).send_or_skip(tile.offset(), packets, tile.at < TOKEN_BYTES, positions);
+  }
+
+  template <class Visit>
+  bool take(Visit visit) const {
+    Packet packets[RANKS];
+    u32 came;
+    if (!Mailbox(sync).take_unless_skipped(tile.offset(), packets, tile.at < TOKEN_BYTES, came)) {
+      return false;
+    }
+    admit_next_kernel();
+    FOR_EACH_RANK(r) if (r != sync.args.me()) visit(r, packets[r], came >> r & 1);
+    return true;
+  }
+};
+#endif
+
 inline bool push_tokens(const Sync& sync, const Dispatch& call, PushedTile first) {
-  const Mailbox mailbox(sync);
   const u32 me = sync.args.me();
   bool is_sound = true;
   FOR_EACH_TILE(tile, first) {
+    const TokenChannel channel{sync, tile};
     const TokenPacket place(call, tile.row, tile.at);
     const i32 id = call.id(tile.row);
     const Packet packet = place.load();
     const u32 goes = call.destinations(tile.row, id);
     if (sync.failed_before()) break;
-    Packet packets[RANKS];
-    FOR_EACH_RANK(r) packets[r] = packet;
-    mailbox.send_or_skip(tile.offset(), packets, tile.at < TOKEN_BYTES, goes);
+    channel.send(packet, goes);
     place.store(me, me, 0, packet, goes >> me & 1);
     if (tile.at < TILE_STRIDE) call.set_went(sync, tile.row, goes);
     is_sound &= place.check(sync, packet);
@@ -31,14 +71,11 @@ inline bool push_tokens(const Sync& sync, const Dispatch& call, PushedTile first
   if (!sync.compare_headers(!is_sound)) return false;
 
   FOR_EACH_TILE(tile, first) {
-    Packet packets[RANKS];
-    u32 came;
-    if (!mailbox.take_unless_skipped(tile.offset(), packets, tile.at < TOKEN_BYTES, came)) {
-      return false;
-    }
-    admit_next_kernel();
     const TokenPacket place(call, tile.row, tile.at);
-    FOR_EACH_RANK(r) if (r != me) place.store(r, me, 0, packets[r], came >> r & 1);
+    const auto store = [&](u32 r, Packet packet, bool comes) {
+      place.store(r, me, 0, packet, comes);
+    };
+    if (!TokenChannel{sync, tile}.take(store)) return false;
   }
   return true;
 }
@@ -54,7 +91,7 @@ inline bool push_results(const Sync& sync, const Combine& call, PushedTile first
   const Mailbox mailbox(sync);
   const u32 me = sync.args.me();
   const auto result = [&](u32 position, PushedTile tile) {
-    return token_row(call.outbox, call.slot(position, tile.row)).get(tile.at);
+    return token_row<STREAMS>(call.outbox, call.slot(position, tile.row)).get(tile.at);
   };
 
   FOR_EACH_TILE(tile, first) {

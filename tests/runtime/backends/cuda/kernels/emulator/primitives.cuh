@@ -46,6 +46,7 @@ struct Block {
 inline thread_local Block* block;
 
 inline void relax() { swapcontext(&block->threads[threadIdx.x], &block->scheduler); }
+inline void back_off(u32) {}
 inline void stumble() {
   block->random = block->random * 48271ull % 2147483647;
   if (block->random % 16 == 0) relax();
