@@ -41,7 +41,6 @@ class Base:
         self._coalesced: list[TorchWork] | None = None
         self._batches, self._tagged = Batches(), TaggedGroups(self._sides[False][0])
 
-    @deferring_handlers
     def issue(
         self,
         key: CallKey,

@@ -25,6 +25,7 @@ from .operands import (
     operator_of,
     sizes_of,
 )
+from .signals import with_handlers_deferred
 from .work import TorchWork
 
 #: Keys of the plan cache.
@@ -32,6 +33,7 @@ _ALL_GATHER, _ALL_TO_ALL = ("all_gather", "auto", 0), ("all_to_all", "auto", 0, 
 _UNEVEN = "all_to_all", "auto"
 
 
+@with_handlers_deferred
 class Calls(Base):
     """Its methods have the names and arguments of those of PyTorch's `Backend`."""
 

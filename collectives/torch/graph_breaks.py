@@ -5,6 +5,7 @@ but costs each eager call microseconds, and takes seconds to import.
 """
 
 import inspect
+from itertools import chain
 from typing import Any
 
 import torch
@@ -15,5 +16,6 @@ def keep_dynamo_out_of(*kinds: type) -> None:
     frames: Any = torch._C._dynamo.eval_frame
     skipping = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     for kind in kinds:
-        for _, method in inspect.getmembers(kind, inspect.isfunction):
-            frames.set_code_exec_strategy(method.__code__, skipping)
+        for _, member in chain(*(inspect.getmembers(base, callable) for base in kind.__mro__)):
+            if inspect.isfunction(method := inspect.unwrap(member)):
+                frames.set_code_exec_strategy(method.__code__, skipping)

@@ -17,6 +17,7 @@ from collectives.api.group import Group
 from collectives.torch_plugin import NAME
 
 from .calls import Calls
+from .wrappers import native, wrapped
 
 
 def _in_every_form(
@@ -27,8 +28,6 @@ def _in_every_form(
     count = len(depths)
 
     def method(self: Calls, *given: Any, **named: Any) -> dist.Work:
-        if not named and given and type(given[-1]) is kind:
-            return call(self, *given)
         options = named.pop("opts", None) or kind()
         settings = dict(zip(short, given[count:], strict=False))
         settings |= {name: named.pop(name) for name in short if name in named}
@@ -42,7 +41,7 @@ def _in_every_form(
                 setattr(options, _FIELDS[name], value)
         return call(self, *map(_nested, operands, depths), options)
 
-    return method
+    return wrapped(method, native.call_by_last_type, kind, call, method)
 
 
 _FIELDS = {"op": "reduceOp", "root": "rootRank", "timeout": "timeout"}

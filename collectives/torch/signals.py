@@ -3,16 +3,18 @@
 Our waits come back to Python, which would run it there, and it may make a call of its own.
 """
 
-import functools
+import inspect
 import signal
 import sys
-import threading
 from _signal import getsignal  # type: ignore[import-not-found]  # signal's own takes 20 times as long
 from collections.abc import Callable
 from types import FrameType
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
+
+from .wrappers import native, wrapped
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
 
 #: Those that ask a job to stop or to save. An alarm is left alone: it is there to cut a wait short.
 _SIGNALS = tuple(int(signal.Signals[f"SIG{n}"]) for n in ("TERM", "INT", "HUP", "USR1", "USR2"))
@@ -25,50 +27,43 @@ class _Deferred:
         self._handler = handler
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
-        if _is_in_call(sys._getframe()):
+        if native.is_deferring():
             _due[number] = self._handler
         else:
             self._handler(number, frame)
 
 
 def deferring_handlers(function: _Function) -> _Function:
-    @functools.wraps(function)
-    def call(*arguments: Any) -> Any:
-        if [*map(getsignal, _SIGNALS)] != _handlers:
-            _wrap_handlers()
-        try:
-            return function(*arguments)
-        finally:
-            if _due:
-                _run_due()
+    return wrapped(function, native.call_deferring, _HOOKS, function)
 
-    return cast(_Function, call)
+
+def with_handlers_deferred(kind: _Class) -> _Class:
+    """In each of its own public methods."""
+    for name, method in vars(kind).items():
+        if inspect.isfunction(method) and not name.startswith("_"):
+            setattr(kind, name, deferring_handlers(method))
+    return kind
 
 
 def _wrap_handlers() -> None:
-    if threading.current_thread() is threading.main_thread():
-        for number in _SIGNALS:
-            handler = getsignal(number)
-            is_the_script_s = callable(handler) and handler is not signal.default_int_handler
-            if is_the_script_s and not isinstance(handler, _Deferred):
-                signal.signal(number, _Deferred(handler))
-        _handlers[:] = map(getsignal, _SIGNALS)
+    for number in _SIGNALS:
+        handler = getsignal(number)
+        is_the_script_s = callable(handler) and handler is not signal.default_int_handler
+        if is_the_script_s and not isinstance(handler, _Deferred):
+            signal.signal(number, _Deferred(handler))
+    _handlers[:] = map(getsignal, _SIGNALS)
 
 
-def _run_due() -> None:
-    caller = sys._getframe(1).f_back
-    if threading.current_thread() is threading.main_thread() and not _is_in_call(caller):
+def _run_due(error: BaseException | None) -> None:
+    """After a call, which may have raised an `error`."""
+    try:
+        if error is not None:
+            raise error
+    finally:
         while _due:
             number = next(iter(_due))
-            _due.pop(number)(number, caller)
+            _due.pop(number)(number, sys._getframe().f_back)
 
 
-def _is_in_call(frame: FrameType | None) -> bool:
-    while frame and frame.f_code is not _run_due.__code__:
-        if frame.f_code is _CALL:
-            return True
-        frame = frame.f_back
-    return False
-
-
-_CALL = deferring_handlers(_is_in_call).__code__
+#: As faults/native/wrappers.c reads them.
+_HOOKS = getsignal, _SIGNALS, _handlers, _wrap_handlers, _due, _run_due

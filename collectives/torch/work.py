@@ -64,11 +64,8 @@ class TorchWork(dist.Work):
             return error
         return None
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
-        return self._wait(timeout)
-
     @deferring_handlers
-    def _wait(self, timeout: timedelta | None) -> bool:
+    def wait(self, timeout: timedelta | None = None) -> bool:
         if timeout:
             self._poll_for(timeout.total_seconds())
         if self._future is None or self.completer.is_calling_back():

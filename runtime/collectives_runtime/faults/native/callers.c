@@ -13,6 +13,8 @@ static int note_main_thread(void *Py_UNUSED(nothing)) {
 
 static void note_forking_thread(void) { main_thread = PyGILState_GetThisThreadState(); }
 
+bool is_main_thread(void) { return PyThreadState_Get() == main_thread; }
+
 static int is_in_library(PyFrameObject *frame, PyObject *is_library) {
   PyObject *globals = PyFrame_GetGlobals(frame), *name = PyDict_GetItem(globals, name_key);
   PyObject *answer = name ? PyObject_CallOneArg(is_library, name) : Py_NewRef(Py_True);

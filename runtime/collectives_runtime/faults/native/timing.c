@@ -2,6 +2,7 @@
 #define PY_SSIZE_T_CLEAN
 #include "launcher.h"
 #include "callers.h"
+#include "wrappers.h"
 #include "record.h"
 
 #include <structmember.h>
@@ -86,6 +87,8 @@ PyMODINIT_FUNC PyInit_timing(void) {
   static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "timing", .m_size = -1,
                                    .m_methods = functions};
   PyObject *module = PyModule_Create(&definition);
-  if (module && PyModule_AddType(module, &TimerType) < 0) Py_CLEAR(module);
+  if (module && (PyModule_AddType(module, &TimerType) < 0 ||
+                 PyModule_AddFunctions(module, wrapper_functions) < 0))
+    Py_CLEAR(module);
   return module;
 }
