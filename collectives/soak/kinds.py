@@ -211,7 +211,7 @@ KINDS = {
     "uneven scatter": _Kind(partial(_scatter, uneven=True), 1),
     "uneven all_to_all": _Kind(partial(_all_to_all, uneven=True), 1),
     "ragged_all_to_all": _Kind(_ragged_all_to_all, 2),
-    "dispatch and combine": _Kind(_experts, 3, ("token-direct",), always_blocks=True),
+    "dispatch and combine": _Kind(_experts, 3, ("token-post", "token-direct"), always_blocks=True),
     "exchange": _Kind(_exchange, 4),
     "send and recv": _Kind(_send_and_recv, 2),
 }

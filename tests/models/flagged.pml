@@ -10,13 +10,15 @@ mtype = { ONE_SHOT, PUSHED, POSTED, TOKENS }
 #define OWN_HALF (stamp / HALF % 2)
 #define POSTS (KIND == TOKENS || KIND == POSTED && step == 1)
 #define SLOT(owner, half, sender) ((owner * 2 + half) * RANKS + sender)
-#define PLACE(reader, sender) SLOT((POSTS -> sender : reader), OWN_HALF, sender)
+#define PLACE(reader, sender) \
+  (POSTS -> SLOT(sender, call % 2, sender) : SLOT(reader, OWN_HALF, sender))
 Word packets[RANKS * 2 * RANKS], words[RANKS * 2 * RANKS];
 hidden byte slot, flipped;
 
 /* The count stands for the signature, which holds it. */
 #define SIGNATURE (stamp / HALF + 1)
-#define PACKET_FLAG (~stamp >> (POSTS -> 2 : 0) & 1)
+#define FLAG_BIT (POSTS -> 2 + call % 2 : 0)
+#define PACKET_FLAG (~stamp >> FLAG_BIT & 1)
 #define DATA(sender) ((call * 2 + step) * RANKS + sender)
 
 inline send_packets() {
@@ -54,8 +56,8 @@ inline exchange() {
   fi;
   d_step {
     take();
-    flipped = stamp ^ (POSTS -> 4 : 1);
-    stamp = (flipped & ~15 | (flipped & 5) << 1 | flipped >> 1 & 5) + HALF;
+    flipped = stamp ^ 1 << FLAG_BIT;
+    stamp = (flipped & ~3 | (flipped & 1) << 1 | flipped >> 1 & 1) + HALF;
     step++
   }
 }

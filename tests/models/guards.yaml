@@ -48,15 +48,15 @@ flagged:
     source: [tokens_push.cu, "admit_next_kernel(); record();"]
     mutant: [flagged.pml, "recorded = stamp /* dispatch's */", skip]
   posts' second half:
-    source: [flagged.cuh, "->flagged + in_half() / PACKET;"]
-    mutant: [flagged.pml, "reader), OWN_HALF, sender)", "reader), (POSTS -> 0 : OWN_HALF), sender)"]
+    source: [flagged.cuh, "POSTS ? sync_.parity() * Stamp::HALF | at_"]
+    mutant: [flagged.pml, "SLOT(sender, call % 2,", "SLOT(sender, 0,"]
   second half:
     source: [flagged.cuh, "stamp_.bits & Stamp::HALF | at_"]
     mutant: [flagged.pml, "(owner * 2 + half)", "(owner * 2)"]
     finds: deadlock
   posts' own flag:
-    source: [flagged.cuh, "bits ^ (POSTS ? 4 : 1)"]
-    mutant: [flagged.pml, "(POSTS -> 4 : 1)", "1"]
+    source: [flagged.cuh, "POSTS ? 2 + sync_.parity() : 0"]
+    mutant: [flagged.pml, "(POSTS -> 2 + call % 2 : 0)", "0"]
 
 staged:
   handshake's release:

@@ -4,18 +4,20 @@ import ctypes
 import sys
 import threading
 import time
+from dataclasses import replace
 from itertools import product
 
 import numpy as np
 import pytest
 
 import collectives as cc
-from collectives_runtime.algorithms.catalog import parse_algorithm
+from collectives_runtime.algorithms.catalog import CATALOG, TWO_SHOT_PUSH, parse_algorithm
 from collectives_runtime.backends.cuda.kernels import abi
 from collectives_runtime.backends.cuda.kernels.tokens import StepLaunch, adjoined
 from collectives_runtime.backends.simulated import SimulatedBackend
 from collectives_runtime.groups import planner
 from collectives_runtime.memory.host import HostKernels
+from tests.runtime.backends.cuda.kernels.test_emulated_kernels import wrong_all_reduces
 from tests.support.emulator import EmulatedGroup, EmulatedLaunch, load
 from tests.support.experts import ROUTINGS, Layer, options
 from tests.support.gpu import RESERVED_WORDS
@@ -94,6 +96,22 @@ def test_random_routings_match_plain_loops(emulate, algorithm, changes):
 
     assert on_ranks(given, work) == [[set()] * len(layers)] * 3
     assert not any(status.fault for status in gpus.statuses)
+
+
+def test_posted_tokens_share_their_slots_with_reductions(emulate, monkeypatch):
+    """Dispatches follow each other and a two-shot that posts, and most tokens are skipped."""
+    monkeypatch.setitem(CATALOG, "two-shot-push", replace(TWO_SHOT_PUSH, streams_from=0))
+    gpus = emulate("token-post")
+    layers = [Layer(3, options(3), seed, "sparse") for seed in range(3)]
+
+    def work(world, moe):
+        gots = ((layer, moe.dispatch(*layer.inputs[world.rank])) for layer in layers)
+        return [layer.wrong_in(got, world.rank) for layer, got in gots]
+
+    for rounds in 1, 2, 1:
+        assert on_ranks(options(3), work) == [[set()] * 3] * 3
+        assert wrong_all_reduces(gpus, "two-shot-push", counts=[2500], rounds=rounds) == 0
+        gpus.mapped = [True] * 3
 
 
 def test_rows_may_hold_the_words_that_the_mailbox_reserves(emulate):

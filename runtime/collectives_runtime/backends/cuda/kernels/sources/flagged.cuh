@@ -12,14 +12,16 @@
 // its own table of the stamps, and all tables agree.
 // A dispatch's word may tell a peer to skip the post. That peer still never sees an older one with
 // the flag of the next: by then it has taken a word from a later kernel of the poster's.
-// Reuse: what exchange n wrote is rewritten in n + 2 at the soonest. The writer has then taken
+// Reuse: what exchange n pushed is rewritten in n + 2 at the soonest. The writer has then taken
 // n + 1 from the reader, who sent that after taking n: it is computed from n, or comes from a later
-// kernel. No other protocol touches these slots.
+// kernel. A call posts at most once, in the half of its parity, so sync.cuh's argument covers that,
+// and a loop of dispatch and combine keeps to one half. No other protocol touches these slots.
 #pragma once
 #include "sync.cuh"
 
 // What an exchange finds. From HALF up, its bits count the earlier ones. The lowest two are the
-// flags that pushes last stored in its half and in the other, and the next two are those of posts.
+// flags that pushes last stored in its half and in the other. The next two are those of posts, in
+// calls of either parity.
 struct Stamp {
   static constexpr u32 HALF = MAILBOX_BYTES / 2;
   static_assert((HALF & HALF - 1) == 0);
@@ -30,10 +32,9 @@ struct Stamp {
     return at < args.span ? of(args, at) : Stamp{};
   }
 
-  template <bool POSTS>
-  Stamp next() const {
-    const u32 flipped = bits ^ (POSTS ? 4 : 1);
-    return {(flipped & ~15u | (flipped & 5) << 1 | flipped >> 1 & 5) + HALF};
+  Stamp next(u32 flag_bit = 0) const {
+    const u32 flipped = bits ^ 1 << flag_bit;
+    return {(flipped & ~3u | (flipped & 1) << 1 | flipped >> 1 & 1) + HALF};
   }
 };
 
@@ -115,7 +116,7 @@ class Exchange {
 
   // After the call's last `take`, in which all lanes have met with their stamps in hand.
   void record() const {
-    if (lane_id() == 0) args_.own->stamps[at_ / CHUNK_BYTES] = stamp_.next<POSTS>().bits;
+    if (lane_id() == 0) args_.own->stamps[at_ / CHUNK_BYTES] = stamp_.next(flag_bit()).bits;
   }
 
  private:
@@ -130,7 +131,8 @@ class Exchange {
 
   // Inverted, because a new workspace is all zeros.
   u32 signature() const { return ~stamp_.bits; }
-  u32 flag() const { return signature() >> (POSTS ? 2 : 0); }
+  u32 flag_bit() const { return POSTS ? 2 + sync_.parity() : 0; }
+  u32 flag() const { return signature() >> flag_bit(); }
   u32 in_half() const { return stamp_.bits & Stamp::HALF | at_; }
 
   static Packet with_lowest_bit(Packet packet, u32 bit) {
@@ -146,7 +148,8 @@ class Exchange {
 
   // No peer writes to a rank's own row, so its posts lie there.
   Packet* slot(u32 owner, u32 sender) const {
-    Packet* first = args_.peers[owner].workspace->flagged + in_half() / PACKET;
+    const u32 start = POSTS ? sync_.parity() * Stamp::HALF | at_ : in_half();
+    Packet* first = args_.peers[owner].workspace->flagged + start / PACKET;
     return first + sender * ROW_BYTES / PACKET;
   }
 

@@ -33,6 +33,11 @@ struct Handshake {
   bool whole;  // every piece is whole, aligned packets; only this rank's speed depends on it
 };
 
+// Above all, this has the peers' arguments cached by the time that a call waits for them.
+inline void warm_up_peers(const Arguments& args) {
+  if (threadIdx.x < RANKS) prefetch(args.peers[threadIdx.x].workspace->flags[blockIdx.x]);
+}
+
 // In a handshake, thread t deals with position t % RANKS, about the input or else the output. No
 // kernel writes what this reads, so it is made before the Sync, while the previous kernel drains.
 struct Translation {
@@ -40,8 +45,7 @@ struct Translation {
   u64 offset = 0;
 
   explicit Translation(const Arguments& args) {
-    // Above all, this has the peers' arguments cached by the time that a call waits for them.
-    if (threadIdx.x < RANKS) prefetch(args.peers[threadIdx.x].workspace->flags[blockIdx.x]);
+    warm_up_peers(args);
     if (blockIdx.x || threadIdx.x >= 2 * RANKS) return;
     const i64* table = threadIdx.x < RANKS ? args.input_translation : args.output_translation;
     is_mapped = table;

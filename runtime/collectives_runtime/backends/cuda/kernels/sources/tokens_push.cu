@@ -124,6 +124,8 @@ inline bool push_results(const Sync& sync, const Combine& call, PushedTile first
 KERNEL combine_tokens(const __grid_constant__ Arguments args,
                       const __grid_constant__ Combine call) {
   const PushedTile first(call.max_tokens, ROW_BYTES);
+  warm_up_peers(args);
+  if (threadIdx.x == 0 && call.tokens) prefetch(call.out);  // for its page's translation
   const Sync sync(args, call.origin());
   sync.end(push_results(sync, call, first));
 }
