@@ -6,18 +6,21 @@
 mtype = { ONE_SHOT, PUSHED, POSTED, TOKENS }
 #include "sync.pml"
 
-#define HALF 16
+#define HALF 32
 #define OWN_HALF (stamp / HALF % 2)
 #define POSTS (KIND == TOKENS || KIND == POSTED && step == 1)
 #define SLOT(owner, half, sender) ((owner * 2 + half) * RANKS + sender)
+/* In the mailbox. */
+#define SPARE(owner) (RANKS * 2 * RANKS + owner * 2 + call % 2)
 #define PLACE(reader, sender) \
-  (POSTS -> SLOT(sender, call % 2, sender) : SLOT(reader, OWN_HALF, sender))
-Word packets[RANKS * 2 * RANKS], words[RANKS * 2 * RANKS];
+  (KIND == TOKENS -> SPARE(sender) : \
+   (POSTS -> SLOT(sender, 0, sender) : SLOT(reader, OWN_HALF, sender)))
+Word packets[RANKS * 2 * RANKS + RANKS * 2], words[RANKS * 2 * RANKS];
 hidden byte slot, flipped;
 
 /* The count stands for the signature, which holds it. */
 #define SIGNATURE (stamp / HALF + 1)
-#define FLAG_BIT (POSTS -> 2 + call % 2 : 0)
+#define FLAG_BIT (KIND == TOKENS -> 3 + call % 2 : (POSTS -> 2 : 0))
 #define PACKET_FLAG (~stamp >> FLAG_BIT & 1)
 #define DATA(sender) ((call * 2 + step) * RANKS + sender)
 

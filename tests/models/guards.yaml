@@ -16,7 +16,7 @@ mailbox:
     source: [mailbox.cuh, "store_if(filled(r), own_slots(at) + r * ROW, {EMPTY, 0});"]
     mutant: [mailbox.pml, "store_relaxed(MOVER, mailbox[slot], EMPTY)", skip]
   second half:
-    source: [mailbox.cuh, "sync_.parity() * MAILBOX_BYTES"]
+    source: [mailbox.cuh, "at / STRIPE_BYTES * 2 + sync_.parity()"]
     mutant: [mailbox.pml, (owner * 2 + PARITY) * RANKS, owner * RANKS]
   wait for headers:
     source: [sync.cuh, "return !checks_headers() || hear_header(lane_id(), note);"]
@@ -47,16 +47,19 @@ flagged:
   dispatch's record:
     source: [tokens_push.cu, "admit_next_kernel(); record();"]
     mutant: [flagged.pml, "recorded = stamp /* dispatch's */", skip]
-  posts' second half:
-    source: [flagged.cuh, "POSTS ? sync_.parity() * Stamp::HALF | at_"]
-    mutant: [flagged.pml, "SLOT(sender, call % 2,", "SLOT(sender, 0,"]
+  tokens' second half:
+    source: [flagged.cuh, "if (WAY == POST_TOKENS) return Mailbox(sync_).spare_slot(owner, at_);"]
+    mutant: [flagged.pml, "owner * 2 + call % 2", "owner * 2"]
+  tokens' own flags:
+    source: [flagged.cuh, "WAY == POST_TOKENS ? 3 + sync_.parity()"]
+    mutant: [flagged.pml, "3 + call % 2", "2"]
   second half:
     source: [flagged.cuh, "stamp_.bits & Stamp::HALF | at_"]
     mutant: [flagged.pml, "(owner * 2 + half)", "(owner * 2)"]
     finds: deadlock
   posts' own flag:
-    source: [flagged.cuh, "POSTS ? 2 + sync_.parity() : 0"]
-    mutant: [flagged.pml, "(POSTS -> 2 + call % 2 : 0)", "0"]
+    source: [flagged.cuh, "POSTS ? 2 : 0"]
+    mutant: [flagged.pml, "(POSTS -> 2 : 0)", "0"]
 
 staged:
   handshake's release:

@@ -21,6 +21,8 @@ from collectives_runtime.ops.epilogues import MAX_ARRAYS
 
 #: One half of the mailbox, and all the slots of reductions. A larger push takes several launches.
 MAILBOX_BYTES = 8 * MiB
+#: The mailbox's halves, and its senders, take turns in stripes.
+STRIPE_BYTES = 4096
 #: In a reduction's pushes, a warp's packets travel together.
 CHUNK_BYTES = WARP * PACKET
 STAGING_BYTES = 32 * MiB
@@ -53,6 +55,7 @@ CONSTANTS = {
     "MAX_BLOCKS": MAX_BLOCKS,
     "MAX_SHIFTS": MAX_SHIFTS,
     "MAILBOX_BYTES": MAILBOX_BYTES,
+    "STRIPE_BYTES": STRIPE_BYTES,
     "CHUNK_BYTES": CHUNK_BYTES,
     "STAGING_BYTES": STAGING_BYTES,
     "WORKSPACE_BYTES": WORKSPACE_BYTES,

@@ -62,7 +62,7 @@ class Peers:
 
 def mailbox_room(size: int) -> int:
     """The bytes that one rank can push to another at a time."""
-    return abi.MAILBOX_BYTES // (size * CACHE_LINE) * CACHE_LINE
+    return abi.MAILBOX_BYTES // (size * abi.STRIPE_BYTES) * abi.STRIPE_BYTES
 
 
 def exchange_room(size: int) -> int:

@@ -3,7 +3,7 @@
 //
 // Each chunk of offsets sees a sequence of exchanges, in which every rank gives each peer a chunk
 // and takes one from each. One-shot and a dispatch are one exchange, and two-shot is two. Exchanges
-// alternate between two halves of the slots. One that POSTS gives all peers the same chunk: it
+// alternate between two halves of the slots. One that posts gives all peers the same chunk: it
 // stores it once, in its own workspace, and they fetch it from there.
 //
 // Visibility: a packet's lowest bit is a flag that flips with each use of its slot, and a packet is
@@ -12,16 +12,19 @@
 // its own table of the stamps, and all tables agree.
 // A dispatch's word may tell a peer to skip the post. That peer still never sees an older one with
 // the flag of the next: by then it has taken a word from a later kernel of the poster's.
-// Reuse: what exchange n pushed is rewritten in n + 2 at the soonest. The writer has then taken
+// Reuse: what exchange n wrote is rewritten in n + 2 at the soonest. The writer has then taken
 // n + 1 from the reader, who sent that after taking n: it is computed from n, or comes from a later
-// kernel. A call posts at most once, in the half of its parity, so sync.cuh's argument covers that,
-// and a loop of dispatch and combine keeps to one half. No other protocol touches these slots.
+// kernel. Totals are posted only in a call's second exchange, so one place serves them. Tokens are
+// posted in its first, in the mailbox, whose halves take turns by call. No other protocol touches
+// these slots.
 #pragma once
-#include "sync.cuh"
+#include "mailbox.cuh"
+
+enum Way { PUSH, POST_TOTALS, POST_TOKENS };
 
 // What an exchange finds. From HALF up, its bits count the earlier ones. The lowest two are the
-// flags that pushes last stored in its half and in the other. The next two are those of posts, in
-// calls of either parity.
+// flags that pushes last stored in its half and in the other. Then comes that of totals, and
+// those of tokens in calls of either parity.
 struct Stamp {
   static constexpr u32 HALF = MAILBOX_BYTES / 2;
   static_assert((HALF & HALF - 1) == 0);
@@ -39,8 +42,10 @@ struct Stamp {
 };
 
 // Of the packets at `at` in every piece. A whole warp makes each call, on neighbouring packets.
-template <bool POSTS = false>
+template <Way WAY = PUSH>
 class Exchange {
+  static constexpr bool POSTS = WAY != PUSH;
+
  public:
   Exchange(const Sync& sync, u32 at, Stamp stamp)
       : sync_(sync), args_(sync.args), at_(at), stamp_(stamp) {}
@@ -127,11 +132,11 @@ class Exchange {
 
   static constexpr u32 ROW_BYTES = Stamp::HALF / (RANKS * CHUNK_BYTES) * CHUNK_BYTES;
   // No stamp has this bit, so every signature does.
-  static constexpr u32 WANTED = 16;
+  static constexpr u32 WANTED = 32;
 
   // Inverted, because a new workspace is all zeros.
   u32 signature() const { return ~stamp_.bits; }
-  u32 flag_bit() const { return POSTS ? 2 + sync_.parity() : 0; }
+  u32 flag_bit() const { return WAY == POST_TOKENS ? 3 + sync_.parity() : POSTS ? 2 : 0; }
   u32 flag() const { return signature() >> flag_bit(); }
   u32 in_half() const { return stamp_.bits & Stamp::HALF | at_; }
 
@@ -148,8 +153,8 @@ class Exchange {
 
   // No peer writes to a rank's own row, so its posts lie there.
   Packet* slot(u32 owner, u32 sender) const {
-    const u32 start = POSTS ? sync_.parity() * Stamp::HALF | at_ : in_half();
-    Packet* first = args_.peers[owner].workspace->flagged + start / PACKET;
+    if (WAY == POST_TOKENS) return Mailbox(sync_).spare_slot(owner, at_);
+    Packet* first = args_.peers[owner].workspace->flagged + (POSTS ? at_ : in_half()) / PACKET;
     return first + sender * ROW_BYTES / PACKET;
   }
 

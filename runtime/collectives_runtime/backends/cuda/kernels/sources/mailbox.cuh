@@ -5,7 +5,7 @@
 // behind a byte that tells which it was, and a fence on each side.
 // Reuse: the reader empties the slot. Calls alternate between two halves, and a peer refills this
 // one in call k + 2, after it has had our header for k + 1, so after our kernel k has finished.
-// No other protocol touches the mailbox.
+// No peer writes to a rank's own row, which flagged.cuh borrows. Nothing else touches the mailbox.
 #pragma once
 #include "sync.cuh"
 
@@ -72,6 +72,11 @@ class Mailbox {
     return true;
   }
 
+  // The slot for `at` in a position's own row.
+  Packet* spare_slot(u32 owner, u32 at) const {
+    return args_.peers[owner].workspace->mailbox + first_slot(at) + owner * ROW;
+  }
+
  private:
   const Sync& sync_;
   const Arguments& args_;
@@ -81,10 +86,15 @@ class Mailbox {
 
   static u32 first_word(Packet packet) { return packet.low; }
 
-  // Rows have a fixed length, so that a thread needs one address for all its loads.
-  static constexpr u32 ROW = MAILBOX_BYTES / (RANKS * CACHE_LINE) * CACHE_LINE / PACKET;
+  // From one sender's slot to the next. A thread needs one address for all its loads.
+  static constexpr u32 ROW = STRIPE_BYTES / PACKET;
 
-  u32 first_slot(u32 at) const { return (sync_.parity() * MAILBOX_BYTES + at) / PACKET; }
+  // Halves and senders take turns in stripes, so that a small call lies in few pages.
+  u32 first_slot(u32 at) const {
+    const u32 stripe = (at / STRIPE_BYTES * 2 + sync_.parity()) * RANKS;
+    return stripe * ROW + at % STRIPE_BYTES / PACKET;
+  }
+
   Packet* own_slots(u32 at) const { return args_.own->mailbox + first_slot(at); }
 
   template <class Wanted, class Skips>

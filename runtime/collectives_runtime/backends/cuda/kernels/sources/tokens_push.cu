@@ -6,14 +6,13 @@
 // needs to know nothing beforehand, and empties exactly the slots that were filled. All ranks use
 // one grid. So a block that has taken a tile knows that its peers run, and admits the next kernel.
 #include "flagged.cuh"
-#include "mailbox.cuh"
 #include "tokens.cuh"
 
 using PushedTile = Tile<1, TOKEN_SWEEPS_ONCE>;
 
 // The way of one tile of a token. `take` calls `visit(r, packet, comes)` for each peer r.
 #if TOKEN_POSTS
-struct TokenChannel : Exchange<true> {
+struct TokenChannel : Exchange<POST_TOKENS> {
   TokenChannel(const Sync& sync, PushedTile tile)
       : Exchange(sync, tile.offset(), Stamp::of(sync.args, tile.offset())) {}
 

@@ -6,6 +6,8 @@
 #include "outputs.cuh"
 #include "parts.cuh"
 
+constexpr Way TOTALS_WAY = STREAMS ? POST_TOTALS : PUSH;
+
 // A plain result is small enough to stay in the cache, beside the slots.
 template <bool WHOLE>
 inline bool run(const Sync& sync, Input input, Output<WHOLE, STREAMS && FUSED> output) {
@@ -16,13 +18,13 @@ inline bool run(const Sync& sync, Input input, Output<WHOLE, STREAMS && FUSED> o
     Packet parts[RANKS];
     if (!Exchange<>(sync, at, stamp).take(own, parts)) return false;
     const Packet total[] = {reduce(parts)};
-    Exchange<STREAMS>(sync, at, stamp.next()).send(total);
+    Exchange<TOTALS_WAY>(sync, at, stamp.next()).send(total);
     return set(total[0]);
   };
   if (!push_parts<WHOLE, true, STREAMS_INPUT>(sync, input, reduce_own_slice)) return false;
 
   FOR_EACH_PACKET(at, 0, args.span) {
-    const Exchange<STREAMS> second(sync, at, Stamp::first(args, at).next());
+    const Exchange<TOTALS_WAY> second(sync, at, Stamp::first(args, at).next());
     auto set = output.open_peers(at);
     Packet totals[RANKS];
     if (!second.take({}, totals)) return false;
