@@ -1,6 +1,7 @@
 """The GPU's own clock names a rank whose GPU is late, though its host is not."""
 
 import json
+import os
 
 import pytest
 
@@ -51,7 +52,7 @@ SLOW = """
         print(json.dumps([last, counter.calls, counter.finished, counter.seconds]))
 """
 HANG = """
-    import sys, time
+    import pathlib, sys
     import collectives as cc
     from tests.support.gpu import captured, own_stream
 
@@ -65,8 +66,10 @@ HANG = """
         run = captured(stream, step).launch if sys.argv[2] == "graph" else lambda stream: step()
         for count in range(5):
             if count == 3 and world.rank == 1:
-                time.sleep(30)
+                pathlib.Path(sys.argv[3]).read_text()
             run(stream)
+        stream.synchronize()
+    del run
 """
 
 
@@ -111,8 +114,13 @@ def test_a_rank_reads_the_times_of_replays(slow):
 @pytest.mark.parametrize("how", ["eager", "graph"])
 @pytest.mark.parametrize("algorithm", ["one-shot", "nccl"])
 def test_a_hang_is_named(tmp_path, algorithm, how):
-    with hung_job(HANG, 2, tmp_path, algorithm, how, gpus=True) as (_, report):
-        waiter, late = (rank["last_call"] for rank in report["ranks"])
+    """The job then goes on: under MPS, a kernel that was killed can fail the next job's start."""
+    os.mkfifo(gate := tmp_path / "gate")
+    with hung_job(HANG, 2, tmp_path, algorithm, how, str(gate), gpus=True) as (launcher, report):
+        assert launcher.poll() is None
+        gate.write_text("")
+        assert launcher.wait(60) == 0
+    waiter, late = (rank["last_call"] for rank in report["ranks"])
     assert report["awaited_ranks"] == [1]
     assert (waiter["finished"], late["finished"]) == (False, True)
     assert waiter["source"].endswith(f":{line_of(HANG, 'hangs')}")
