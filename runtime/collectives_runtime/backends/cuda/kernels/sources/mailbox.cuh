@@ -82,7 +82,7 @@ class Mailbox {
   const Arguments& args_;
 
   // Of a call so large that it STREAMS. Its polls would slow the ranks that it waits for.
-  static constexpr u32 BACK_OFF_NS = 400;
+  static constexpr u32 BACK_OFF_NS = 250;
 
   static u32 first_word(Packet packet) { return packet.low; }
 

@@ -84,7 +84,7 @@ class TokenPacket {
   Packet load() const {
     if (token_ >= call_.tokens) return {};
     if (is_scale()) return token_scales(call_.scales, token_).get(at_ - SCALES_START);
-    if (!is_choice()) return token_row(call_.x, token_).get(at_);
+    if (!is_choice()) return token_row<TOKEN_POSTS>(call_.x, token_).get(at_);
     const u32 entry = token_ * TOP_K + k();
     const i32* words = call_.ids + entry * call_.id_words;
     const i32 low = words[0], last = words[call_.id_words - 1];
