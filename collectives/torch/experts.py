@@ -171,6 +171,8 @@ class _Dispatch:
                 places = places.masked_fill(is_repeated, -1)
             routing = torch.ones_like(of["inbox_weights"]), ids, went, came, places
             of_x = operators.combine(of["inbox"], *routing, moe, group, ctx.sizes)
+        else:
+            operators.compare_gots(went, moe, group)
         if ctx.needs_input_grad[2]:
             own = of["inbox_weights"].masked_fill(came < 0, 0)
             totals = operators.reduce_scatter(own, group, sizes.group, "auto", "sum", 0, None, 0)
@@ -218,5 +220,28 @@ class _Combine:
         return of_results.to(grad.dtype), of_weights, *[None] * 7
 
 
-for _call in _Dispatch, _Combine:
+class _CompareGots:
+    """For a backward that moves no rows. It is a dispatch of no tokens."""
+
+    schema = "compare_gots(Tensor went, Tensor moe, Tensor group) -> Tensor"
+    remember = None
+
+    @staticmethod
+    def run(went: Tensor, number: Tensor, group: Tensor) -> Tensor:
+        moe = numbered(number)
+        x = went.new_empty(0, moe._experts.hidden, dtype=getattr(torch, moe._type_name))
+        ids = went.new_empty(0, moe._experts.top_k)
+        moe._dispatch([x, ids, ids.float(), plain(went)], user_frame(), is_backward=True)
+        return went.new_empty(0)
+
+    @staticmethod
+    def fake(went: Tensor, *others: Tensor) -> Tensor:
+        return went.new_empty(0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[None, ...]:
+        return None, None, None
+
+
+for _call in _Dispatch, _Combine, _CompareGots:
     define(_call.schema, _call.run, _call.fake, _call.remember, _call.backward)

@@ -1,9 +1,9 @@
 /* The pushes of reductions and the posts of tokens, in any three calls: sources/flagged.cuh.
  * A piece is one packet and its word. No fence orders the two, so either may arrive first.
  * A store that is computed from a load follows it, so a take and the next send are in order.
- * Headers are left out, since no exchange relies on them. */
+ * Headers stand only for a call of ANOTHER protocol, which may lie between two posts of tokens. */
 #define CALLS 3
-mtype = { ONE_SHOT, PUSHED, POSTED, TOKENS }
+mtype = { ONE_SHOT, PUSHED, POSTED, TOKENS, ANOTHER }
 #include "sync.pml"
 
 #define HALF 32
@@ -70,14 +70,21 @@ active [RANKS] proctype rank() {
   for (call : 1 .. CALLS) {
     atomic {
       if
-      :: !KIND -> if :: KIND = ONE_SHOT :: KIND = PUSHED :: KIND = POSTED :: KIND = TOKENS fi
+      :: !KIND ->
+         if
+         :: KIND = ONE_SHOT :: KIND = PUSHED :: KIND = POSTED :: KIND = TOKENS :: KIND = ANOTHER
+         fi
       :: else
       fi;
       step = 0;
       stamp = recorded
     }
-    exchange();
     if
+    :: KIND == ANOTHER -> d_step { send_header() }; d_step { hear_header() /* another's */ }
+    :: else -> exchange()
+    fi;
+    if
+    :: KIND == ANOTHER
     :: KIND == ONE_SHOT -> recorded = stamp /* one-shot's */
     :: KIND == TOKENS -> recorded = stamp /* dispatch's */
     :: else -> exchange(); recorded = stamp /* two-shot's */

@@ -50,6 +50,10 @@ flagged:
   tokens' second half:
     source: [flagged.cuh, "if (WAY == POST_TOKENS) return Mailbox(sync_).spare_slot(owner, at_);"]
     mutant: [flagged.pml, "owner * 2 + call % 2", "owner * 2"]
+  headers between two posts:
+    source: [sync.cuh, "return !checks_headers() || hear_header(lane_id(), note);"]
+    mutant: [flagged.pml, "hear_header() /* another's */", skip]
+    finds: deadlock
   tokens' own flags:
     source: [flagged.cuh, "WAY == POST_TOKENS ? 3 + sync_.parity()"]
     mutant: [flagged.pml, "3 + call % 2", "2"]

@@ -71,7 +71,7 @@ class TokensInSteps(Thunk):
         goes = (owners[me] == np.arange(experts.group_size)[:, None, None]).any(axis=2)
         comes = (owners == me).any(axis=2)
         slots = np.arange(experts.slots, dtype=INT32).reshape(comes.shape)
-        number = np.full(experts.group_size, self._health.current)
+        number = np.full(experts.group_size, self._health.recorder.count)
         tables = (
             np.where(owners == me, ids, -1),
             np.where(comes[:, :, None], weights, 0),

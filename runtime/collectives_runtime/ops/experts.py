@@ -86,7 +86,8 @@ class ExpertOptions:
             "inbox_ids": ArrayInfo(choices, INT32),
             "inbox_weights": ArrayInfo(choices, FLOAT32),
             # A token's slot at each position, and each slot's own number; -1 where no row travels.
-            # One more row starts with the dispatch's number, its origin, which all ranks share.
+            # One more row starts with its origin: a count of calls, the GPU's or the recorder's,
+            # which is the same on all ranks and tells this dispatch from others.
             "went": ArrayInfo((self.max_tokens + 1, self.group_size), INT32),
             "came": ArrayInfo((self.slots, 1), INT32),
         }

@@ -1,12 +1,14 @@
 """moe_all_to_all."""
 
+import threading
+
 import numpy as np
 import pytest
 
 import collectives as cc
 from collectives_runtime.algorithms.launch_dimensions import kernel_obstacle
 from tests.support.experts import ROUTINGS, Layer, options
-from tests.support.fault_tools import error_from
+from tests.support.fault_tools import error_from, wait_until
 from tests.support.trials import Trials, download, upload
 
 pytestmark = pytest.mark.ranks(2)
@@ -135,6 +137,24 @@ def test_ranks_that_differ_have_a_mismatch(world, where):
         error = error_from(differ)
     assert isinstance(error, cc.MismatchError)
     assert ("top_k=5" if where == "options" else "moe_all_to_all of call 3") in str(error)
+
+
+def test_another_thread_may_send_while_a_dispatch_waits(world):
+    if world.backend != "host":
+        pytest.skip("needs the host back end")
+    layer, message = Layer(2, options(2), 0), np.zeros(1)
+
+    def send():
+        wait_until(lambda: world.recent_calls(1)[0].collective == "dispatch")
+        world.send(message, 1)
+
+    with world.moe_all_to_all(**layer.options) as moe:
+        world.recv(message, 0) if world.rank else world.send(message, 1)  # which connects them
+        sender = threading.Thread(target=send)
+        world.recv(message, 0) if world.rank else sender.start()
+        assert not layer.wrong_on(world, moe)
+        if not world.rank:
+            sender.join()
 
 
 def test_it_ends_with_its_group(world):

@@ -187,18 +187,22 @@ def test_the_group_s_own_calls_take_tensors_and_autograd_notices_a_stale_one(wor
 
 
 @pytest.mark.ranks(3)
-@pytest.mark.parametrize("call", ["combine", "dispatch"])
+@pytest.mark.parametrize("where", ["combine", "its backward", "the weights' backward"])
 @pytest.mark.parametrize("algorithm", ["auto", "token-direct", "nccl"])
-def test_ranks_that_take_their_gots_in_different_orders_have_a_mismatch(world, call, algorithm):
-    """A combine's backward is a dispatch. The routings are equal, so no count gives it away."""
+def test_ranks_that_take_their_gots_in_different_orders_have_a_mismatch(world, where, algorithm):
+    """These backwards start with a dispatch. The routings are equal, so no count gives it away."""
     if algorithm != "auto" and world.backend != "cuda":
         pytest.skip("needs the cuda back end")
     x, ids, weights = (tensor.detach() for tensor in operands(world, 0))
 
+    weights.requires_grad_(where == "the weights' backward")
+
     def mix_up():
         gots = [cct.dispatch(x, moe, ids, weights) for _ in range(2)]
-        if call == "combine":
+        if where == "combine":
             cct.combine(gots[0].tokens, moe, gots[world.rank % 2])
+        elif weights.requires_grad:
+            gots[world.rank % 2].weights.sum().backward()
         else:
             ys = [cct.combine(got.tokens.requires_grad_(), moe, got) for got in gots]
             ys[world.rank % 2].sum().backward()
@@ -209,6 +213,7 @@ def test_ranks_that_take_their_gots_in_different_orders_have_a_mismatch(world, c
         moe = group.moe_all_to_all(**SIZES, algorithm=algorithm)
         error = error_from(mix_up)
     assert isinstance(error, cc.MismatchError)
+    call = "combine" if where == "combine" else "dispatch"
     assert f"disagree on {call}" in str(error) and "the got of one dispatch" in str(error)
 
 

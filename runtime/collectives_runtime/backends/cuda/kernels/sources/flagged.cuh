@@ -10,13 +10,13 @@
 // written and read in one atomic 128-bit access. The 32 bits that a warp's flags displace are
 // pushed in one word with the exchange's stamp. Every rank makes the same exchanges, so each keeps
 // its own table of the stamps, and all tables agree.
-// A dispatch's word may tell a peer to skip the post. That peer still never sees an older one with
-// the flag of the next: by then it has taken a word from a later kernel of the poster's.
+// A dispatch's word may tell a peer to skip the post. Its flag flips all the same, and is visible
+// by the end of its kernel. A peer loads the next only after that one's word, so finds none older.
 // Reuse: what exchange n wrote is rewritten in n + 2 at the soonest. The writer has then taken
 // n + 1 from the reader, who sent that after taking n: it is computed from n, or comes from a later
 // kernel. Totals are posted only in a call's second exchange, so one place serves them. Tokens are
-// posted in its first, in the mailbox, whose halves take turns by call. No other protocol touches
-// these slots.
+// posted in the mailbox, whose halves take turns by call: what call k posted is rewritten in k + 2,
+// after the reader's header for k + 1. No other protocol touches these slots.
 #pragma once
 #include "mailbox.cuh"
 

@@ -4,7 +4,8 @@
 // Before: a rank's header follows its earlier kernels. So the handshake tells a sender that the
 // receiver has finished with its last `got`, and a reader that the outbox is written.
 // After: a kernel ends only once each of its blocks has met the same block of every peer, after
-// that block's last access. So later kernels find the whole inbox, and may rewrite the outbox.
+// that block's last access to its peers. So later kernels find the whole inbox, and may rewrite the
+// outbox.
 // A combine's blocks have only read, and have stored the sums before they meet, so release nothing.
 // Between the two, a slot has one writer. Which block that is matters to nobody, so ranks may have
 // any numbers of tokens.
