@@ -33,7 +33,10 @@ mailbox:
 
 flagged:
   wait for packets:
-    source: [flagged.cuh, "stale |= packets[r].low ^ flag(); return has_words & !(stale & 1);", "heard & ~__reduce_or_sync(~0u, stale & wanted)"]
+    source:
+      - flagged.cuh
+      - "stale |= packets[r].low ^ flag(); return has_words & !(stale & 1);"
+      - "heard & ~__reduce_or_sync(~0u, stale & wanted)"
     mutant: [flagged.pml, FROM_ALL(PACKET_CAME), "true"]
   wait for words:
     source: [flagged.cuh, "return u32(words) == signature();"]

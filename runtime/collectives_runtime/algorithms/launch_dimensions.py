@@ -163,9 +163,9 @@ def _best_kernel(traffic: Traffic, topology: Topology) -> Kernel:
     smallest, largest = kernels[0], kernels[-1]
     if topology.link != "shared":
         return smallest if traffic.busiest_link <= XLA_ONE_SHOT_LIMIT else largest
-    # Measured with all ranks on one H100, where pushes win while all of them fit well in its L2.
     if isinstance(spec, ExpertSpec):
         return _token_kernel(traffic.busiest_link, size, returns=spec.returns)
+    # Measured with all ranks on one H100, where pushes win while all of them fit well in its L2.
     if not spec.has_one_total:
         per_rank = nbytes * size if spec.joins and not spec.splits else nbytes
         return smallest if per_rank * size <= 6 * MiB else largest

@@ -75,5 +75,5 @@ PyMethodDef wrapper_functions[] = {
     {"is_deferring", is_deferring, METH_NOARGS, "Whether this thread is in such a call."},
     {"call_by_last_type", (PyCFunction)(void *)call_by_last_type, METH_FASTCALL | METH_KEYWORDS,
      "Takes a type, the function for arguments that end with one, another, and the arguments."},
-    {"binding_subclass", binding_subclass, METH_O, "Its objects bind to instances, as functions do."},
+    {"binding_subclass", binding_subclass, METH_O, "Its objects bind, as functions do."},
     {0}};

@@ -81,6 +81,7 @@ class TokenPacket {
  public:
   TokenPacket(const Dispatch& call, u32 token, u32 at) : call_(call), token_(token), at_(at) {}
 
+  // A posted row is not read again, so leaves the cache to the posts.
   Packet load() const {
     if (token_ >= call_.tokens) return {};
     if (is_scale()) return token_scales(call_.scales, token_).get(at_ - SCALES_START);
