@@ -9,9 +9,8 @@ from collectives_runtime import extensions
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 native = extensions.load("timing")
-_Method = native.binding_subclass(partial)
 
 
 def wrapped(function: _Function, wrapper: Callable[..., Any], *first: Any) -> _Function:
     """Stands for `function`, and calls `wrapper` with the `first` arguments and then its own."""
-    return cast(_Function, update_wrapper(_Method(wrapper, *first), function))
+    return cast(_Function, native.as_method(update_wrapper(partial(wrapper, *first), function)))

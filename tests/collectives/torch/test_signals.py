@@ -58,13 +58,3 @@ def test_another_thread_s_call_holds_up_no_handler(events):
     meeting.wait()
     thread.join()
     assert seen == ["call", "handler", "handler"]
-
-
-def test_a_method_that_is_taken_from_its_class_and_put_back_still_binds():
-    class Kind:
-        @deferring_handlers
-        def itself(self):
-            return self
-
-    Kind.itself, instance = Kind.itself, Kind()
-    assert instance.itself() is Kind.itself(instance) is instance

@@ -57,16 +57,8 @@ static PyObject *call_by_last_type(PyObject *Py_UNUSED(module), PyObject *const 
   return PyObject_Vectorcall(given[fits ? 1 : 2], given + 3, count - 3, keywords);
 }
 
-static PyObject *bind(PyObject *self, PyObject *instance, PyObject *Py_UNUSED(type)) {
-  return instance && instance != Py_None ? PyMethod_New(self, instance) : Py_NewRef(self);
-}
-
-// Before Python 3.12 only an immutable type inherits the quick way to be called.
-static PyObject *binding_subclass(PyObject *Py_UNUSED(module), PyObject *base) {
-  static PyType_Slot slots[] = {{Py_tp_descr_get, bind}, {0}};
-  static PyType_Spec spec = {"timing.Method", .slots = slots,
-                             .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_IMMUTABLETYPE};
-  return PyType_FromSpecWithBases(&spec, base);
+static PyObject *as_method(PyObject *Py_UNUSED(module), PyObject *callable) {
+  return PyInstanceMethod_New(callable);
 }
 
 PyMethodDef wrapper_functions[] = {
@@ -75,5 +67,5 @@ PyMethodDef wrapper_functions[] = {
     {"is_deferring", is_deferring, METH_NOARGS, "Whether this thread is in such a call."},
     {"call_by_last_type", (PyCFunction)(void *)call_by_last_type, METH_FASTCALL | METH_KEYWORDS,
      "Takes a type, the function for arguments that end with one, another, and the arguments."},
-    {"binding_subclass", binding_subclass, METH_O, "Its objects bind, as functions do."},
+    {"as_method", as_method, METH_O, "A callable that binds to an instance, as a function does."},
     {0}};
