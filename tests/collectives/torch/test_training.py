@@ -18,6 +18,11 @@ RUNS = [(script, backend) for script in SCRIPTS for backend in ("gloo", "collect
 # One job runs them all, since the imports take longer than the training. Each has a fresh store.
 IN_TURN = """
     import gc, json, os, runpy, sys
+    import torch.distributed as dist
+
+    # If DDP drops the last reference to a Gloo group, it joins threads that may need its GIL.
+    groups, destroy = [], dist.destroy_process_group
+    dist.destroy_process_group = lambda: (groups.append(dist.group.WORLD), destroy())
 
     for port, command in json.loads(sys.argv[1]):
         os.environ["MASTER_PORT"], sys.argv = str(port), command
