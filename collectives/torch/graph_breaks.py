@@ -5,7 +5,6 @@ but costs each eager call microseconds, and takes seconds to import.
 """
 
 import inspect
-from itertools import chain
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ def keep_dynamo_out_of(*kinds: type) -> None:
     """Out of their methods, and all that those call."""
     frames: Any = torch._C._dynamo.eval_frame
     skipping = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for kind in kinds:
-        for _, member in chain(*(inspect.getmembers(base, callable) for base in kind.__mro__)):
+    for base in {base for kind in kinds for base in kind.__mro__}:
+        for member in vars(base).values():
             if inspect.isfunction(method := inspect.unwrap(member)):
                 frames.set_code_exec_strategy(method.__code__, skipping)
