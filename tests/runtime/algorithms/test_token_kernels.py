@@ -62,3 +62,11 @@ def test_a_dispatch_takes_no_more_than_the_workspace_holds(algorithm, most, mib)
     assert dimensions(SHARED, most, algorithm=algorithm, returns=False).algorithm == algorithm
     with pytest.raises(ArgumentError, match=f"up to {mib} MiB"):
         dimensions(SHARED, most + 1, algorithm=algorithm, returns=False)
+
+
+def test_a_combine_pushes_no_more_than_the_mailbox_holds():
+    of_two = [dimensions(SHARED, most, size=2).algorithm for most in (146, 147)]
+    assert of_two == ["token-push", "token-direct"]
+    assert dimensions(SHARED, 128, algorithm="token-push").algorithm == "token-push"
+    with pytest.raises(ArgumentError, match="up to 7 MiB"):
+        dimensions(SHARED, 129, algorithm="token-push")
